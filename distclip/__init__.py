@@ -1,0 +1,24 @@
+"""Gradient clipping for PyTorch that gives one process's result, however the model is split over processes."""
+
+from distclip._functions import (
+    clip_grad_agc_,
+    clip_grad_norm_,
+    clip_grad_value_,
+    clip_grads_with_norm_,
+    get_total_norm,
+    named_grad_norms,
+    total_grad_norm,
+)
+from distclip._layout.topology import Split, Topology
+
+__all__ = [
+    "Split",
+    "Topology",
+    "clip_grad_agc_",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "get_total_norm",
+    "named_grad_norms",
+    "total_grad_norm",
+]

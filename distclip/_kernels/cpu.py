@@ -1,0 +1,111 @@
+"""Precise norms on CPU, where torch's own keep one float32 running sum and lose digits as tensors grow.
+
+A *power* is the sum of |x|^p, or the largest |x| for the inf norm. Tensors in one call share a dtype.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from distclip import _compat
+from distclip._kernels.dispatch import at_least
+
+ROW = 2048  # Even if every rounding goes one way, a float32 norm of this many elements is within 1e-5.
+CHUNK = 2**18  # Elements that are copied at once. As float32 they stay in the core's own cache.
+SMALL = 2**13  # Up to here a copy into a batch is cheaper than a kernel call for the tensor.
+
+
+def power(tensors: list[Tensor], order: float) -> Tensor:
+    """The power of all the tensors together, in float64."""
+    vectors, dtype = _vectors(tensors), tensors[0].dtype
+    if dtype.is_complex:
+        vectors = (chunk.abs() for vector in vectors for chunk in vector.split(CHUNK))
+    if order == math.inf:
+        parts = [bound for vector in vectors for bound in vector.aminmax()]
+        return torch.stack(parts).abs().max().double() if parts else torch.zeros((), dtype=torch.float64)
+    wide = at_least(dtype.to_real(), torch.float32 if order in (1, 2) else torch.float64)
+    if order != 2 or wide != dtype.to_real():
+        vectors = _widened(vectors, wide)
+    if order == 2:
+        parts = [norms for vector in vectors for norms in _row_norms(vector)]
+    else:  # `sum` adds in a cascade, so it keeps its digits.
+        parts = [(chunk.abs_() if order == 1 else chunk.abs_().pow_(order)).sum(0, keepdim=True) for chunk in vectors]
+    joined = torch.cat(parts).double() if parts else torch.zeros(0, dtype=torch.float64)
+    return joined.dot(joined) if order == 2 else joined.sum()
+
+
+def powers(tensors: list[Tensor], order: float) -> Tensor:
+    """The power of each tensor, in float64. None is empty."""
+    small = [index for index, tensor in enumerate(tensors) if tensor.numel() <= ROW]
+    result = torch.empty(len(tensors), dtype=torch.float64)
+    if small:
+        wide = at_least(tensors[0].dtype, torch.float32 if order in (2, math.inf) else torch.float64)
+        norms = torch.stack(torch._foreach_norm([tensors[index] for index in small], order, dtype=wide)).double()
+        result[small] = norms if order == math.inf else norms.pow_(order)
+    for index in set(range(len(tensors))).difference(small):
+        result[index] = power([tensors[index]], order)
+    return result
+
+
+def row_squares(tensor: Tensor) -> Tensor:
+    """The squared L2 norm of each index of the first dimension, in float64."""
+    width, dims = tensor[0].numel(), tuple(range(1, tensor.ndim))
+    if width > CHUNK:
+        return torch.stack([power([row], 2.0) for row in tensor])
+    wide = at_least(tensor.dtype, torch.float32)
+    if width <= ROW and tensor.dtype == wide and tensor.is_contiguous():
+        norms: Tensor = vector_norm(tensor.view(-1, width), dim=1)
+        return norms.double().square_()
+    blocks = tensor.split(CHUNK // width)
+    return torch.cat([block.to(wide).abs().square_().sum(dims) for block in blocks]).double()
+
+
+def _row_norms(vector: Tensor) -> Iterator[Tensor]:
+    rows, rest = divmod(vector.numel(), ROW)
+    if rows:
+        yield vector_norm((vector[:-rest] if rest else vector).view(rows, ROW), dim=1)
+    if rest:
+        yield vector_norm(vector[-rest:], dim=0, keepdim=True)
+
+
+def _widened(vectors: Iterator[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
+    """Copy the vectors through one scratch buffer. A chunk is valid until the next is asked for."""
+    scratch = torch.empty(CHUNK, dtype=dtype)
+    for vector in vectors:
+        for chunk in vector.split(CHUNK):
+            size = chunk.numel()
+            yield (scratch if size == CHUNK else scratch[:size]).copy_(chunk)
+
+
+def _vectors(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """All elements, in any order, as contiguous vectors that are not empty. Large dense tensors are not copied."""
+    batch: list[Tensor] = []
+    batched = 0
+    for tensor in tensors:
+        size = tensor.numel()
+        if size > SMALL:
+            yield from _flattened(tensor)
+        elif size:
+            batch.append(tensor)
+            batched += size
+            if batched > CHUNK - SMALL:
+                yield _compat.concatenate(batch)
+                batch, batched = [], 0
+    if batch:
+        yield _compat.concatenate(batch)
+
+
+def _flattened(tensor: Tensor) -> Iterator[Tensor]:
+    if not tensor.is_contiguous():
+        tensor = tensor.squeeze()
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    if tensor.is_contiguous() or tensor.numel() <= CHUNK:
+        yield tensor.contiguous().view(-1)
+    else:
+        for half in tensor.chunk(2):
+            yield from _flattened(half)

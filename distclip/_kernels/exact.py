@@ -1,0 +1,56 @@
+"""Kernels for unsharded gradients. They give torch's bits, and take a quicker way only where the bits are the same."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from distclip import _compat
+from distclip._kernels import apply, cpu
+from distclip._kernels.dispatch import on_host, use_foreach
+
+
+def total_norm(tensors: list[Tensor], order: float, foreach: bool | None) -> Tensor:
+    if order == math.inf and tensors and all(on_host(t) and t.is_floating_point() and t.numel() for t in tensors):
+        groups = [group for group, _ in _compat.by_device_and_dtype(tensors)]
+        largest = torch.stack([cpu.power(group, order) for group in groups]).max()
+        if not largest.isnan():  # NaN comes in many bit patterns, and torch's is the one to return.
+            return largest.to(functools.reduce(torch.promote_types, [group[0].dtype for group in groups]))
+    return torch.nn.utils.get_total_norm(tensors, order, False, foreach)
+
+
+def scale_(grads: list[Tensor], factor: Tensor, foreach: bool | None) -> None:
+    for group, _ in _compat.by_device_and_dtype(grads):
+        apply.multiply_(group, factor, foreach)
+
+
+def clamp_(grads: list[Tensor], bound: float, foreach: bool | None) -> None:
+    if not grads:  # Whether that is an error depends on torch's version.
+        torch.nn.utils.clip_grad_value_([], bound, foreach)
+    for group, _ in _compat.by_device_and_dtype(grads):
+        apply.clamp_group_(group, bound, foreach)
+
+
+def agc_(values: list[Tensor], grads: list[Tensor], clip: float, pmin: float, foreach: bool | None) -> None:
+    """Tensor-wise AGC in each tensor's own dtype."""
+    for group, indices in _compat.by_device_and_dtype(grads, with_indices=True):
+        limits = _norms([values[index] for index in indices], foreach)
+        torch._foreach_clamp_min_(limits, pmin)
+        torch._foreach_mul_(limits, clip)
+        factors = _norms(group, foreach)
+        torch._foreach_div_(factors, limits)
+        torch._foreach_clamp_min_(factors, 1.0)
+        torch._foreach_reciprocal_(factors)
+        if on_host(group[0]) and not group[0].is_complex():
+            due = (torch.stack(factors) != 1).nonzero().flatten().tolist()
+            group, factors = [group[index] for index in due], [factors[index] for index in due]
+        if group:
+            apply.multiply_each_(group, factors, foreach)
+
+
+def _norms(tensors: list[Tensor], foreach: bool | None) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors)) if use_foreach(tensors, foreach) else [vector_norm(t) for t in tensors]

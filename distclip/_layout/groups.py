@@ -1,0 +1,174 @@
+"""Process groups and meshes as plain values: which ranks split a tensor, and along which dimension.
+
+The values name their groups and hold no torch object, so plans made from them can be cached without keeping a model
+or a group alive, and `torch.compile` can treat them as constants.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate
+
+from distclip import _compat
+
+Group: TypeAlias = dist.ProcessGroup | DeviceMesh
+
+
+class Axis(NamedTuple):
+    """A process group, seen from this rank."""
+
+    name: str
+    members: frozenset[int]  # empty on a rank outside the mesh
+    size: int
+    position: int  # this rank's
+    device_type: str | None = None  # where its messages live, if the layout says
+    is_world: bool = False
+    siblings: frozenset[frozenset[int]] | None = None  # the groups of all ranks along this axis, if a mesh says
+    wider: tuple[Axis, ...] = ()  # other groups of the same mesh, which might span several axes at once
+
+    def overlaps(self, other: Axis) -> bool:
+        return len(self.members & other.members) > 1
+
+
+class Cut(NamedTuple):
+    """A tensor is cut along `dim` over the ranks of `axis`."""
+
+    axis: Axis
+    dim: int | None  # None: FSDP1 cuts the flattened tensor
+    stripes: int | None = None  # of a DTensor's shard. None: the other ranks' sizes are unknown
+
+
+class Sharding(NamedTuple):
+    """How a tensor is spread over ranks. The default is a plain, replicated tensor."""
+
+    cuts: tuple[Cut, ...] = ()
+    copies: tuple[Axis, ...] = ()  # groups that are known to hold replicas
+    private: tuple[Axis, ...] = ()  # groups whose ranks hold different tensors
+    home: frozenset[int] | None = None  # the ranks of its mesh, if that leaves some out
+
+
+PLAIN = Sharding()
+
+
+def group_axis(group: dist.ProcessGroup, device_type: str | None = None) -> Axis:
+    members = frozenset(dist.get_process_group_ranks(group))
+    is_world = len(members) == dist.get_world_size()
+    siblings = frozenset([members]) if is_world else None
+    return Axis(group.group_name, members, len(members), dist.get_rank(group), device_type, is_world, siblings)
+
+
+def user_axis(name: str, group: Group) -> Axis:
+    """Check and describe a group that the user passed."""
+    if isinstance(group, DeviceMesh):
+        if group.get_coordinate() is not None:
+            if group.ndim != 1:
+                raise ValueError(f"{name} is a mesh of {group.ndim} dimensions; pass one of them, as in mesh['pp'].")
+            return _facts(group).axes[0]
+    elif isinstance(group, dist.ProcessGroup):
+        if dist.get_rank(group) >= 0:
+            return group_axis(group)
+    elif not isinstance(group, int) or group != dist.GroupMember.NON_GROUP_MEMBER:
+        raise TypeError(f"{name} must be a ProcessGroup or a 1-D DeviceMesh, not {type(group).__name__}.")
+    raise ValueError(f"Rank {dist.get_rank()} is not in {name}; on each rank, pass the group that holds that rank.")
+
+
+@_compat.compile_time_constant
+def dtensor_sharding(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Sharding:
+    facts = _facts(mesh)
+    if placements not in facts.shardings:
+        cuts, copies = [], []
+        for axis, placement in zip(facts.axes, placements, strict=True):
+            shard = _compat.shard_of(placement)
+            if shard is None and not isinstance(placement, Replicate):
+                raise unknown_placement("parameter", placement)
+            if axis.size > 1 and shard:
+                cuts.append(Cut(axis, *shard))
+            elif axis.size > 1:
+                copies.append(axis)
+        facts.shardings[placements] = Sharding(tuple(cuts), tuple(copies), home=facts.home)
+    return facts.shardings[placements]
+
+
+def unknown_placement(holder: str, placement: Placement) -> ValueError:
+    return ValueError(
+        f"distclip cannot clip a {holder} with the placement {type(placement).__name__} ({placement!r}); "
+        "redistribute it to Shard or Replicate."
+    )
+
+
+@dataclass
+class _MeshFacts:
+    axes: list[Axis]
+    home: frozenset[int] | None
+    flattenings: int
+    shardings: dict[tuple[Placement, ...], Sharding] = field(default_factory=dict)
+
+
+# By id, because meshes that compare equal may have different process groups.
+_MESHES: dict[int, _MeshFacts] = {}
+
+
+def _facts(mesh: DeviceMesh) -> _MeshFacts:
+    root = _compat.root_mesh(mesh)
+    flattened = _compat.flattened_meshes(root)
+    facts = _MESHES.get(id(mesh))
+    if facts is None:
+        weakref.finalize(mesh, _MESHES.pop, id(mesh), None)
+    # A mesh flattened later changes the plan. All ranks must see that, whenever they first came here.
+    if facts is None or facts.flattenings != len(flattened):
+        with _compat.real_tensors():
+            order = tuple(root.mesh.flatten().tolist())
+            axes = [_mesh_axis(mesh, dim, root, order) for dim in range(mesh.ndim)]
+        home = frozenset(order) if len(order) < dist.get_world_size() else None
+        facts = _MESHES[id(mesh)] = _MeshFacts(axes, home, len(flattened))
+    return facts
+
+
+def _mesh_axis(mesh: DeviceMesh, dim: int, root: DeviceMesh, order: tuple[int, ...]) -> Axis:
+    size = mesh.size(dim)
+    siblings = _tile(order, tuple(mesh.mesh.movedim(dim, -1).reshape(-1, size)[0].tolist()))
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return Axis(f"outside {id(root)}", frozenset(), size, 0, siblings=siblings)
+    group = mesh.get_group(dim)
+    others = [*root.get_all_groups(), *(flat.get_group() for flat in _compat.flattened_meshes(root)), dist.group.WORLD]
+    backend = _compat.backends(group).get(mesh.device_type)
+    wider = tuple(
+        group_axis(other, mesh.device_type)
+        for other in others
+        if other is not None and other.size() > size and _compat.backends(other).get(mesh.device_type) == backend
+    )
+    return _shared(
+        group_axis(group, mesh.device_type)._replace(position=coordinate[dim], siblings=siblings, wider=wider)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(axis: Axis) -> Axis:
+    """One object for equal axes: FSDP2 may build a mesh for each parameter, and identity is the quick comparison."""
+    return axis
+
+
+@functools.lru_cache(maxsize=64)
+def _tile(order: tuple[int, ...], row: tuple[int, ...]) -> frozenset[frozenset[int]] | None:
+    """All groups along an axis, from one of them. A sub-mesh is a strided view of its root, so they repeat."""
+    place = {rank: index for index, rank in enumerate(order)}
+    if not place.keys() >= set(row):
+        return None
+    first = min(place[rank] for rank in row)
+    steps = [place[rank] - first for rank in row]
+    free, tiles = set(range(len(order))), []
+    for start in range(len(order)):
+        if start in free:
+            tile = {start + step for step in steps}
+            if not tile <= free:
+                return None
+            free -= tile
+            tiles.append(frozenset(order[index] for index in tile))
+    return frozenset(tiles)

@@ -1,0 +1,1 @@
+"""Every collective in the package, and the plans that say which of them run."""

@@ -1,0 +1,218 @@
+"""Plan the all-reduces that turn partial results into whole ones.
+
+A *slot* is a vector of partial results of tensors that are split over the same groups. A plan is a list of
+*messages*, each an all-reduce of some slots over one group. Every rank plans alone, so each choice here must rest on
+facts that all ranks of the message see alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from distclip._layout.groups import Axis
+
+
+class Slot(NamedTuple):
+    summed: tuple[Axis, ...] = ()  # groups whose ranks hold addends of the same entries
+    private: tuple[Axis, ...] = ()  # groups whose ranks hold other tensors
+    home: frozenset[int] | None = None  # the ranks of its mesh, if that leaves some out
+    apart: tuple[Axis, ...] = ()  # groups whose ranks hold other entries (rows) of the same tensors
+
+
+class Cell(NamedTuple):
+    """One slot's place in a message.
+
+    `use` says what this rank does with the sum: `take` it; take its `mean` over the replicas, which the tags count;
+    take it if the speaker's tag is a `match` for this rank's, so that both hold the same piece; or `ignore` it.
+    """
+
+    slots: tuple[int, ...]  # all are folded into the first
+    speaks: bool = True  # a silent rank sends zeros, but lets NaN and inf through
+    use: Literal["take", "mean", "match", "ignore"] = "take"
+    tag: float = 0.0  # sent behind the slot, unless `use` is "take"
+    block: tuple[int, int] | None = None  # (this rank's, all): ranks that hold different rows write side by side
+
+
+class Message(NamedTuple):
+    axis: Axis
+    cells: tuple[Cell, ...]
+
+
+class TotalPlan(NamedTuple):
+    """After the caller's slots come `spare` slots that start at zero, and then the alarm, which all ranks add to."""
+
+    messages: tuple[Message, ...]
+    spare: int
+
+
+@functools.lru_cache(maxsize=256)
+def plan_total(slots: tuple[Slot, ...], private: tuple[Axis, ...], pipeline: Axis | None, rank: int) -> TotalPlan:
+    """Plan one sum over all tensors of the model."""
+    # A rank cannot know what its peers hold privately, so it offers one subtotal for each set of private groups.
+    spare = [Slot(private=scope) for scope in _scopes(private) if scope or pipeline]
+    route = _Route([*slots, *spare], private, rank, first_subtotal=len(slots))
+    if private or pipeline or not (messages := route.merged()):
+        messages = [route.over(axis, agree=True) for axis in route.axes]
+        messages += [route.over(axis, agree=True) for axis in route.private]
+    if pipeline is not None:
+        messages.append(Message(pipeline, (Cell(tuple(route.pending)),)))
+    alarm = Cell((len(slots) + len(spare),))
+    return TotalPlan(tuple(Message(axis, (*cells, alarm)) for axis, cells in messages if axis.members), len(spare))
+
+
+@functools.lru_cache(maxsize=256)
+def plan_each(
+    slots: tuple[Slot, ...], private: tuple[Axis, ...], may_merge: bool, agree: bool, rank: int
+) -> tuple[Message, ...]:
+    """Plan a sum for each entry of each slot. With `agree`, replicas also end with the same bits."""
+    route = _Route(slots, private, rank, first_subtotal=len(slots))
+    if not may_merge or not (messages := route.merged()):
+        messages = [route.over(axis, agree) for axis in route.axes]
+    return tuple(message for message in messages if message.axis.members)
+
+
+def visiting_order(slots: Sequence[Slot], private: tuple[Axis, ...], rank: int) -> list[Axis]:
+    """The slots' distinct groups that hold this rank, in an order in which no rank waits for one that waits for it."""
+    return [axis for axis in _Route(slots, private, rank, len(slots)).axes if axis.members]
+
+
+def position_in(axes: Iterable[Axis]) -> int:
+    """One number for this rank's positions in several groups."""
+    return functools.reduce(lambda code, axis: code * axis.size + axis.position, axes, 0)
+
+
+class _Route:
+    """Tracks, message by message, over which groups each slot has yet to be summed."""
+
+    def __init__(self, slots: Sequence[Slot], private: tuple[Axis, ...], rank: int, first_subtotal: int) -> None:
+        self.rank, self.private, self.first_subtotal = rank, private, first_subtotal
+        scopes = _scopes(private)
+        # Shared slots lead, because only their order is the same on ranks whose private lists differ.
+        order = sorted(range(len(slots)), key=lambda index: scopes.index(slots[index].private))
+        self.distinct: list[Axis] = []
+        self.slots: dict[int, Slot] = {}
+        turn: dict[Axis, tuple[bool, int, float, int]] = {}
+        for index in order:
+            slot = slots[index]
+            slot = self.slots[index] = slot._replace(summed=self._known(slot.summed), apart=self._known(slot.apart))
+            reach = math.inf if slot.home is None else len(slot.home)
+            for axis in slot.summed:
+                # From the inside out: private tensors' groups, meshes that leave ranks out, small groups.
+                turn.setdefault(axis, (not slot.private, scopes.index(slot.private), reach, axis.size))
+        self.axes = sorted(turn, key=turn.__getitem__)
+        self.pending = {index: list(slot.summed) for index, slot in self.slots.items()}
+        self.pending_private = {index: list(slot.private) for index, slot in self.slots.items()}
+        self.held = {index for index, slot in self.slots.items() if slot.home is None or rank in slot.home}
+
+    def _known(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        """Let the first of several groups with the same ranks stand for them all."""
+        for axis in axes:
+            if not any(_same(axis, other) for other in self.distinct):
+                self.distinct.append(axis)
+        return tuple(next(other for other in self.distinct if _same(axis, other)) for axis in axes)
+
+    def merged(self) -> list[Message]:
+        """One message for everything, if a group spans exactly the ranks involved."""
+        span = _spanning_group(self.distinct, self.rank) if len(self.axes) > 1 else None
+        if span is None:
+            return []
+        cells = []
+        for index, slot in self.slots.items():
+            axes = (*slot.summed, *slot.apart)
+            block = (position_in(slot.apart), math.prod(axis.size for axis in slot.apart))
+            speaks = _holds_first_replica(axes, span, self.rank) if _covers(slot.home, span) else None
+            if speaks is None:
+                share = 1 / math.prod(axis.size for axis in axes)
+                cells.append(Cell((index,), index in self.held, "mean", share, block))
+            else:
+                cells.append(Cell((index,), speaks, block=block))
+        return [Message(span, tuple(cells))]
+
+    def over(self, axis: Axis, agree: bool) -> Message:
+        """Sum the slots that this group splits. With `agree`, its first rank speaks for the others."""
+        crossing = any(axis is private for private in self.private) and not any(self.pending.values())
+        folded = self._fold_finished_private_slots()
+        cells = []
+        for index, pending in self.pending.items():
+            slots = (index, *folded.get(index, ()))
+            is_subtotal = index >= self.first_subtotal
+            due = self.pending_private[index] if crossing else pending
+            if axis in due:
+                due.remove(axis)
+                cells.append(Cell(slots))
+            elif agree and (is_subtotal or not self.slots[index].private):
+                cells.append(self._replica_cell(slots, axis))
+        return Message(axis, tuple(cells))
+
+    def _fold_finished_private_slots(self) -> dict[int, list[int]]:
+        subtotals = {slot.private: index for index, slot in self.slots.items() if index >= self.first_subtotal}
+        folded: dict[int, list[int]] = {}
+        for index in [index for index, pending in self.pending.items() if not pending]:
+            scope = self.slots[index].private
+            if scope and index < self.first_subtotal and scope in subtotals:
+                folded.setdefault(subtotals[scope], []).append(index)
+                del self.pending[index]
+        return folded
+
+    def _replica_cell(self, slots: tuple[int, ...], axis: Axis) -> Cell:
+        index = slots[0]
+        home, pending = self.slots[index].home, [*self.pending[index], *self.pending_private[index]]
+        leads = self.rank == min(axis.members, default=None)
+        if pending:
+            comparable = _covers(home, axis) and not any(axis.overlaps(other) for other in pending)
+            return Cell(slots, leads, "match" if comparable else "ignore", position_in(pending))
+        if _covers(home, axis):
+            return Cell(slots, leads)
+        holds = index in self.held
+        if home is not None and home & axis.members:
+            self.held.add(index)
+        return Cell(slots, holds, "mean", 1.0)
+
+
+def _scopes(private: tuple[Axis, ...]) -> list[tuple[Axis, ...]]:
+    return [scope for size in range(len(private) + 1) for scope in itertools.combinations(private, size)]
+
+
+def _covers(home: frozenset[int] | None, axis: Axis) -> bool:
+    return home is None or axis.members <= home
+
+
+def _same(one: Axis, other: Axis) -> bool:
+    if one.siblings is None or other.siblings is None:
+        return one.members == other.members
+    # Two meshes may give this rank the same peers and another rank different ones.
+    return one.siblings == other.siblings or (bool(one.members) and one.name == other.name)
+
+
+def _reach(start: int, axes: Sequence[Axis]) -> frozenset[int] | None:
+    """The ranks that these axes join to `start`, or None where no mesh tells the other ranks' groups."""
+    reached, size = {start}, 0
+    while size < len(reached):
+        size = len(reached)
+        for axis in axes:
+            joined = {rank for group in axis.siblings or () if not group.isdisjoint(reached) for rank in group}
+            if not joined >= reached:
+                return None
+            reached = joined
+    return frozenset(reached)
+
+
+def _spanning_group(axes: list[Axis], rank: int) -> Axis | None:
+    if world := next((axis for axis in axes if axis.is_world), None):
+        return world
+    involved = _reach(rank, axes)
+    candidates = itertools.chain(axes, *(axis.wider for axis in axes))
+    return next((axis for axis in candidates if axis.members == involved), None)
+
+
+def _holds_first_replica(axes: tuple[Axis, ...], span: Axis, rank: int) -> bool | None:
+    """Whether this rank has a piece of the same replica as the span's first rank. None if ranks cannot tell."""
+    if len(axes) == 1:
+        return min(span.members) in axes[0].members
+    if any(axis.siblings is None or not span.members <= frozenset().union(*axis.siblings) for axis in axes):
+        return None
+    return rank in (_reach(min(span.members), axes) or ())
