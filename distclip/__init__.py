@@ -1,5 +1,6 @@
 """Gradient clipping for PyTorch that gives one process's result, however the model is split over processes."""
 
+from distclip._clipper import Clipper
 from distclip._functions import (
     clip_grad_agc_,
     clip_grad_norm_,
@@ -9,11 +10,22 @@ from distclip._functions import (
     named_grad_norms,
     total_grad_norm,
 )
+from distclip._gradient_clipper import GradientClipper
 from distclip._layout.topology import Split, Topology
+from distclip._report import ClipReport
+from distclip._rules import AGC, AutoClip, Norm, Value, ZClip
 
 __all__ = [
+    "AGC",
+    "AutoClip",
+    "ClipReport",
+    "Clipper",
+    "GradientClipper",
+    "Norm",
     "Split",
     "Topology",
+    "Value",
+    "ZClip",
     "clip_grad_agc_",
     "clip_grad_norm_",
     "clip_grad_value_",

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
-from torch.distributed import _composable_state, device_mesh, distributed_c10d
+from torch.distributed import _composable_state, device_mesh
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.device_mesh import DeviceMesh
@@ -43,7 +43,7 @@ def concatenate(tensors: list[Tensor]) -> Tensor:
 
 
 def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+    return torch._C._autograd._profiler_enabled()
 
 
 def compile_time_constant(function: _Function) -> _Function:
@@ -61,7 +61,7 @@ def real_tensors() -> AbstractContextManager[Any]:
 
 
 def group_named(name: str) -> dist.ProcessGroup:
-    return distributed_c10d._resolve_process_group(cast(Any, name))
+    return torch._C._distributed_c10d._resolve_process_group(cast(Any, name))
 
 
 def backends(group: dist.ProcessGroup) -> dict[str, str]:
@@ -101,8 +101,12 @@ def local(tensor: Tensor) -> Tensor:
     return part.wait() if type(part) is AsyncCollectiveTensor else part
 
 
-def placed_alike(grad: Tensor, param: DTensor) -> bool:
+def gradient_is_in_place(param: Tensor) -> bool:
+    """Whether the gradient, if there is one, has its parameter's mesh and placements."""
+    grad = param.grad
     if not isinstance(grad, DTensor):
+        return grad is None or not isinstance(param, DTensor)
+    if not isinstance(param, DTensor):
         return False
     # FSDP2 gives a gradient its parameter's own spec, which spares the slower comparison.
     if not torch.compiler.is_compiling() and grad._spec is param._spec:
@@ -251,6 +255,15 @@ def record_in_scaler(scaler: GradScaler, key: Hashable, overflow: Tensor, steppe
     flag = overflow.to(loss_scale(scaler).device, torch.float32, copy=True)
     stage = OptState.STEPPED if stepped else OptState.UNSCALED
     scaler._per_optimizer_states[cast(int, key)] = {"stage": stage, "found_inf_per_device": {flag.device: flag}}
+
+
+def restore_gradient(param: Tensor, grad: Tensor | None) -> None:
+    """Put a gradient back. FSDP1 may keep one in a narrower dtype, which plain assignment refuses."""
+    if grad is None or grad.dtype == param.dtype:
+        param.grad = grad
+    else:
+        param.grad = torch.empty_like(param)
+        param.grad.data = grad
 
 
 def takes_overflow_flag(optimizer: Optimizer) -> bool:

@@ -19,7 +19,14 @@ from distclip._layout.collect import Collection, unique
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology
 from distclip._ranges import phase
-from distclip._reduce.gradients import Gradients, local_gradients, local_values, settle, without_partials
+from distclip._reduce.gradients import (
+    Gradients,
+    existing_gradients,
+    local_gradients,
+    local_values,
+    settle,
+    without_partials,
+)
 
 
 @torch.no_grad()
@@ -52,7 +59,7 @@ def clip_grad_norm_(
     """
     max_norm = _arguments.limit("max_norm", max_norm)
     layout = _layout(parameters, topology, foreach, keep_repeats=True)
-    order = _order(layout, norm_type)
+    order = layout.order(norm_type)
     if isinstance(parameters, types.GeneratorType) and layout.is_plain and not layout.params:
         warnings.warn("`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=3)
     check(layout, "clip_grad_norm_", max_norm=max_norm, norm_type=order, error_if_nonfinite=error_if_nonfinite)
@@ -77,7 +84,7 @@ def clip_grad_value_(
     clip_value = _arguments.limit("clip_value", clip_value)
     layout = _layout(parameters, topology, foreach, keep_repeats=True)
     if not layout.is_plain:
-        require_real(layout)
+        layout.require_real()
     check(layout, "clip_grad_value_", clip_value=clip_value)
     grads = settle(layout)
     with phase("apply"):
@@ -131,7 +138,7 @@ def total_grad_norm(
 ) -> Tensor:
     """Return the norm that `clip_grad_norm_` would, and clip nothing."""
     layout = _layout(parameters, topology, None, keep_repeats=True)
-    order = _order(layout, norm_type)
+    order = layout.order(norm_type)
     check(layout, "total_grad_norm", norm_type=order)
     with phase("measure"):
         return _gradient_norm(layout, settle(layout), order, False, None, precise)
@@ -178,7 +185,7 @@ def get_total_norm(
         _arguments.positive_order(norm_type)
         given = without_partials(unique(given))
     layout = _layout(given, None, foreach, keep_repeats=True)
-    order = _order(layout, norm_type)
+    order = layout.order(norm_type)
     with phase("measure"):
         if layout.is_plain:
             return _required(_norms.unsharded_norm(layout, given, order, foreach, precise), order, error_if_nonfinite)
@@ -203,11 +210,6 @@ def clip_grads_with_norm_(
         (apply.scale_ if collection.is_sharded() else exact.scale_)(local_gradients(params), factor, foreach)
 
 
-def require_real(layout: Layout) -> None:
-    if any(dtype.is_complex for dtype in {param.dtype for param in layout.params}):
-        raise RuntimeError("Complex gradients have no order to clamp by; clip their norm instead.")
-
-
 def _layout(
     parameters: Parameters, topology: Topology | None, foreach: bool | None, keep_repeats: bool = False
 ) -> Layout:
@@ -217,15 +219,11 @@ def _layout(
     return layout
 
 
-def _order(layout: Layout, norm_type: float | str) -> float:
-    return _arguments.number("norm_type", norm_type) if layout.is_plain else _arguments.positive_order(norm_type)
-
-
 def _gradient_norm(
     layout: Layout, grads: Gradients, order: float, error_if_nonfinite: bool, foreach: bool | None, precise: bool
 ) -> Tensor:
     if layout.is_plain:
-        tensors = [grad for param in layout.params if (grad := param.grad) is not None]
+        tensors = existing_gradients(layout.params)
         return _required(_norms.unsharded_norm(layout, tensors, order, foreach, precise), order, error_if_nonfinite)
     # Checked in float64, which all ranks have, whatever dtype each returns.
     norm = _norms.global_norm(layout, grads, order, foreach).norm

@@ -50,14 +50,12 @@ def global_norm(
     """The precise norm of the whole model. A `fault` that is not finite on any rank makes it so on all."""
     device, op = result_device(layout), _op(order)
     partials = [measure.power(tensors, order, device, foreach) for tensors in grads.counted.values()]
+    faults = [] if fault is None else [fault]
     if grads.duplicates:
-        unseen = measure.power(grads.duplicates, order, device, foreach)
-        fault = unseen if fault is None else fault.to(device) + unseen
+        faults.append(measure.power(grads.duplicates, order, device, foreach))
     if flag is None:
         flag = torch.zeros((), dtype=torch.bool, device=device)
-    if fault is not None:
-        partials[0] = partials[0] + exchange.nonfinite_part(fault.to(device))
-    total, flag = exchange.reduce_total(total_plan(layout), partials, flag, op)
+    total, flag = exchange.reduce_total(total_plan(layout), partials, faults, flag, op)
     return Total(_root(total, order), flag)
 
 
@@ -81,7 +79,7 @@ def unsharded_norm(layout: Layout, tensors: list[Tensor], order: float, foreach:
 def tensor_norms(layout: Layout, order: float) -> dict[tuple[int, int], Tensor]:
     """The precise gradient norm of each of the model's tensors that this rank has a piece of, by the piece's key."""
     device, dtype = result_device(layout), layout.result_dtype()
-    buckets = {sharding: list(layout.pieces(params)) for sharding, params in layout.buckets.items() if params}
+    buckets = {sharding: list(layout.pieces(params)) for sharding, params in layout.buckets.items()}
     values = {
         index: measure.powers([dense(piece.grad) for piece in pieces], order, device)
         for index, pieces in enumerate(buckets.values())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distclip import _compat
 from distclip._kernels import cpu
-from distclip._kernels.dispatch import at_least, on_host, use_foreach
+from distclip._kernels.dispatch import on_host, use_foreach
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -41,7 +41,7 @@ def scale_(grads: list[Tensor], factor: Tensor, foreach: bool | None = None) -> 
             for grad in group:
                 (grad if grad.ndim else grad.unsqueeze(0)).mul_(wide)
         elif on_host(first):
-            multiply_(group, factor.to(at_least(group[0].dtype, torch.float32)), foreach)
+            multiply_(group, factor.to(_factor_dtype(first)), foreach)
         else:  # CUDA's fused kernel needs the factor in the gradients' dtype.
             multiply_(group, factor.to(group[0].dtype), foreach)
 
@@ -49,11 +49,11 @@ def scale_(grads: list[Tensor], factor: Tensor, foreach: bool | None = None) -> 
 def scale_each_(grads: list[Tensor | None], factors: Tensor, foreach: bool | None = None) -> None:
     """Multiply each gradient by its own entry of `factors`."""
     wanted = (factors != 1).tolist() if on_host(factors) else [True] * len(grads)
-    places = [place for place, grad in enumerate(grads) if grad is not None and wanted[place]]
-    due = [grad for place in places if (grad := grads[place]) is not None]
-    for group, indices in _compat.by_device_and_dtype(due, with_indices=True):
+    due = {place: grad for place, grad in enumerate(grads) if grad is not None and wanted[place]}
+    places = list(due)
+    for group, indices in _compat.by_device_and_dtype(list(due.values()), with_indices=True):
         first = group[0]
-        entries = factors.to(at_least(first.dtype.to_real(), torch.float32)).to(first.device).unbind()
+        entries = factors.to(_factor_dtype(first)).to(first.device).unbind()
         chosen = [entries[places[index]] for index in indices]
         if first.is_complex() or (first.dtype == torch.float16 and not on_host(first)):
             for grad, factor in zip(group, chosen, strict=True):
@@ -75,7 +75,7 @@ def scale_rows_(grad: Tensor, factors: Tensor) -> None:
     if not grad.numel() or (on_host(factors) and bool((factors == 1).all())):
         return
     grad = _as_real(grad) if grad.is_complex() else grad
-    column = factors.to(at_least(grad.dtype, torch.float32)).to(grad.device).view(-1, *[1] * (grad.ndim - 1))
+    column = factors.to(_factor_dtype(grad)).to(grad.device).view(-1, *[1] * (grad.ndim - 1))
     if on_host(grad) and grad.dtype in _NARROW:  # On CPU, mixed dtypes make a wide copy of all that they are given.
         rows = max(1, cpu.CHUNK // grad[0].numel())
         for block, part in zip(grad.split(rows), column.split(rows), strict=True):
@@ -114,6 +114,10 @@ def clamp_(grads: list[Tensor], bound: float, foreach: bool | None = None, only_
             low = -high
             for grad in group:
                 grad.clamp_(low, high)
+
+
+def _factor_dtype(grad: Tensor) -> torch.dtype:
+    return torch.float64 if grad.dtype in (torch.float64, torch.complex128) else torch.float32
 
 
 def _as_real(grad: Tensor) -> Tensor:

@@ -29,8 +29,11 @@ def scale_(grads: list[Tensor], factor: Tensor, foreach: bool | None) -> None:
 
 
 def clamp_(grads: list[Tensor], bound: float, foreach: bool | None) -> None:
-    if not grads:  # Whether that is an error depends on torch's version.
-        torch.nn.utils.clip_grad_value_([], bound, foreach)
+    if not grads:
+        try:  # Whether this is an error is torch's to say.
+            torch.nn.utils.clip_grad_value_([], bound, foreach)
+        except RuntimeError as error:
+            raise RuntimeError("No parameter has a gradient to clamp; clip after the backward pass.") from error
     for group, _ in _compat.by_device_and_dtype(grads):
         apply.clamp_group_(group, bound, foreach)
 

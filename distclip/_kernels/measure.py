@@ -46,6 +46,15 @@ def powers(tensors: list[Tensor | None], order: float, device: torch.device, for
     return torch.stack(entries)
 
 
+def exceeds(tensors: list[Tensor], bound: float, device: torch.device) -> Tensor:
+    """Whether clamping to ±`bound`, as each dtype rounds it, would change an element."""
+    found = torch.zeros((), dtype=torch.bool, device=device)
+    for group, _ in _compat.by_device_and_dtype(tensors):
+        dtype = group[0].dtype
+        found |= power(group, math.inf, device)[0].to(dtype) > min(bound, torch.finfo(dtype).max)
+    return found
+
+
 def row_squares(tensor: Tensor, device: torch.device) -> Tensor:
     """The squared L2 norm of each index of the first dimension."""
     if not tensor.numel():

@@ -101,7 +101,8 @@ class Collection:
 
     def select(self, name: str, entries: list[Source]) -> set[tuple[int, int]]:
         """Find the user's entries among the parameters, as keys of the kind that `names` has."""
-        held, chosen = set(map(id, self.params)), set[tuple[int, int]]()
+        held = {id(param) for param in self.params}
+        chosen: set[tuple[int, int]] = set()
         for entry in entries:
             found = Collection([entry]).params
             keys = {(id(param), 0) for param in found if id(param) in held}

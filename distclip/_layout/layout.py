@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from distclip import _compat
+from distclip import _arguments, _compat
 from distclip._arguments import Source
 from distclip._layout.collect import FSDP1_WITHOUT_MODULE, Collection, unique
 from distclip._layout.groups import PLAIN, Axis, Cut, Sharding, dtensor_sharding, group_axis
@@ -43,7 +43,8 @@ class Layout:
         known = self._fsdp1_shardings()
         if topology is not None:
             self._declare(topology, known)
-        self.buckets = _sort(self.params, known) if has_dtensors or known else {PLAIN: self.params}
+        # No bucket is empty: a rank without parameters must not add a slot that its peers lack.
+        self.buckets = _sort(self.params, known) if has_dtensors or known or not params else {PLAIN: self.params}
         self._refuse_lost_shards(known)
         if self.pipeline is not None:
             for sharding in self.buckets:
@@ -52,6 +53,14 @@ class Layout:
     def result_dtype(self) -> torch.dtype:
         dtypes = {param.dtype for param in self.params}
         return torch.float64 if torch.float64 in dtypes or torch.complex128 in dtypes else torch.float32
+
+    def order(self, norm_type: float | str) -> float:
+        """Check the order of a norm. Only plain tensors can have one of zero or below."""
+        return _arguments.number("norm_type", norm_type) if self.is_plain else _arguments.positive_order(norm_type)
+
+    def require_real(self) -> None:
+        if any(dtype.is_complex for dtype in {param.dtype for param in self.params}):
+            raise RuntimeError("Complex gradients have no order to clamp by; clip their norm instead.")
 
     def pieces(self, params: list[Tensor]) -> Iterator[Piece]:
         originals = self.collection.originals if self.collection.units else {}

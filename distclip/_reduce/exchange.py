@@ -42,10 +42,15 @@ def each_plan(slots: tuple[Slot, ...], private: tuple[Axis, ...], may_merge: boo
     return plan.plan_each(slots, private, may_merge, agree, this_rank())
 
 
-def reduce_total(route: plan.TotalPlan, partials: list[Tensor], flag: Tensor, op: Op) -> tuple[Tensor, Tensor]:
-    """Join one-element float64 partials into the model's total, and tell whether any rank raised `flag`."""
+def reduce_total(
+    route: plan.TotalPlan, partials: list[Tensor], uncounted: list[Tensor], flag: Tensor, op: Op
+) -> tuple[Tensor, Tensor]:
+    """Join one-element float64 partials into the model's total, and tell whether any rank raised `flag`.
+
+    The `uncounted` values add nothing, unless they are NaN or inf.
+    """
     zero = torch.zeros(1, dtype=torch.float64, device=flag.device)
-    local = fold(partials or [zero], op)
+    local = fold([*partials, *[nonfinite_part(value) for value in uncounted]] or [zero], op)
     if not route.messages:
         return local[0], flag
     # What is not finite travels in every message, so it also leaves replicas and private tensors that are not summed.
@@ -74,7 +79,7 @@ def _largest(own: list[Tensor], axis: Axis) -> Sequence[Tensor]:
     # MAX drops NaN, so a flag travels beside each value.
     nan = sent.isnan()
     largest, nan = _all_reduce(torch.cat([sent.masked_fill(nan, 0), nan.double()]), "max", axis).chunk(2)
-    return largest.masked_fill(nan > 0, torch.nan).split([len(value) for value in own])
+    return largest.masked_fill(nan > 0, torch.nan).split_with_sizes([len(value) for value in own])
 
 
 def _sums(own: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Sequence[int]) -> list[Tensor]:

@@ -43,16 +43,15 @@ def settle(layout: Layout) -> Gradients:
 
 
 def misplaced_parameters(params: list[Tensor]) -> list[Tensor]:
-    return [
-        param
-        for param in params
-        if (grad := param.grad) is not None
-        and (not _compat.placed_alike(grad, param) if isinstance(param, DTensor) else isinstance(grad, DTensor))
-    ]
+    return [param for param in params if not _compat.gradient_is_in_place(param)]
+
+
+def existing_gradients(params: list[Tensor]) -> list[Tensor]:
+    return [grad for grad in [param.grad for param in params] if grad is not None]
 
 
 def local_gradients(params: list[Tensor]) -> list[Tensor]:
-    return local_values([grad for param in params if (grad := param.grad) is not None])
+    return local_values(existing_gradients(params))
 
 
 def local_values(tensors: list[Tensor]) -> list[Tensor]:

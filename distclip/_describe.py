@@ -1,0 +1,49 @@
+"""A layout and its messages as a table for a person."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distclip._layout.groups import Axis, Sharding
+from distclip._layout.layout import Layout
+from distclip._reduce.gradients import misplaced_parameters
+from distclip._reduce.plan import Message
+
+
+def describe(title: str, layout: Layout, messages: dict[str, Sequence[Message]]) -> str:
+    rows = [("layout", "tensors", "elements", "on this rank")]
+    for sharding, params in layout.buckets.items():
+        for duplicate in (False, True):
+            pieces = list(layout.pieces([param for param in params if (id(param) in layout.duplicates) == duplicate]))
+            if pieces:
+                sizes = len(pieces), sum(p.shape.numel() for p in pieces), sum(p.value.numel() for p in pieces)
+                label = _label(sharding) + (", duplicate (not counted)" if duplicate else "")
+                rows.append((label, f"{sizes[0]:,}", f"{sizes[1]:,}", f"{sizes[2]:,}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [title]
+    for label, *numbers in rows:
+        lines.append("  ".join([label.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]))
+    if layout.pipeline is not None:
+        lines.append(f"one stage of a pipeline over {_ranks(layout.pipeline)}")
+    sent = [f"  all-reduce over {_ranks(m.axis)}, for {purpose}" for purpose, some in messages.items() for m in some]
+    lines += [f"collectives in a step: {len(sent) or 'none'}", *sent]
+    if misplaced := misplaced_parameters(layout.params):
+        lines.append(f"  and before them, redistribution of {len(misplaced)} gradients placed unlike their parameters")
+    return "\n".join(lines)
+
+
+def _label(sharding: Sharding) -> str:
+    parts = [
+        f"{'FSDP1 flat shard' if cut.dim is None else f'sharded on dim {cut.dim}'} over {_ranks(cut.axis)}"
+        for cut in sharding.cuts
+    ]
+    parts += [f"private within {_ranks(axis)}" for axis in sharding.private]
+    parts += [f"replicated over {_ranks(axis)}" for axis in sharding.copies]
+    return ", ".join(parts) or "plain (replicated)"
+
+
+def _ranks(axis: Axis) -> str:
+    ranks = sorted(axis.members)
+    if not ranks:
+        return f"{axis.size} other ranks"
+    return f"ranks {ranks}" if len(ranks) <= 4 else f"{len(ranks)} ranks [{ranks[0]}, {ranks[1]}, ..., {ranks[-1]}]"

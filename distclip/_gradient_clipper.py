@@ -1,0 +1,80 @@
+"""The interface of Cerebras Model Zoo's `GradientClipper`, on any layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from distclip import _arguments
+from distclip._arguments import Parameters, Source
+from distclip._functions import clip_grad_norm_, clip_grad_value_
+from distclip._layout.layout import Layout
+from distclip._layout.topology import Topology, checked_topology
+
+
+class GradientClipper:
+    """Clip by norm or by value, whichever limit is above zero. It never unscales.
+
+    Args:
+        max_gradient_norm: The limit on the global L2 norm. Zero is off.
+        max_gradient_value: The limit on each element. Zero is off.
+        scaler: A gradient scaler. If it clips by itself (its `max_gradient_norm` is not `None`), this object does not.
+        topology: As for `clip_grad_norm_`.
+
+    Attributes:
+        max_gradient: The limit that is set, or 0.0.
+    """
+
+    def __init__(
+        self,
+        max_gradient_norm: float = 0.0,
+        max_gradient_value: float = 0.0,
+        *,
+        scaler: object = None,
+        topology: Topology | None = None,
+    ) -> None:
+        self._scaler, self._topology = scaler, checked_topology(topology)
+        self.set_max_gradients(max_gradient_norm, max_gradient_value)
+
+    def set_max_gradients(self, max_gradient_norm: float = 0.0, max_gradient_value: float = 0.0) -> None:
+        """Replace both limits. At most one may be above zero."""
+        norm, value = _limit("max_gradient_norm", max_gradient_norm), _limit("max_gradient_value", max_gradient_value)
+        if norm and value:
+            raise ValueError("max_gradient_norm and max_gradient_value are both above zero; set one of them to 0.")
+        self._scaler_clips(by_value=value > 0)
+        self.max_gradient, self._by_value = norm or value, value > 0
+
+    def check_amp(self) -> None:
+        """Raise `ValueError` if the scaler clips by norm while this object clips by value."""
+        self._scaler_clips(self._by_value)
+
+    def clip(self, params: Parameters | Mapping[str, Source]) -> Tensor | None:
+        """Clip in place. Returns the norm before clipping if it clipped by norm, else `None`."""
+        if self._scaler_clips(self._by_value) or not self.max_gradient:
+            return None
+        sources = _arguments.sources("params", params.values() if isinstance(params, Mapping) else params)
+        if not self._by_value:
+            return clip_grad_norm_(sources, self.max_gradient, topology=self._topology)
+        layout = Layout(sources, self._topology)
+        # Unsharded, the function follows torch in refusing a model without gradients. Here that is a quiet step.
+        if not layout.is_plain or any(param.grad is not None for param in layout.params):
+            clip_grad_value_(sources, self.max_gradient, topology=self._topology)
+        return None
+
+    __call__ = clip
+
+    def _scaler_clips(self, by_value: bool) -> bool:
+        clips = getattr(self._scaler, "max_gradient_norm", None) is not None
+        if clips and by_value:
+            raise ValueError(
+                "The scaler clips by norm already, so clipping by value would clip twice; "
+                "set max_gradient_value to 0, or the scaler's max_gradient_norm to None."
+            )
+        return clips
+
+
+def _limit(name: str, value: float | None) -> float:
+    if value is None:
+        raise ValueError(f"{name} is None; pass 0 to turn it off.")
+    return _arguments.limit(name, value)

@@ -1,0 +1,88 @@
+"""Clipping in the Lightning `Trainer`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from distclip import _scaling
+from distclip._layout.collect import Collection
+from distclip._rules import Rule
+from distclip.integrations._common import LateClipper, clip_before_step, needs
+
+with needs("lightning"):
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.strategies import DeepSpeedStrategy
+    from lightning.pytorch.utilities.model_helpers import is_overridden
+
+__all__ = ["ClipCallback"]
+
+
+class ClipCallback(Callback):
+    """Clip by `rule` before each optimizer step. `options` are `Clipper`'s.
+
+    Like Lightning's own clipping, it takes each optimizer's parameters by themselves; each has its own rule state,
+    which is saved and resumed with checkpoints. It logs `grad_norm`, the norm before clipping, and the report as
+    `clip/<field>`. The names of further optimizers end in `_1`, `_2` and so on.
+    """
+
+    def __init__(self, rule: Rule, **options: Any) -> None:
+        self._options = options
+        self._clippers = [LateClipper(rule, **options)]
+        self._ran_backward = False
+
+    @property
+    def rule(self) -> Rule:
+        return self._clippers[0].rule
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            raise ValueError("DeepSpeed keeps gradients out of .grad; use gradient_clip_val, not ClipCallback.")
+        if trainer.gradient_clip_val:
+            raise ValueError("gradient_clip_val beside ClipCallback would clip twice; remove gradient_clip_val.")
+        if is_overridden("configure_gradient_clipping", pl_module):
+            raise ValueError("configure_gradient_clipping beside ClipCallback may clip twice; remove that method.")
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._ran_backward = False
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._ran_backward = True
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        if scaler is not None and pl_module.automatic_optimization and not self._ran_backward:
+            return  # training_step returned None, so Lightning will neither step nor update the scaler.
+        index = trainer.optimizers.index(optimizer)
+        while len(self._clippers) <= index:
+            self._clippers.append(LateClipper(self.rule, **self._options))
+        self._clippers[index].aim_at(_clipped_part(trainer.strategy.model or pl_module, optimizer))
+        # Without a scaler, Lightning calls this hook from the closure, inside optimizer.step().
+        report = clip_before_step(self._clippers[index], [optimizer], _scaling.active(scaler), scaler is None)
+        values = {f"clip/{name}": value for name, value in vars(report).items() if value is not None}
+        values["grad_norm"] = report.total_norm
+        suffix = f"_{index}" if index else ""
+        pl_module.log_dict({name + suffix: value.float() for name, value in values.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"clippers": [clipper.state_dict() for clipper in self._clippers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not state_dict.get("clippers"):
+            raise ValueError("This is not a ClipCallback's state; pass what its state_dict() returned.")
+        clippers = [LateClipper(self.rule, **self._options) for _ in state_dict["clippers"]]
+        for clipper, saved in zip(clippers, state_dict["clippers"], strict=True):
+            clipper.load_state_dict(saved)
+        self._clippers = clippers
+
+
+def _clipped_part(model: nn.Module, optimizer: Optimizer) -> nn.Module:
+    """The whole model if the optimizer trains all of it, since FSDP1 needs its wrapper; else the optimizer's share."""
+    params = _scaling.parameters_of(optimizer)
+    if set(map(id, params)) >= {id(param) for param in Collection([model]).params if param.requires_grad}:
+        return model
+    return nn.ParameterList(params)
