@@ -1,4 +1,4 @@
-"""Seeded random layouts. `python tests/random_layouts.py 1000` checks that many, on 2 to 8 ranks."""
+"""Seeded random layouts. With distclip installed, `python tests/random_layouts.py 1000` checks that many."""
 
 import functools
 import itertools

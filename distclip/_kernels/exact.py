@@ -41,19 +41,16 @@ def clamp_(grads: list[Tensor], bound: float, foreach: bool | None) -> None:
 def agc_(values: list[Tensor], grads: list[Tensor], clip: float, pmin: float, foreach: bool | None) -> None:
     """Tensor-wise AGC in each tensor's own dtype."""
     for group, indices in _compat.by_device_and_dtype(grads, with_indices=True):
-        limits = _norms([values[index] for index in indices], foreach)
-        torch._foreach_clamp_min_(limits, pmin)
-        torch._foreach_mul_(limits, clip)
-        factors = _norms(group, foreach)
-        torch._foreach_div_(factors, limits)
-        torch._foreach_clamp_min_(factors, 1.0)
-        torch._foreach_reciprocal_(factors)
-        if on_host(group[0]) and not group[0].is_complex():
-            due = (torch.stack(factors) != 1).nonzero().flatten().tolist()
-            group, factors = [group[index] for index in due], [factors[index] for index in due]
-        if group:
-            apply.multiply_each_(group, factors, foreach)
+        limits = _norms([values[index] for index in indices], foreach).clamp(min=pmin) * clip
+        factors = (_norms(group, foreach) / limits).clamp(min=1).reciprocal()
+        may_skip = on_host(factors) and not group[0].is_complex()
+        due = (factors != 1).nonzero().flatten().tolist() if may_skip else range(len(group))
+        if due:
+            entries = factors.unbind()
+            apply.multiply_each_([group[index] for index in due], [entries[index] for index in due], foreach)
 
 
-def _norms(tensors: list[Tensor], foreach: bool | None) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors)) if use_foreach(tensors, foreach) else [vector_norm(t) for t in tensors]
+def _norms(tensors: list[Tensor], foreach: bool | None) -> Tensor:
+    if use_foreach(tensors, foreach):
+        return torch.stack(torch._foreach_norm(tensors))
+    return torch.stack([vector_norm(tensor) for tensor in tensors])

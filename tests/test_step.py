@@ -1,0 +1,223 @@
+"""`Clipper.step`, with and without a real GradScaler, and `GradientClipper`."""
+
+import copy
+import itertools
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.amp import GradScaler
+from torch.distributed.tensor import DTensor
+
+import distclip
+from distclip import Clipper, GradientClipper, Norm, ZClip, _stepping
+from layouts import LAYOUTS
+from models import batch, everyones_batch, loss, mlp, weights, wrapped
+from oracle import local
+from ranks import device, run
+
+
+def two_optimizers(model, fused):
+    params = list(model.parameters())
+    return [
+        torch.optim.SGD(params[:2], 0.05, momentum=0.9, fused=fused and not isinstance(params[0], DTensor)),
+        torch.optim.Adam(params[2:], 0.01, fused=fused),
+    ]
+
+
+def overflow(model):
+    """Put an inf into this rank's part of the gradients."""
+    grads = [local(param.grad).detach() for param in model.parameters() if param.grad is not None]
+    next(grad for grad in grads if grad.numel()).view(-1)[0] = math.inf
+
+
+def expected_weights(batches, build=two_optimizers):
+    twin = mlp().to(device() if dist.is_initialized() else "cpu")
+    optimizers = build(twin, False)
+    for inputs in batches:
+        twin.zero_grad()
+        loss(twin, inputs).backward()
+        nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
+        for optimizer in optimizers:
+            optimizer.step()
+    return weights(twin)
+
+
+def same_optimizer_twice(model, fused):
+    """FSDP1's flat parameters cannot be dealt out like the originals, so both halves get the same rule."""
+    params = list(model.parameters())
+    return [torch.optim.SGD(half, 0.05, momentum=0.9, fused=fused) for half in (params[:2], params[2:])]
+
+
+def _overflowing_shard(wrapper):
+    build = same_optimizer_twice if "fsdp1" in wrapper else two_optimizers
+    expected = expected_weights([everyones_batch(step) for step in (1, 2, 4)], build)
+    for culprit, fused, scaled in itertools.product(range(2), [False, True], [True, False]):
+        model = wrapped(wrapper)
+        optimizers, clipper = build(model, fused), Clipper(model, Norm(0.3))
+        scaler = GradScaler(device().type, init_scale=1024, growth_interval=2, enabled=scaled)
+        for step, scale in enumerate([512, 512, 1024, 512, 512]):
+            model.zero_grad()
+            scaler.scale(loss(model, batch(step, dist.get_rank()))).backward()
+            # DDP's all-reduce has spread an overflow to all ranks by now.
+            if step in (0, 3) and (dist.get_rank() == culprit or wrapper == "ddp"):
+                overflow(model)
+            assert clipper.step(optimizers, scaler).finite == (step not in (0, 3))
+            assert scaler.get_scale() == (scale if scaled else 1)
+        torch.testing.assert_close(weights(model), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp1", "fsdp1_orig_params", "fsdp2"])
+def test_an_overflow_on_one_rank_skips_the_step_everywhere(wrapper, backend):
+    run(2, _overflowing_shard, wrapper, backend=backend)
+
+
+def _overflowing_stage(name):
+    for culprit, fused in itertools.product([0, 2, 3], [False, True]):
+        model = LAYOUTS[name]()
+        fused = fused and not any(isinstance(param, DTensor) for param in model.params)  # torch has no such SGD.
+        # No rank calls scale(), and a stage without parameters has no optimizer.
+        scaler = GradScaler(device().type, init_scale=8)
+        optimizers = [torch.optim.SGD([param], 1, momentum=0.9, fused=fused) for param in model.params]
+        clipper, grads = Clipper(model.params, Norm(1), topology=model.topology()), model.snapshot()
+        for scale in (8, 4):
+            for param, grad in zip(model.params, grads, strict=True):
+                local(param.grad).detach().copy_(grad * scale)
+            if scale == 8 and dist.get_rank() == culprit:
+                overflow(nn.ParameterList(model.params))
+            report = clipper.step(optimizers, scaler)
+            assert report.finite == (scale == 4) and scaler.get_scale() == 4
+        model.assert_norm(report.total_norm)
+        for weight in model.weights:
+            for param, numbers in weight.held:
+                expected = (weight.value - weight.grad / model.norm()).flatten()[numbers]
+                torch.testing.assert_close(local(param).detach().cpu(), expected)
+
+
+@pytest.mark.parametrize("name", ["pipeline_with_an_empty_stage", "pipeline_over_fsdp_with_a_tied_weight"])
+def test_an_overflow_on_one_stage_skips_the_step_everywhere(name, backend):
+    run(4, _overflowing_stage, name, backend=backend)
+
+
+@pytest.mark.parametrize("unscaled_by_caller", [0, 1, 2])
+def test_gradients_are_unscaled_exactly_once(unscaled_by_caller):
+    model, scaler = mlp(), GradScaler("cpu")
+    optimizers = two_optimizers(model, False)
+    scaler.scale(loss(model, batch(0, 0))).backward()
+    for optimizer in optimizers[:unscaled_by_caller]:
+        scaler.unscale_(optimizer)
+    Clipper(model, Norm(0.3)).step(optimizers, scaler)
+    torch.testing.assert_close(weights(model), expected_weights([batch(0, 0)]))
+
+
+def test_clipper_and_optimizer_may_cover_different_parameters():
+    model, twin, scaler = mlp(), mlp(), GradScaler("cpu", init_scale=64)
+    loss(twin, batch(0, 0)).backward()
+    scaler.scale(loss(model, batch(0, 0))).backward()
+    report = Clipper(model, Norm(None)).step(torch.optim.SGD(model[0].parameters(), 0), scaler)
+    torch.testing.assert_close(report.total_norm, distclip.total_grad_norm(twin))
+
+    overflow(model[4])
+    assert not Clipper(model[0], Norm(1)).step(torch.optim.SGD(model.parameters(), 1), scaler).finite
+    torch.testing.assert_close(weights(model), weights(twin))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_nonfinite_step_leaves_weights_optimizer_and_rule_alone(fused, on_device, monkeypatch):
+    if on_device:  # An accelerator hands the verdict to fused kernels. CPU has those too, so we can take that path.
+        monkeypatch.setattr(_stepping, "on_host", lambda tensor: False)
+    model = mlp()
+    optimizers, clipper = two_optimizers(model, fused), Clipper(model, ZClip(max_norm=0.3))
+
+    def state():
+        rule = [clipper.state_dict()[key] for key in ("count", "mean", "variance")]
+        return copy.deepcopy([weights(model), [o.state_dict()["state"] for o in optimizers], rule])
+
+    for step in range(4):
+        model.zero_grad()
+        loss(model, batch(step, 0)).backward()
+        before = state()
+        if step in (0, 2):
+            overflow(model)
+        if not clipper.step(optimizers).finite:
+            torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    torch.testing.assert_close(weights(model), expected_weights([batch(1, 0), batch(3, 0)]))
+
+
+def test_raising_leaves_the_scaler_ready_for_the_next_step():
+    model, scaler = mlp(), GradScaler("cpu", init_scale=64)
+    optimizers, clipper = two_optimizers(model, False), Clipper(model, Norm(0.3), on_nonfinite="raise")
+    scaler.scale(loss(model, batch(0, 0)) * math.nan).backward()
+    with pytest.raises(RuntimeError, match="non-finite"):
+        clipper.step(optimizers, scaler)
+    model.zero_grad()
+    scaler.scale(loss(model, batch(1, 0))).backward()
+    clipper.step(optimizers, scaler)
+    assert scaler.get_scale() == 32
+    torch.testing.assert_close(weights(model), expected_weights([batch(1, 0)]))
+
+
+def test_step_refuses_what_is_not_an_optimizer_or_a_scaler():
+    model = mlp()
+    for arguments, message in [([model], "optimizers must be"), ([None], "optimizers must be"), ([[], 2.0], "scaler")]:
+        with pytest.raises(TypeError, match=message):
+            Clipper(model, Norm(1)).step(*arguments)
+
+
+def backpropagated():
+    model = mlp()
+    loss(model, batch(0, 0)).backward()
+    return model
+
+
+def grads(model):
+    return [param.grad for param in model.parameters()]
+
+
+@pytest.mark.parametrize("form", [lambda m: m, lambda m: m.parameters(), lambda m: dict(m.named_parameters())])
+def test_gradient_clipper_clips_by_whichever_limit_is_set(form):
+    clipper = GradientClipper(max_gradient_norm=0.3)
+    for limits, reference in [((0.3, 0), nn.utils.clip_grad_norm_), ((0, 0.1), nn.utils.clip_grad_value_), ((), None)]:
+        model, twin = backpropagated(), backpropagated()
+        clipper.set_max_gradients(*limits)
+        assert clipper.max_gradient == sum(limits)
+        clipper(form(model))
+        clipper.clip(form(mlp()))  # no gradients
+        if reference:
+            reference(twin.parameters(), sum(limits))
+        torch.testing.assert_close(grads(model), grads(twin), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("limits", [(None, 0), (0, None), (-1, 0), (0, math.nan), (1, 1)])
+def test_gradient_clipper_refuses_bad_limits_and_keeps_the_old(limits):
+    clipper = GradientClipper(0.5)
+    with pytest.raises(ValueError, match="max_gradient"):
+        clipper.set_max_gradients(*limits)
+    assert clipper.max_gradient == 0.5
+
+
+def test_gradient_clipper_stands_down_for_a_scaler_that_clips():
+    scaler, model = SimpleNamespace(max_gradient_norm=None), backpropagated()
+    by_norm, by_value = GradientClipper(0.3, scaler=scaler), GradientClipper(0, 0.1, scaler=scaler)
+    scaler.max_gradient_norm = 1.0
+    by_norm(model)
+    for call in (by_value.check_amp, lambda: by_value(model), lambda: GradientClipper(0, 0.1, scaler=scaler)):
+        with pytest.raises(ValueError, match="clip twice"):
+            call()
+    torch.testing.assert_close(grads(model), grads(backpropagated()), rtol=0, atol=0)
+
+
+def _gradient_clipper_on_layouts():
+    for build in LAYOUTS.values():
+        model = build()
+        model.assert_norm(GradientClipper(0.3, topology=model.topology())(model.params))
+        GradientClipper(0, 0.01, topology=model.topology())(model.params)
+        model.assert_gradients(lambda weight: (weight.grad.double() * 0.3 / model.norm()).clamp(-0.01, 0.01))
+
+
+def test_gradient_clipper_works_on_every_layout(backend):
+    run(4, _gradient_clipper_on_layouts, backend=backend)
