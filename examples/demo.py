@@ -1,0 +1,142 @@
+"""Train a small transformer language model on several ranks, clip it with distclip, and plot the run."""
+
+import argparse
+import math
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from matplotlib.figure import Figure
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import DTensor
+from tqdm import tqdm
+
+import distclip
+from corpus import encode, read_text, sample
+from job import joined, torchrun_command
+from language_model import CONTEXT, Block, LanguageModel
+
+# The rule for each choice of --clip, and its default --limit.
+RULES = {
+    "norm": (distclip.Norm, 0.5),
+    "value": (distclip.Value, 0.003),
+    "agc": (distclip.AGC, 0.02),
+    "autoclip": (distclip.AutoClip, 10.0),
+    "zclip": (lambda limit: distclip.ZClip(max_norm=limit), 1.0),
+}
+
+
+def parse() -> tuple[argparse.Namespace, str]:
+    parser = argparse.ArgumentParser(prog="launch/demo.sh", description=__doc__)
+    parser.add_argument("--wrapper", type=str.lower, choices=["ddp", "fsdp1", "fsdp2", "hsdp"], default="fsdp2")
+    parser.add_argument("--clip", type=str.lower, choices=list(RULES), default="norm")
+    parser.add_argument("--limit", type=float, help="the rule's limit; for autoclip, the percentile")
+    parser.add_argument("--ranks", type=int, help="default: one for each GPU; on CPU 2, or 4 for hsdp")
+    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's language reference")
+    parser.add_argument("--plot", type=Path, metavar="FILE", default=Path("outputs/demo.png"))
+    args = parser.parse_args()
+    if args.ranks is None:
+        args.ranks = (
+            int(os.environ.get("WORLD_SIZE", 0)) or torch.cuda.device_count() or 2 + 2 * (args.wrapper == "hsdp")
+        )
+    try:
+        if min(args.ranks, args.steps) < 1:
+            raise ValueError("--ranks and --steps must be 1 or more.")
+        if args.wrapper == "hsdp" and args.ranks % 2:
+            raise ValueError(f"hsdp keeps two replicas, so it needs an even number of --ranks, not {args.ranks}.")
+        if args.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
+            raise ValueError(f"--plot must end in .png, .pdf or .svg, not {args.plot.name}.")
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
+        build, default = RULES[args.clip]
+        args.rule = build(default if args.limit is None else args.limit)
+        return args, read_text(args.text, at_least=CONTEXT + 1)
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
+
+
+def wrap(model: LanguageModel, wrapper: str, device: torch.device) -> nn.Module:
+    if wrapper == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    if wrapper == "fsdp1":
+        policy = ModuleWrapPolicy([Block])
+        return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, use_orig_params=True)
+    world = dist.get_world_size()
+    sizes = {"replica": 2, "shard": world // 2} if wrapper == "hsdp" else {"shard": world}
+    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def gathered_norm(model: nn.Module) -> float:
+    """The slow and certain way: gather every gradient and add up in float64."""
+    with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
+        grads = [p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for p in model.parameters()]
+        return math.sqrt(sum(grad.double().square().sum().item() for grad in grads))
+
+
+def train(args: argparse.Namespace, text: str, device: torch.device) -> None:
+    rank, world = dist.get_rank(), dist.get_world_size()
+    say = tqdm.write if rank == 0 else lambda line: None
+    tokens, vocabulary = encode(text)
+    torch.manual_seed(0)
+    model = wrap(LanguageModel(vocabulary).to(device), args.wrapper, device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    clipper = distclip.Clipper(model, args.rule)
+    title = f"{args.wrapper.upper()} on {world} ranks ({dist.get_backend()})"
+    say(f"{title}, {len(text):,} characters\n{clipper.describe()}")
+
+    generator, history = torch.Generator().manual_seed(rank), []
+    progress = tqdm(range(args.steps), disable=rank != 0, mininterval=0.1 if sys.stderr.isatty() else 5)
+    for step in progress:
+        optimizer.zero_grad()
+        loss = model(sample(tokens, 16, CONTEXT + 1, generator).to(device))
+        loss.backward()
+        reference = gathered_norm(model) if step == 0 else None
+
+        report = clipper.step(optimizer).as_dict()
+
+        if reference is not None:
+            error = abs(report["total_norm"] - reference) / (reference or 1)
+            say(f"First norm: {report['total_norm']:.7f}; gathered in float64: {reference:.7f} (off by {error:.0e})")
+            if not error <= 1e-5:
+                sys.exit("The norm disagrees with its reference.")
+        dist.all_reduce(loss := loss.detach() / world)
+        history.append((loss.item(), report["total_norm"], distclip.total_grad_norm(model).item(), report["clipped"]))
+        progress.set_postfix(loss=f"{loss.item():.3f}", norm=f"{report['total_norm']:.3f}", refresh=False)
+
+    if rank == 0:
+        losses, before, after, clipped = zip(*history, strict=True)
+        plot(losses, before, after, f"{title}\n{args.rule}").savefig(args.plot, dpi=120)
+        say(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}; clipped {sum(clipped)} of {args.steps} steps. See {args.plot}")
+
+
+def plot(losses: tuple[float, ...], before: tuple[float, ...], after: tuple[float, ...], title: str) -> Figure:
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True)
+    top.plot(losses, linewidth=1)
+    top.set(title=title, ylabel="loss (nats per character)")
+    bottom.plot(before, linewidth=1, color="tab:red", label="before clipping")
+    bottom.plot(after, linewidth=1, color="tab:green", label="after clipping")
+    bottom.set(xlabel="step", ylabel="gradient norm", ylim=(0, None))
+    bottom.legend()
+    return figure
+
+
+def main() -> None:
+    args, text = parse()
+    if "LOCAL_RANK" not in os.environ:  # Started by hand. The arguments are sound, so start again under torchrun.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.execv(sys.executable, [sys.executable, *torchrun_command(args.ranks), "--", *sys.argv])
+    with joined() as device:
+        train(args, text, device)
+
+
+if __name__ == "__main__":
+    main()

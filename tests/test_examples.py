@@ -1,0 +1,141 @@
+"""The examples and launch scripts, run as a user would."""
+
+import csv
+import re
+import shutil
+import sys
+
+import pytest
+
+from corpus import read_text
+from ranks import ROOT, command, finish, free_port, start, torchrun
+
+TEXT = "“Déjà vu,” she said — for €5.\nA second line.\n" * 3
+
+
+def assert_trained(output, plot):
+    first, last = map(float, re.search(r"Loss ([\d.]+) -> ([\d.]+)", output).groups())
+    assert last < first and "gathered in float64" in output
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("wrapper", "clip"), [("fsdp2", "norm"), ("fsdp1", "agc"), ("ddp", "zclip")])
+def test_the_demo_trains(wrapper, clip, tmp_path):
+    (text := tmp_path / "my text.txt").write_text(TEXT, encoding="utf-16")
+    flags = ["--wrapper", wrapper, "--clip", clip, "--steps", 6, "--text", text, "--plot", plot := tmp_path / "run.png"]
+    output = command(sys.executable, "examples/demo.py", *flags)
+    assert f"{wrapper.upper()} on 2 ranks (gloo), {len(TEXT)} characters" in output
+    assert_trained(output, plot)
+
+
+def test_the_demo_refuses_a_missing_file_in_one_line():
+    output = command(sys.executable, "examples/demo.py", "--text", "nowhere.txt", status=1)
+    assert output == "Cannot read nowhere.txt: No such file or directory.\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_is_read_as_editors_save_it(encoding, newline, tmp_path):
+    (path := tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    assert read_text(path) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [(b"", "too short"), (b"Hi\n", "too short"), (b"\x89PNG\0\0\0", "not text")]
+)
+def test_unusable_text_is_refused(data, message, tmp_path):
+    (path := tmp_path / "text").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        read_text(path, at_least=65)
+
+
+def test_two_nodes_train_through_the_slurm_script_and_the_multinode_recipe(tmp_path):
+    """Stand-ins for scontrol and srun start one real torchrun agent for each node, on loopback."""
+    stand_ins = {
+        "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
+        "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
+    }
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "n[0-1]", "SLURM_JOB_NUM_NODES": "2", "SLURM_SUBMIT_DIR": str(ROOT)}
+    flags = ["--wrapper", "hsdp", "--clip", "autoclip", "--steps", 6, "--plot", plot := tmp_path / "run.png"]
+    submit = ["bash", "-c", 'PATH=$0:$PATH exec "$@"', tmp_path, "launch/slurm.sbatch", "examples/demo.py", *flags]
+    output = finish(start(*submit, **slurm, NPROC_PER_NODE="2", MASTER_PORT=free_port()))
+    assert "HSDP on 4 ranks" in output
+    assert_trained(output, plot)
+
+
+@pytest.mark.parametrize("example", ["pipeline_fsdp2", "fsdp2_tensor_parallel"])
+def test_parallel_examples_match_one_process(example):
+    assert "on 4 ranks end with the weights of one process" in torchrun(4, f"examples/{example}.py")
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tokenizer = Tokenizer(
+        models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    sizes = {"vocab_size": 256, "n_positions": 64, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
+    return folder
+
+
+def test_the_fine_tuning_examples(tiny_model, tmp_path):
+    flags = ["--model", tiny_model, "--steps", 5, "--output", tmp_path]
+    output = command("launch/accelerate_cpu.sh", "examples/accelerate_finetune.py", *flags, MASTER_PORT=free_port())
+    assert "step 5 on 2 ranks" in output and (tmp_path / "custom_checkpoint_0.pkl").exists()
+    assert "clip/total_norm" in torchrun(2, "examples/trainer_finetune.py", *flags)
+    assert (tmp_path / "checkpoint-5" / "distclip_state.pt").exists()
+
+
+def test_the_lightning_example(tmp_path):
+    command(sys.executable, "examples/lightning_train.py", "--steps", 10, "--output", tmp_path)
+    rows = list(csv.DictReader(next(tmp_path.rglob("metrics.csv")).read_text().splitlines()))
+    assert len(rows) == 2 and all(float(row["grad_norm"]) > 0 for row in rows)
+
+
+def test_the_comparison_of_rules(tmp_path):
+    output = command(
+        sys.executable, "examples/compare_rules.py", "--steps", 21, "--plot", plot := tmp_path / "rules.png"
+    )
+    assert len(re.findall(r"held-out loss \d", output)) == 5 and plot.exists()
+
+
+INSTALLED = """
+import pathlib, sys, torch, torch.distributed as dist, distclip
+from torch.distributed.fsdp import fully_shard
+
+assert distclip.__file__.startswith(sys.argv[1]) and pathlib.Path(distclip.__file__).with_name("py.typed").exists()
+dist.init_process_group("gloo")
+model = fully_shard(torch.nn.Linear(3, 4), mesh=dist.init_device_mesh("cpu", (2,)))
+model(torch.ones(3)).sum().backward()
+print(f"norms {distclip.clip_grad_norm_(model, 2):.4f} {distclip.total_grad_norm(model):.4f}")
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_clips_fsdp2(source, tmp_path):
+    repository, site = tmp_path / "repository", tmp_path / "site"
+    shutil.copytree(ROOT / "distclip", repository / "distclip", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, repository)
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        command(*pip, "wheel", *offline, repository, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        for words in (["init"], ["add", "."], ["commit", "-m", "Add the package"]):
+            command("git", *author, *words, cwd=repository)
+        package = f"git+{repository.as_uri()}"
+    command(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
+    (tmp_path / "train.py").write_text(INSTALLED)
+    assert torchrun(2, "train.py", site, cwd=tmp_path, PYTHONPATH=str(site)).count("norms 4.0000 2.0000") == 2
