@@ -20,3 +20,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def torch_at_least(version, why):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}; before that, {why}")

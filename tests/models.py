@@ -11,7 +11,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import ranks
-from oracle import whole
+from oracle import local, whole
 
 mesh = functools.cache(ranks.mesh)
 
@@ -63,6 +63,12 @@ def wrapped(name):
     model = wrap(mlp().to(ranks.device()))
     assert isinstance(model, kind)
     return model
+
+
+def overflow(model):
+    """Put an inf into this rank's part of the gradients."""
+    grads = [local(param.grad).detach() for param in model.parameters() if param.grad is not None]
+    next(grad for grad in grads if grad.numel()).view(-1)[0] = torch.inf
 
 
 def weights(model):

@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,7 @@ SEARCH_PATH = [str(ROOT / folder) for folder in ("", "tests", "examples", "bench
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ["PYTHONPATH"] = os.pathsep.join(SEARCH_PATH)
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "distclip", "ranks", "preload"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "distclip", "ranks"])
 
 
 def device():
@@ -103,6 +104,12 @@ def run(world, function, *args, backend="gloo", seconds=180, group_seconds=None,
         return [None if r in dying else pickle.loads((folder / f"result{r}").read_bytes()) for r in range(world)]
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
 def start(*words, cwd=ROOT, **variables):
     """Start a program on the CPU, as a user would from a shell."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -128,5 +135,4 @@ def command(*words, status=0, **options):
 
 
 def torchrun(world, *words, **options):
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return command("torchrun", *local, f"--nproc-per-node={world}", *words, **options)
+    return command("torchrun", f"--master-port={free_port()}", f"--nproc-per-node={world}", *words, **options)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 import distclip
 from distclip import Clipper, GradientClipper, Norm, ZClip, _stepping
 from layouts import LAYOUTS
-from models import batch, everyones_batch, loss, mlp, weights, wrapped
+from models import batch, everyones_batch, loss, mlp, overflow, weights, wrapped
 from oracle import local
 from ranks import device, run
 
@@ -26,12 +26,6 @@ def two_optimizers(model, fused):
         torch.optim.SGD(params[:2], 0.05, momentum=0.9, fused=fused and not isinstance(params[0], DTensor)),
         torch.optim.Adam(params[2:], 0.01, fused=fused),
     ]
-
-
-def overflow(model):
-    """Put an inf into this rank's part of the gradients."""
-    grads = [local(param.grad).detach() for param in model.parameters() if param.grad is not None]
-    next(grad for grad in grads if grad.numel()).view(-1)[0] = math.inf
 
 
 def expected_weights(batches, build=two_optimizers):

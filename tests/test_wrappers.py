@@ -61,14 +61,13 @@ def test_training_ends_with_the_weights_of_one_process(wrapper, backend):
     run(4 if wrapper == "hsdp" else 2, _twenty_steps, wrapper, backend=backend)
 
 
-def assert_one_step(wrap, build=mlp, clips=CLIPS, tolerance=1e-5, after_backward=lambda model: None):
+def assert_one_step(wrap, build=mlp, clips=CLIPS, tolerance=1e-5):
     for name in clips:
         ours, reference = CLIPS[name]
         twin = build().to(device())
         model = wrap(copy.deepcopy(twin))
 
         def measure_and_clip(model):
-            after_backward(model)
             loss(twin, batch(0, 0)).backward()
             expected = {name: param.grad.norm() for name, param in twin.named_parameters()}
             close = {"rtol": tolerance, "atol": tolerance, "check_device": False}
@@ -107,8 +106,9 @@ def checkpointed(model):
 
 
 def _fsdp1_variants(orig):
-    if not torch.cuda.is_available():  # FSDP1's offload pins memory, which takes a GPU.
+    if not torch.cuda.is_available():  # FSDP1's offload pins memory and waits for a stream, which take a GPU.
         torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
+        torch.cpu.Stream.synchronize = lambda stream: None
 
     def wrap(model, **options):
         return fsdp1(model, use_orig_params=orig, **options)
@@ -118,7 +118,11 @@ def _fsdp1_variants(orig):
     assert_one_step(lambda model: wrap(model, nested=False), tied_and_transposed)
     assert_one_step(lambda model: wrap(model, cpu_offload=CPUOffload(offload_params=True)))
     assert_one_step(lambda model: wrap(model, mixed_precision=MixedPrecision(torch.bfloat16)), tolerance=0.05)
-    assert_one_step(lambda m: wrap(m, strategy="SHARD_GRAD_OP"), after_backward=evaluate)
+    model = wrap(mlp(), strategy="SHARD_GRAD_OP")
+    loss(model, batch(0, 0)).backward()
+    norm = distclip.total_grad_norm(model)
+    loss(model, batch(1, 0))  # A forward pass leaves views of the whole parameters in the modules.
+    assert distclip.total_grad_norm(model) == norm
     if orig:
         assert_one_step(lambda model: torch.compile(wrap(model), backend="eager"), clips=["unit-agc"])
 

@@ -80,7 +80,7 @@ def visiting_order(slots: Sequence[Slot], private: tuple[Axis, ...], rank: int) 
     return [axis for axis in _Route(slots, private, rank, len(slots)).axes if axis.members]
 
 
-def position_in(axes: Iterable[Axis]) -> int:
+def _position_in(axes: Iterable[Axis]) -> int:
     """One number for this rank's positions in several groups."""
     return functools.reduce(lambda code, axis: code * axis.size + axis.position, axes, 0)
 
@@ -97,33 +97,33 @@ class _Route:
         self.slots: dict[int, Slot] = {}
         turn: dict[Axis, tuple[bool, int, float, int]] = {}
         for index in order:
-            slot = slots[index]
-            slot = self.slots[index] = slot._replace(summed=self._known(slot.summed), apart=self._known(slot.apart))
+            slot = self.slots[index] = slots[index]
             reach = math.inf if slot.home is None else len(slot.home)
             for axis in slot.summed:
                 # From the inside out: private tensors' groups, meshes that leave ranks out, small groups.
-                turn.setdefault(axis, (not slot.private, scopes.index(slot.private), reach, axis.size))
+                turn.setdefault(self._first(axis), (not slot.private, scopes.index(slot.private), reach, axis.size))
         self.axes = sorted(turn, key=turn.__getitem__)
-        self.pending = {index: list(slot.summed) for index, slot in self.slots.items()}
-        self.pending_private = {index: list(slot.private) for index, slot in self.slots.items()}
+        # A slot keeps its own axes, since two meshes may number the ranks of one group differently.
+        self.pending = {index: {self._first(axis): axis for axis in slot.summed} for index, slot in self.slots.items()}
+        self.pending_private = {index: {axis: axis for axis in slot.private} for index, slot in self.slots.items()}
         self.held = {index for index, slot in self.slots.items() if slot.home is None or rank in slot.home}
 
-    def _known(self, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
-        """Let the first of several groups with the same ranks stand for them all."""
-        for axis in axes:
-            if not any(_same(axis, other) for other in self.distinct):
-                self.distinct.append(axis)
-        return tuple(next(other for other in self.distinct if _same(axis, other)) for axis in axes)
+    def _first(self, axis: Axis) -> Axis:
+        """The first of several groups with the same ranks carries the messages of them all."""
+        if not any(_same(axis, other) for other in self.distinct):
+            self.distinct.append(axis)
+        return next(other for other in self.distinct if _same(axis, other))
 
     def merged(self) -> list[Message]:
         """One message for everything, if a group spans exactly the ranks involved."""
-        span = _spanning_group(self.distinct, self.rank) if len(self.axes) > 1 else None
+        involved = [*self.axes, *(axis for slot in self.slots.values() for axis in slot.apart)]
+        span = _spanning_group(involved, self.rank) if len(self.axes) > 1 else None
         if span is None:
             return []
         cells = []
         for index, slot in self.slots.items():
             axes = (*slot.summed, *slot.apart)
-            block = (position_in(slot.apart), math.prod(axis.size for axis in slot.apart))
+            block = (_position_in(slot.apart), math.prod(axis.size for axis in slot.apart))
             speaks = _holds_first_replica(axes, span, self.rank) if _covers(slot.home, span) else None
             if speaks is None:
                 share = 1 / math.prod(axis.size for axis in axes)
@@ -142,7 +142,7 @@ class _Route:
             is_subtotal = index >= self.first_subtotal
             due = self.pending_private[index] if crossing else pending
             if axis in due:
-                due.remove(axis)
+                del due[axis]
                 cells.append(Cell(slots))
             elif agree and (is_subtotal or not self.slots[index].private):
                 cells.append(self._replica_cell(slots, axis))
@@ -160,11 +160,11 @@ class _Route:
 
     def _replica_cell(self, slots: tuple[int, ...], axis: Axis) -> Cell:
         index = slots[0]
-        home, pending = self.slots[index].home, [*self.pending[index], *self.pending_private[index]]
+        home, pending = self.slots[index].home, [*self.pending[index].values(), *self.pending_private[index]]
         leads = self.rank == min(axis.members, default=None)
         if pending:
             comparable = _covers(home, axis) and not any(axis.overlaps(other) for other in pending)
-            return Cell(slots, leads, "match" if comparable else "ignore", position_in(pending))
+            return Cell(slots, leads, "match" if comparable else "ignore", _position_in(pending))
         if _covers(home, axis):
             return Cell(slots, leads)
         holds = index in self.held

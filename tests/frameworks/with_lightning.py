@@ -1,0 +1,172 @@
+"""Run by test_integrations.py under torchrun with 2 processes."""
+
+import math
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.amp import GradScaler
+from torch.distributed.fsdp import FSDPModule
+from torch.utils.data import DataLoader
+
+from distclip import AutoClip, Norm
+from distclip.integrations.lightning import ClipCallback
+from models import batch, fsdp2, loss, mlp, overflow, weights
+
+FOLDER, LIMIT = Path(sys.argv[1]), 0.3
+
+
+class Task(lightning.LightningModule):
+    def __init__(self, fused=False, overflows=(), idle=()):
+        super().__init__()
+        self.net, self.fused, self.overflows, self.idle, self.step = mlp(), fused, overflows, idle, None
+
+    def configure_model(self):
+        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+            fsdp2(self.net, self.device_mesh["data_parallel"])
+
+    def training_step(self, step):
+        self.step = step
+        with torch.autocast("cpu", enabled=False):  # Scaled runs are compared with float32 ones.
+            return None if step in self.idle else loss(self.net, batch(step, self.global_rank))
+
+    def on_after_backward(self):
+        if self.step in self.overflows and (self.global_rank == 1 or not isinstance(self.net, FSDPModule)):
+            overflow(self.net)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05, momentum=0.9, fused=self.fused)
+
+
+class TwoOptimizers(Task):
+    def __init__(self, own_clipping):
+        super().__init__()
+        self.automatic_optimization, self.own_clipping = False, own_clipping
+
+    def training_step(self, step):
+        self.zero_grad()
+        self.manual_backward(super().training_step(step))
+        for optimizer in self.optimizers():
+            if self.own_clipping:
+                self.clip_gradients(optimizer, LIMIT, "norm")
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.05) for part in (self.net[:2], self.net[2:])]
+
+
+class Memory(Logger):
+    name, version = "memory", 0
+
+    def __init__(self):
+        self.rows = []
+
+    def log_hyperparams(self, params):
+        """Not kept."""
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append(metrics)
+
+
+def train(task, rule=None, steps=range(6), resume=None, **settings):
+    quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(
+        **quiet | {"strategy": "ddp", "max_epochs": 1} | settings,
+        accelerator="cpu",
+        devices=2,
+        logger=Memory(),
+        log_every_n_steps=1,
+        use_distributed_sampler=False,
+        callbacks=[] if rule is None else [ClipCallback(rule)],
+    )
+    trainer.fit(task, DataLoader(list(steps), batch_size=None), ckpt_path=resume)
+    assert dist.get_world_size() == 2
+    assert isinstance(task.net, FSDPModule) == isinstance(trainer.strategy, ModelParallelStrategy)
+    assert isinstance(task.net, FSDPModule) or type(trainer.strategy).__name__ == "DDPStrategy"
+    return weights(task.net), trainer
+
+
+def sharded():
+    return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+
+
+def scaled():
+    return MixedPrecision("16-mixed", "cpu", GradScaler("cpu", init_scale=1024))
+
+
+def matches_its_own_clipping():
+    for accumulation in (1, 2):
+        expected, _ = train(Task(), gradient_clip_val=LIMIT, accumulate_grad_batches=accumulation)
+        for strategy in ("ddp", sharded()):
+            found, trainer = train(Task(), Norm(LIMIT), strategy=strategy, accumulate_grad_batches=accumulation)
+            torch.testing.assert_close(found, expected)
+            assert len(trainer.logger.rows) == 6 // accumulation
+            assert all(row["clip/clipped"] and row["grad_norm"] > 1 for row in trainer.logger.rows)
+
+    twin = mlp()
+    loss(twin, torch.cat([batch(0, 0), batch(0, 1)])).backward()
+    first = train(Task(), Norm(LIMIT), range(1), plugins=scaled())[1].logger.rows[0]
+    assert first["grad_norm"] == pytest.approx(nn.utils.clip_grad_norm_(twin.parameters(), 1).item(), rel=1e-5)
+
+    found, trainer = train(TwoOptimizers(own_clipping=False), Norm(LIMIT))
+    torch.testing.assert_close(found, train(TwoOptimizers(own_clipping=True))[0])
+    assert trainer.callback_metrics["grad_norm"] != trainer.callback_metrics["grad_norm_1"]
+
+
+def an_overflow_skips_the_step():
+    expected, _ = train(Task(), steps=[1, 2, 4, 5], gradient_clip_val=LIMIT)
+    torch.testing.assert_close(train(Task(overflows=(0, 3)), Norm(LIMIT), strategy=sharded())[0], expected)
+    for fused in (False, True):
+        torch.testing.assert_close(train(Task(fused, (0, 3)), Norm(LIMIT))[0], expected)
+        found, trainer = train(Task(fused, (0, 3)), Norm(LIMIT), plugins=scaled())
+        torch.testing.assert_close(found, expected)
+        assert trainer.precision_plugin.scaler.get_scale() == 256
+
+
+def a_batch_without_a_loss_leaves_the_scaler_alone():
+    results = []
+    for task, steps in [(Task(idle=(1,)), range(3)), (Task(), [0, 2])]:
+        # DDP itself cannot take such a batch.
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True, plugins=scaled(), devices=1)
+        trainer.callbacks.append(ClipCallback(Norm(LIMIT)))
+        trainer.fit(task, DataLoader(list(steps), batch_size=None))
+        results.append(weights(task.net))
+    torch.testing.assert_close(*results)
+
+
+def state_is_resumed():
+    _, unbroken = train(Task(), AutoClip(50), max_epochs=2)
+    train(Task(), AutoClip(50))[1].save_checkpoint(FOLDER / "first.ckpt")
+    _, resumed = train(Task(), AutoClip(50), max_epochs=2, resume=FOLDER / "first.ckpt")
+    thresholds = [[row["clip/threshold"] for row in trainer.logger.rows] for trainer in (resumed, unbroken)]
+    assert thresholds[0] == thresholds[1][6:] and all(map(math.isfinite, thresholds[0]))
+    with pytest.raises(ValueError, match="saved with AutoClip"):
+        train(Task(), Norm(1), resume=FOLDER / "first.ckpt")
+
+
+def conflicts_say_what_to_change():
+    class ClipsItself(Task):
+        def configure_gradient_clipping(self, optimizer, **_):
+            self.clip_gradients(optimizer, 1.0)
+
+    with pytest.raises(ValueError, match="remove gradient_clip_val"):
+        train(Task(), Norm(1), gradient_clip_val=1.0)
+    with pytest.raises(ValueError, match="remove that method"):
+        train(ClipsItself(), Norm(1))
+
+
+matches_its_own_clipping()
+an_overflow_skips_the_step()
+a_batch_without_a_loss_leaves_the_scaler_alone()
+state_is_resumed()
+conflicts_say_what_to_change()
+print(f"rank {dist.get_rank()} passed")
+dist.barrier()
+dist.destroy_process_group()
