@@ -37,6 +37,11 @@ def has_foreach(device: torch.device) -> bool:
     return _foreach_utils._device_has_foreach_support(device)
 
 
+def all_ordinary(tensors: list[Tensor]) -> bool:
+    """Whether none is of a subclass with kernels of its own."""
+    return all(kind in (Tensor, nn.Parameter) for kind in set(map(type, tensors)))
+
+
 def concatenate(tensors: list[Tensor]) -> Tensor:
     """Join tensors of any shapes into one vector without a Python call for each. It may be a view."""
     return cast(Tensor, torch._utils._flatten_dense_tensors(tensors))
@@ -101,17 +106,40 @@ def local(tensor: Tensor) -> Tensor:
     return part.wait() if type(part) is AsyncCollectiveTensor else part
 
 
+def ready_gradients(params: list[Tensor]) -> list[Tensor] | None:
+    """The local gradients, if all are dense and placed like their parameters, as they nearly always are.
+
+    On small tensors this loop is much of a call's cost, so it makes no function call for each.
+    """
+    if torch.compiler.is_compiling():
+        return None
+    if all_ordinary(params):
+        grads = [grad for grad in [param.grad for param in params] if grad is not None]
+        return grads if all_ordinary(grads) and not any(grad.is_sparse for grad in grads) else None
+    grads = []
+    for param in params:
+        grad = param.grad
+        if grad is not None:
+            if type(grad) is not DTensor or type(param) is not DTensor:
+                return None
+            # FSDP2 gives a gradient its parameter's own spec, which spares the slower comparison.
+            if grad._spec is not param._spec and not gradient_is_in_place(param):
+                return None
+            grads.append(grad._local_tensor)
+    return grads if all_ordinary(grads) else None
+
+
+def dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
+    # A DTensor's own attributes take three times as long to read.
+    return {(tensor._local_tensor if type(tensor) is DTensor else tensor).dtype for tensor in tensors}
+
+
 def gradient_is_in_place(param: Tensor) -> bool:
     """Whether the gradient, if there is one, has its parameter's mesh and placements."""
     grad = param.grad
     if not isinstance(grad, DTensor):
         return grad is None or not isinstance(param, DTensor)
-    if not isinstance(param, DTensor):
-        return False
-    # FSDP2 gives a gradient its parameter's own spec, which spares the slower comparison.
-    if not torch.compiler.is_compiling() and grad._spec is param._spec:
-        return True
-    return grad.placements == param.placements and grad.device_mesh == param.device_mesh
+    return isinstance(param, DTensor) and grad.placements == param.placements and grad.device_mesh == param.device_mesh
 
 
 # Modules and their wrappers

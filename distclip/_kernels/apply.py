@@ -20,6 +20,8 @@ def multiply_(grads: list[Tensor], factor: Tensor, foreach: bool | None) -> None
     # A complex inf times 1 gains a NaN, so only real gradients may skip the pass.
     if on_host(factor) and not grads[0].is_complex() and factor.item() == 1:
         return
+    if on_host(factor):  # The norm has just read the last ones, so they are still in the cache.
+        grads = grads[::-1]
     if use_foreach(grads, foreach):
         torch._foreach_mul_(grads, factor)
     else:

@@ -15,7 +15,7 @@ from torch.linalg import vector_norm
 from distclip import _compat
 from distclip._kernels.dispatch import at_least
 
-ROW = 2048  # Even if every rounding goes one way, a float32 norm of this many elements is within 1e-5.
+ROW = 2048  # Added up in float32 on 8 vector lanes, a norm of this many stays within 1e-5 at worst.
 CHUNK = 2**18  # Elements that are copied at once. As float32 they stay in the core's own cache.
 SMALL = 2**13  # Up to here a copy into a batch is cheaper than a kernel call for the tensor.
 
@@ -28,15 +28,18 @@ def power(tensors: list[Tensor], order: float) -> Tensor:
     if order == math.inf:
         parts = [bound for vector in vectors for bound in vector.aminmax()]
         return torch.stack(parts).abs().max().double() if parts else torch.zeros((), dtype=torch.float64)
-    wide = at_least(dtype.to_real(), torch.float32 if order in (1, 2) else torch.float64)
-    if order != 2 or wide != dtype.to_real():
-        vectors = _widened(vectors, wide)
     if order == 2:
-        parts = [norms for vector in vectors for norms in _row_norms(vector)]
+        parts = [rows for vector in vectors for rows in _row_sums_of_squares(vector)]
     else:  # `sum` adds in a cascade, so it keeps its digits.
-        parts = [(chunk.abs_() if order == 1 else chunk.abs_().pow_(order)).sum(0, keepdim=True) for chunk in vectors]
-    joined = torch.cat(parts).double() if parts else torch.zeros(0, dtype=torch.float64)
-    return joined.dot(joined) if order == 2 else joined.sum()
+        chunks = _widened(vectors, at_least(dtype.to_real(), torch.float32 if order == 1 else torch.float64))
+        parts = [(chunk.abs_() if order == 1 else chunk.abs_().pow_(order)).sum(0, keepdim=True) for chunk in chunks]
+    return torch.cat(parts).sum(dtype=torch.float64) if parts else torch.zeros((), dtype=torch.float64)
+
+
+def exceeds(tensors: list[Tensor], bound: float) -> bool:
+    """Whether an element lies beyond ±`bound`. It stops at the first that does, where a pass to clamp will follow."""
+    chunks = (chunk for vector in _vectors(tensors) for chunk in vector.split(8 * CHUNK))
+    return any(bool(torch.stack(chunk.aminmax()).abs().max() > bound) for chunk in chunks)
 
 
 def powers(tensors: list[Tensor], order: float) -> Tensor:
@@ -65,12 +68,29 @@ def row_squares(tensor: Tensor) -> Tensor:
     return torch.cat([block.to(wide).abs().square_().sum(dims) for block in blocks]).double()
 
 
-def _row_norms(vector: Tensor) -> Iterator[Tensor]:
+def _row_sums_of_squares(vector: Tensor) -> Iterator[Tensor]:
     rows, rest = divmod(vector.numel(), ROW)
+    narrow = vector.element_size() == 2
     if rows:
-        yield vector_norm((vector[:-rest] if rest else vector).view(rows, ROW), dim=1)
+        body = (vector[:-rest] if rest else vector).view(rows, ROW)
+        yield _narrow_sums_of_squares(body) if narrow else vector_norm(body, dim=1).square_()
     if rest:
-        yield vector_norm(vector[-rest:], dim=0, keepdim=True)
+        tail = vector[-rest:]
+        yield vector_norm(tail.float() if narrow else tail, dim=0, keepdim=True).square_()
+
+
+def _narrow_sums_of_squares(rows: Tensor) -> Tensor:
+    """Float32 sums of squares of 16-bit rows, in one read and with no copy.
+
+    `vector_norm` rounds its result to 16 bits, or first copies its input. Batch norm's weight gradient does neither:
+    it is sum(dy * (x - mean)) * invstd for each channel, which is what we want for dy = x, mean = 0 and invstd = 1.
+    """
+    x, ones = rows.unsqueeze(0), rows.new_ones(len(rows), dtype=torch.float32)
+    mean, only_weight = torch.zeros_like(ones), [False, True, False]
+    sums: Tensor = torch.ops.aten.native_batch_norm_backward(
+        x, x, ones, None, None, mean, ones, True, 0.0, only_weight
+    )[1]
+    return sums
 
 
 def _widened(vectors: Iterator[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:

@@ -23,8 +23,7 @@ def use_foreach(tensors: list[Tensor], foreach: bool | None) -> bool:
     """Choose as torch does, for tensors on one device."""
     if foreach is not None:
         return foreach
-    kinds = set(map(type, tensors))
-    return _compat.has_foreach(tensors[0].device) and all(kind in (Tensor, torch.nn.Parameter) for kind in kinds)
+    return _compat.has_foreach(tensors[0].device) and _compat.all_ordinary(tensors)
 
 
 def at_least(dtype: torch.dtype, floor: torch.dtype) -> torch.dtype:

@@ -51,7 +51,12 @@ def exceeds(tensors: list[Tensor], bound: float, device: torch.device) -> Tensor
     found = torch.zeros((), dtype=torch.bool, device=device)
     for group, _ in _compat.by_device_and_dtype(tensors):
         dtype = group[0].dtype
-        found |= power(group, math.inf, device)[0].to(dtype) > min(bound, torch.finfo(dtype).max)
+        reachable = min(bound, torch.finfo(dtype).max)
+        found |= (
+            cpu.exceeds(group, reachable)
+            if on_host(group[0])
+            else power(group, math.inf, device)[0].to(dtype) > reachable
+        )
     return found
 
 

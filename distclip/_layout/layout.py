@@ -51,7 +51,7 @@ class Layout:
                 _refuse_second_split(self.pipeline, sharding, "the pipeline group")
 
     def result_dtype(self) -> torch.dtype:
-        dtypes = {param.dtype for param in self.params}
+        dtypes = _compat.dtypes(self.params)
         return torch.float64 if torch.float64 in dtypes or torch.complex128 in dtypes else torch.float32
 
     def order(self, norm_type: float | str) -> float:
@@ -59,7 +59,7 @@ class Layout:
         return _arguments.number("norm_type", norm_type) if self.is_plain else _arguments.positive_order(norm_type)
 
     def require_real(self) -> None:
-        if any(dtype.is_complex for dtype in {param.dtype for param in self.params}):
+        if any(dtype.is_complex for dtype in _compat.dtypes(self.params)):
             raise RuntimeError("Complex gradients have no order to clamp by; clip their norm instead.")
 
     def pieces(self, params: list[Tensor]) -> Iterator[Piece]:

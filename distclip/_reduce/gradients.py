@@ -24,7 +24,19 @@ class Gradients(NamedTuple):
 
 def settle(layout: Layout) -> Gradients:
     """Redistribute each gradient that is placed unlike its parameter, and coalesce the sparse ones."""
-    misplaced = misplaced_parameters(layout.params)
+    counted, duplicates = layout.buckets, []
+    if layout.duplicates:
+        duplicates = [param for param in layout.params if id(param) in layout.duplicates]
+        counted = {key: [p for p in params if id(p) not in layout.duplicates] for key, params in counted.items()}
+    lists = [*counted.values(), duplicates]
+    ready = [_compat.ready_gradients(params) for params in lists]
+    if any(grads is None for grads in ready):
+        _put_in_place(misplaced_parameters(layout.params))
+    settled = [local_gradients(params) if grads is None else grads for params, grads in zip(lists, ready, strict=True)]
+    return Gradients(dict(zip(counted, settled[:-1], strict=True)), settled[-1])
+
+
+def _put_in_place(misplaced: list[Tensor]) -> None:
     for param in misplaced:
         _check_gradient(param)
     for param in misplaced:
@@ -33,13 +45,6 @@ def settle(layout: Layout) -> Gradients:
             param.grad = redistribute(param.grad, list(param.placements))
         else:
             param.grad = redistribute(param.grad, [Replicate()] * param.grad.device_mesh.ndim).to_local()
-    if not layout.duplicates:
-        return Gradients({sharding: local_gradients(params) for sharding, params in layout.buckets.items()}, [])
-    counted = {
-        sharding: local_gradients([param for param in params if id(param) not in layout.duplicates])
-        for sharding, params in layout.buckets.items()
-    }
-    return Gradients(counted, local_gradients([param for param in layout.params if id(param) in layout.duplicates]))
 
 
 def misplaced_parameters(params: list[Tensor]) -> list[Tensor]:
@@ -51,11 +56,14 @@ def existing_gradients(params: list[Tensor]) -> list[Tensor]:
 
 
 def local_gradients(params: list[Tensor]) -> list[Tensor]:
-    return local_values(existing_gradients(params))
+    ready = _compat.ready_gradients(params)
+    return local_values(existing_gradients(params)) if ready is None else ready
 
 
 def local_values(tensors: list[Tensor]) -> list[Tensor]:
     """The dense local tensor behind each tensor, sharing its memory. Sparse tensors are coalesced in place."""
+    if _compat.all_ordinary(tensors) and not any(tensor.is_sparse for tensor in tensors):
+        return tensors
     return [_sparse_values(tensor) if tensor.is_sparse else _compat.local(tensor) for tensor in tensors]
 
 
