@@ -38,8 +38,8 @@ class Units:
             for piece in layout.pieces(params):
                 if excluded and piece.key in excluded:
                     continue
-                rank = len(piece.shape)
-                if not unitwise or rank < 2:
+                rank = len(piece.shape) if unitwise else 0
+                if rank < 2:
                     whole.pieces.append(piece)
                     continue
                 if rank not in by_rank:
@@ -68,7 +68,7 @@ class Units:
     def _squares(self, batch: _Batch, foreach: bool | None) -> Tensor:
         # A parameter's norm matters only if some rank may hold a gradient for it.
         shared = bool(batch.slot.summed)
-        values = [p.value if p.grad is not None or (shared and p.trainable) else None for p in batch.pieces]
+        values = [p.value if p.grad is not None or (shared and p.param.requires_grad) else None for p in batch.pieces]
         sides = [piece.grad for piece in batch.pieces], values
         if not batch.by_row:
             return torch.cat([measure.powers([dense(t) for t in side], 2.0, self._device, foreach) for side in sides])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -116,22 +116,55 @@ def ready_gradients(params: list[Tensor]) -> list[Tensor] | None:
     if all_ordinary(params):
         grads = [grad for grad in [param.grad for param in params] if grad is not None]
         return grads if all_ordinary(grads) and not any(grad.is_sparse for grad in grads) else None
+    if set(map(type, params)) != {DTensor}:
+        return None
     grads = []
-    for param in params:
-        grad = param.grad
-        if grad is not None:
-            if type(grad) is not DTensor or type(param) is not DTensor:
+    with _quick_attributes():
+        for param in cast(list[Any], params):
+            grad = param.grad
+            if grad is None:
+                continue
+            if type(grad) is not DTensor:
                 return None
-            # FSDP2 gives a gradient its parameter's own spec, which spares the slower comparison.
-            if grad._spec is not param._spec and not gradient_is_in_place(param):
+            # FSDP2 gives a gradient its parameter's own spec, which spares the comparison.
+            ours, theirs = grad._spec, param._spec
+            if ours is not theirs and (ours.mesh is not theirs.mesh or ours.placements != theirs.placements):
                 return None
             grads.append(grad._local_tensor)
     return grads if all_ordinary(grads) else None
 
 
 def dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
-    # A DTensor's own attributes take three times as long to read.
-    return {(tensor._local_tensor if type(tensor) is DTensor else tensor).dtype for tensor in tensors}
+    with _quick_attributes():
+        return {tensor.dtype for tensor in tensors}
+
+
+def _quick_attributes() -> AbstractContextManager[Any]:
+    """A DTensor has no `__torch_function__`, and looking for one triples the cost of reading an attribute."""
+    return nullcontext() if torch.compiler.is_compiling() else cast(Any, torch._C.DisableTorchFunctionSubclass())
+
+
+def runs_placed_alike(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Cut a list where the mesh or the placements change. Plain tensors make runs of their own."""
+    runs: list[list[Tensor]] = []
+    mesh, placements, compiling = None, None, torch.compiler.is_compiling()
+    for tensor in tensors:
+        if not isinstance(tensor, DTensor):
+            on, placed = None, None
+        elif compiling:
+            on, placed = tensor.device_mesh, tensor.placements
+        else:
+            spec = tensor._spec
+            on, placed = spec.mesh, spec.placements
+        if not runs or on is not mesh or placed != placements:
+            mesh, placements = on, placed
+            runs.append([])
+        runs[-1].append(tensor)
+    return runs
+
+
+def view_bases(tensors: list[Tensor]) -> list[Tensor | None]:
+    return [tensor._base for tensor in tensors]
 
 
 def gradient_is_in_place(param: Tensor) -> bool:

@@ -150,6 +150,15 @@ def test_precise_keeps_the_digits_that_a_running_sum_loses(order, device):
     assert param.grad[0].item() == pytest.approx(2 ** (-24 / order), rel=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_precise_norms_survive_small_elements_after_large_ones(dtype, device):
+    grad = torch.full((64, 4096), 2**-12, dtype=dtype, device=device)  # Each square is half an ulp of 1.
+    grad[:, :64] = 1
+    assert distclip.get_total_norm(grad, precise=True).item() == pytest.approx(norm_of([grad]), rel=1e-5)
+    grad[3, 100] = math.inf
+    assert distclip.get_total_norm(grad, precise=True) == math.inf
+
+
 @pytest.mark.parametrize("order", [0, -1, "-inf"])
 def test_precise_takes_every_order_that_torch_does(order):
     grads = [torch.randn(5), torch.randn(3, 2)]
@@ -178,6 +187,24 @@ def test_sparse_gradients_are_clipped_like_dense_ones(call, device):
         results.append((call(model), [param.grad.to_dense() for param in model.parameters()]))
         assert model[0].weight.grad.is_sparse == sparse
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("chosen", [[0, 1, 2, 3, 4, 5], [0, 2, 3, 5], [5, 4, 1, 0], [1]])
+def test_gradients_that_share_a_buffer_are_clipped_and_their_neighbours_are_not(chosen, device):
+    buffer = torch.arange(1.0, 41, device=device)
+    views = [
+        buffer[:6].view(2, 3),
+        buffer[6:10],
+        buffer[10:16].view(2, 3).t(),
+        buffer[16:16],
+        buffer[16:24:2],
+        buffer[24:],
+    ]
+    params, expected = [with_grad(views[index]) for index in chosen], buffer.clone()
+    places = torch.cat([param.grad.flatten() for param in params]).long() - 1
+    expected[places] /= expected[places].norm()
+    distclip.clip_grad_norm_(params, 1, topology=distclip.Topology())
+    torch.testing.assert_close(buffer, expected)
 
 
 def small_model():

@@ -25,21 +25,25 @@ def power(tensors: list[Tensor], order: float) -> Tensor:
     vectors, dtype = _vectors(tensors), tensors[0].dtype
     if dtype.is_complex:
         vectors = (chunk.abs() for vector in vectors for chunk in vector.split(CHUNK))
+    # Parts are folded as they come. Kept in a list, they would pin the freed copies between them in malloc's heap.
+    total = torch.zeros((), dtype=torch.float64)
     if order == math.inf:
-        parts = [bound for vector in vectors for bound in vector.aminmax()]
-        return torch.stack(parts).abs().max().double() if parts else torch.zeros((), dtype=torch.float64)
-    if order == 2:
-        parts = [rows for vector in vectors for rows in _row_sums_of_squares(vector)]
+        for vector in vectors:
+            total = torch.maximum(total, _largest(vector))
+    elif order == 2:
+        for vector in vectors:
+            for sums in _row_sums_of_squares(vector):
+                total += sums.sum(dtype=torch.float64)
     else:  # `sum` adds in a cascade, so it keeps its digits.
-        chunks = _widened(vectors, at_least(dtype.to_real(), torch.float32 if order == 1 else torch.float64))
-        parts = [(chunk.abs_() if order == 1 else chunk.abs_().pow_(order)).sum(0, keepdim=True) for chunk in chunks]
-    return torch.cat(parts).sum(dtype=torch.float64) if parts else torch.zeros((), dtype=torch.float64)
+        for chunk in _widened(vectors, at_least(dtype.to_real(), torch.float32 if order == 1 else torch.float64)):
+            total += (chunk.abs_() if order == 1 else chunk.abs_().pow_(order)).sum()
+    return total
 
 
 def exceeds(tensors: list[Tensor], bound: float) -> bool:
     """Whether an element lies beyond ±`bound`. It stops at the first that does, where a pass to clamp will follow."""
     chunks = (chunk for vector in _vectors(tensors) for chunk in vector.split(8 * CHUNK))
-    return any(bool(torch.stack(chunk.aminmax()).abs().max() > bound) for chunk in chunks)
+    return any(bool(_largest(chunk) > bound) for chunk in chunks)
 
 
 def powers(tensors: list[Tensor], order: float) -> Tensor:
@@ -57,15 +61,28 @@ def powers(tensors: list[Tensor], order: float) -> Tensor:
 
 def row_squares(tensor: Tensor) -> Tensor:
     """The squared L2 norm of each index of the first dimension, in float64."""
-    width, dims = tensor[0].numel(), tuple(range(1, tensor.ndim))
-    if width > CHUNK:
-        return torch.stack([power([row], 2.0) for row in tensor])
+    width, squares = tensor[0].numel(), torch.zeros(len(tensor), dtype=torch.float64)
     wide = at_least(tensor.dtype, torch.float32)
-    if width <= ROW and tensor.dtype == wide and tensor.is_contiguous():
-        norms: Tensor = vector_norm(tensor.view(-1, width), dim=1)
-        return norms.double().square_()
-    blocks = tensor.split(CHUNK // width)
-    return torch.cat([block.to(wide).abs().square_().sum(dims) for block in blocks]).double()
+    if width > CHUNK:
+        for index, row in enumerate(tensor):
+            squares[index] = power([row], 2.0)
+    elif tensor.dtype == wide and tensor.is_contiguous():
+        _add_row_squares(squares, tensor.view(-1, width))
+    else:
+        scratch, rows = torch.empty(min(CHUNK, tensor.numel()), dtype=wide), CHUNK // width
+        for block, part in zip(tensor.split(rows), squares.split(rows), strict=True):
+            _add_row_squares(part, scratch[: block.numel()].view(block.shape).copy_(block).view(-1, width))
+    return squares
+
+
+def _add_row_squares(squares: Tensor, matrix: Tensor) -> None:
+    for columns in matrix.split(ROW, dim=1):
+        squares += vector_norm(columns, dim=1).double().square_()
+
+
+def _largest(vector: Tensor) -> Tensor:
+    low, high = vector.aminmax()
+    return torch.maximum(low.abs(), high.abs())
 
 
 def _row_sums_of_squares(vector: Tensor) -> Iterator[Tensor]:

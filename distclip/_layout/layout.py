@@ -19,12 +19,20 @@ from distclip._layout.topology import Split, Topology, checked_topology
 class Piece(NamedTuple):
     """What this rank holds of one of the model's tensors. An FSDP1 flat parameter has many."""
 
-    key: tuple[int, int]  # the id of the parameter, and the position inside it
-    shape: torch.Size  # before DTensor or FSDP1 cut it
+    param: Tensor
     value: Tensor
     grad: Tensor | None
-    trainable: bool
+    position: int = 0  # inside a flat parameter
     original: _compat.Original | None = None  # set where `value` and `grad` are stretches of the flattened tensor
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return id(self.param), self.position
+
+    @property
+    def shape(self) -> torch.Size:
+        """From before DTensor or FSDP1 cut it."""
+        return self.param.shape if self.original is None else self.original.shape
 
 
 class Layout:
@@ -67,16 +75,13 @@ class Layout:
         for param in params:
             value, grad = _compat.local(param), param.grad
             grad = None if grad is None else _compat.local(grad)
-            if id(param) not in originals:
-                yield Piece((id(param), 0), param.shape, value, grad, param.requires_grad)
+            # NO_SHARD leaves the originals in shape.
+            if not originals or id(param) not in originals or value.ndim != 1:
+                yield Piece(param, value, grad)
                 continue
             for position, original in enumerate(originals[id(param)]):
-                key, stretch = (id(param), position), slice(original.offset, original.offset + original.length)
-                if value.ndim != 1:  # NO_SHARD leaves the originals in shape
-                    yield Piece(key, original.shape, value, grad, param.requires_grad)
-                else:
-                    part = None if grad is None else grad[stretch]
-                    yield Piece(key, original.shape, value[stretch], part, param.requires_grad, original)
+                stretch = slice(original.offset, original.offset + original.length)
+                yield Piece(param, value[stretch], None if grad is None else grad[stretch], position, original)
 
     def _fsdp1_shardings(self) -> dict[int, Sharding]:
         known: dict[int, Sharding] = {}
@@ -163,19 +168,10 @@ def _own_sharding(param: Tensor) -> Sharding:
 
 def _sort(params: list[Tensor], known: dict[int, Sharding]) -> dict[Sharding, list[Tensor]]:
     buckets: dict[Sharding, list[Tensor]] = {}
-    bucket: list[Tensor] = []
-    mesh = placements = None
-    for param in params:
-        if known and id(param) in known:
-            buckets.setdefault(known[id(param)], []).append(param)
-        elif not isinstance(param, DTensor):
-            buckets.setdefault(PLAIN, []).append(param)
-        else:
-            # Neighbours are nearly always laid out alike, and comparing them is cheaper than a look-up.
-            if param.device_mesh is not mesh or param.placements != placements:
-                mesh, placements = param.device_mesh, param.placements
-                bucket = buckets.setdefault(dtensor_sharding(mesh, placements), [])
-            bucket.append(param)
+    # Neighbours are nearly always laid out alike, and comparing them is cheaper than a look-up for each.
+    for run in [[param] for param in params] if known else _compat.runs_placed_alike(params):
+        sharding = known[id(run[0])] if known and id(run[0]) in known else _own_sharding(run[0])
+        buckets.setdefault(sharding, []).extend(run)
     return buckets
 
 

@@ -8,12 +8,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from distclip import _compat
+from distclip._kernels.views import joined_neighbours
 from distclip._layout.groups import Sharding, unknown_placement
 from distclip._layout.layout import Layout
 
 
 class Gradients(NamedTuple):
-    """The local gradients that exist on this rank. A sparse one appears as its values."""
+    """The local gradients that exist on this rank.
+
+    A sparse one appears as its values, and sharded ones that lie side by side in memory may appear as one.
+    """
 
     counted: dict[Sharding, list[Tensor]]
     duplicates: list[Tensor]
@@ -33,6 +37,8 @@ def settle(layout: Layout) -> Gradients:
     if any(grads is None for grads in ready):
         _put_in_place(misplaced_parameters(layout.params))
     settled = [local_gradients(params) if grads is None else grads for params, grads in zip(lists, ready, strict=True)]
+    if not layout.is_plain:  # torch's bits depend on where each tensor ends.
+        settled = [joined_neighbours(grads) for grads in settled]
     return Gradients(dict(zip(counted, settled[:-1], strict=True)), settled[-1])
 
 
