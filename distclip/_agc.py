@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from distclip import _compat
 from distclip._arguments import Source
 from distclip._kernels import apply, measure
+from distclip._layout.collect import Collection
 from distclip._layout.groups import Sharding
 from distclip._layout.layout import Layout, Piece
 from distclip._norms import dense, result_device, slot_of
@@ -75,7 +77,7 @@ class Units:
         return torch.cat([self._rows(p, t) for side in sides for p, t in zip(batch.pieces, side, strict=True)])
 
     def _rows(self, piece: Piece, tensor: Tensor | None) -> Tensor:
-        if tensor is not None and piece.original is None and not tensor.is_sparse:
+        if tensor is not None and piece.original is None and not _compat.is_sparse(tensor):
             return measure.row_squares(tensor, self._device)
         squares = torch.zeros(_row_count(piece), dtype=torch.float64, device=self._device)
         for runs, rows in [] if tensor is None else _runs(piece, tensor):
@@ -90,7 +92,7 @@ class Units:
             for piece, part in zip(batch.pieces, vector.split([_row_count(p) for p in batch.pieces]), strict=True):
                 if piece.grad is None:
                     continue
-                if piece.original is None and not piece.grad.is_sparse:
+                if piece.original is None and not _compat.is_sparse(piece.grad):
                     apply.scale_rows_(piece.grad, part)
                 else:
                     for runs, rows in _runs(piece, piece.grad):
@@ -107,8 +109,8 @@ def factors(squares: list[Tensor], clip: float, pmin: float) -> list[Tensor]:
     return result
 
 
-def excluded_keys(layout: Layout, exclude: list[Source]) -> set[tuple[int, int]]:
-    return layout.collection.select("exclude", exclude) if exclude else set()
+def excluded_keys(collection: Collection, exclude: list[Source]) -> set[tuple[int, int]]:
+    return collection.select("exclude", exclude) if exclude else set()
 
 
 def _row_slot(sharding: Sharding, rank: int) -> Slot:
@@ -135,7 +137,9 @@ def _row_count(piece: Piece) -> int:
 def _runs(piece: Piece, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
     """View a sparse tensor or an FSDP1 stretch as runs of elements, each inside one row, and give those rows."""
     if piece.original is None:
-        return [(tensor.values().unsqueeze(-1), tensor.indices()[0])]
+        if tensor.layout not in (torch.sparse_coo, torch.sparse_csr):
+            raise ValueError(f"Unit-wise AGC cannot find the rows of a {tensor.layout} tensor; use COO or CSR.")
+        return [(tensor.values().unsqueeze(-1), tensor.to_sparse_coo().coalesce().indices()[0])]
     if not len(tensor):
         return []
     start, width = piece.original.start, piece.original.row_stride

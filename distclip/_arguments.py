@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 Source: TypeAlias = Tensor | nn.Module
@@ -21,7 +22,8 @@ def number(name: str, value: Any) -> float:
 
 def limit(name: str, value: Any) -> float:
     bound = number(name, value)
-    if not bound >= 0:
+    is_traced = torch.compiler.is_compiling() and isinstance(value, Tensor)  # A graph cannot branch on it.
+    if not is_traced and not bound >= 0:
         raise ValueError(f"{name} is {bound}, which would flip or poison the gradients; pass a number of 0 or more.")
     return bound
 

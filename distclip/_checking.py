@@ -49,7 +49,9 @@ def check(layout: Layout, operation: str, *, excluded: Collection[tuple[int, int
     faults: set[str] = set()
     for axis in axes:
         # Stages hold different parameters, so only the call is compared along a pipeline.
-        statement = mine._replace(private_sizes=[], lists={}) if axis is layout.pipeline else mine
+        statement = (
+            mine._replace(private_sizes=[], lists={}) if layout.pipeline and axis.overlaps(layout.pipeline) else mine
+        )
         faults.update(_compare(exchange.gather_objects(statement, axis)))
     # Outwards and back in, so that a fault also reaches the groups that only other stages have.
     for axis in [*axes, *reversed(axes[:-1])]:
@@ -107,7 +109,7 @@ def _fingerprint(grad: Tensor | None) -> tuple[float, ...]:
     """The norm and two projections, which also tell apart gradients that differ only in signs or order."""
     if grad is None or not grad.numel():
         return (0.0, 0.0, 0.0)
-    flat = (grad.to_dense() if grad.is_sparse else grad).reshape(-1)
+    flat = grad.to_dense().reshape(-1)
     flat = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
     sums = torch.zeros(3, dtype=torch.float64, device=flat.device)
     for start in range(0, len(flat), CHUNK):

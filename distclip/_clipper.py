@@ -12,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from distclip import _agc, _arguments, _norms, _scaling, _state, _stepping
-from distclip._arguments import Parameters
+from distclip._arguments import Parameters, Source
 from distclip._checking import check
 from distclip._describe import describe
 from distclip._kernels import apply, measure
@@ -97,7 +97,10 @@ class Clipper:
         layout = Layout(self._sources, self._topology)
         if isinstance(self._rule, Value):
             layout.require_real()
-        return layout, _agc.excluded_keys(layout, self._rule.exclude if isinstance(self._rule, AGC) else [])
+        return layout, self._excluded(layout, self._rule.exclude) if isinstance(self._rule, AGC) else set()
+
+    def _excluded(self, layout: Layout, exclude: list[Source]) -> set[tuple[int, int]]:
+        return _agc.excluded_keys(layout.collection, exclude)
 
     def _current_state(self) -> State:
         return self._state or _state.initial(self._rule, torch.device("cpu"))

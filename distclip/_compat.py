@@ -42,6 +42,20 @@ def all_ordinary(tensors: list[Tensor]) -> bool:
     return all(kind in (Tensor, nn.Parameter) for kind in set(map(type, tensors)))
 
 
+def all_dense(tensors: list[Tensor]) -> bool:
+    return all(layout == torch.strided for layout in {tensor.layout for tensor in tensors})
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    """`Tensor.is_sparse` is true for the COO layout alone."""
+    return tensor.layout != torch.strided
+
+
+def unscale_kernel_(tensors: list[Tensor], factor: Tensor) -> None:
+    """GradScaler's kernel: the one fused multiplication of float16 tensors by a float32 factor."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)
+
+
 def concatenate(tensors: list[Tensor]) -> Tensor:
     """Join tensors of any shapes into one vector without a Python call for each. It may be a view."""
     return cast(Tensor, torch._utils._flatten_dense_tensors(tensors))
@@ -115,7 +129,7 @@ def ready_gradients(params: list[Tensor]) -> list[Tensor] | None:
         return None
     if all_ordinary(params):
         grads = [grad for grad in [param.grad for param in params] if grad is not None]
-        return grads if all_ordinary(grads) and not any(grad.is_sparse for grad in grads) else None
+        return grads if all_ordinary(grads) and all_dense(grads) else None
     if set(map(type, params)) != {DTensor}:
         return None
     grads = []
@@ -327,8 +341,15 @@ def restore_gradient(param: Tensor, grad: Tensor | None) -> None:
         param.grad.data = grad
 
 
+def forget_in_scaler(scaler: GradScaler, key: Hashable) -> None:
+    scaler._per_optimizer_states.pop(cast(int, key), None)
+
+
+def scaler_always_steps(optimizer: Optimizer) -> bool:
+    """Whether `scaler.step` calls the optimizer even after an overflow."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
 def takes_overflow_flag(optimizer: Optimizer) -> bool:
     """Whether the optimizer's kernel skips a step by itself when `optimizer.found_inf` is set."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False) and all(
-        group.get("fused") for group in optimizer.param_groups
-    )
+    return scaler_always_steps(optimizer) and all(group.get("fused") for group in optimizer.param_groups)

@@ -117,7 +117,7 @@ def clip_grad_agc_(
     """
     clip, pmin = _arguments.limit("clip", clip), _arguments.limit("pmin", pmin)
     layout = _layout(parameters, topology, foreach)
-    excluded = _agc.excluded_keys(layout, _arguments.sources("exclude", exclude))
+    excluded = _agc.excluded_keys(layout.collection, _arguments.sources("exclude", exclude))
     check(layout, "clip_grad_agc_", excluded=excluded, clip=clip, pmin=pmin, unitwise=unitwise)
     settle(layout)
     if layout.is_plain and not unitwise:

@@ -65,7 +65,9 @@ def unsharded_norm(layout: Layout, tensors: list[Tensor], order: float, foreach:
     if order < 0 or order == math.inf:
         # The zeros that a sparse tensor leaves out decide a negative order, and an inf norm needs one element.
         values = [
-            part.new_zeros(1) if whole.is_sparse and part.numel() < (whole.numel() if order < 0 else 1) else part
+            part.new_zeros(1)
+            if _compat.is_sparse(whole) and part.numel() < (whole.numel() if order < 0 else 1)
+            else part
             for whole, part in zip(tensors, values, strict=True)
         ]
     if not precise:
@@ -96,7 +98,7 @@ def tensor_norms(layout: Layout, order: float) -> dict[tuple[int, int], Tensor]:
 
 def dense(tensor: Tensor | None) -> Tensor | None:
     """The values of a settled local gradient."""
-    return tensor.values() if tensor is not None and tensor.is_sparse else tensor
+    return tensor.values() if tensor is not None and _compat.is_sparse(tensor) else tensor
 
 
 def _op(order: float) -> exchange.Op:

@@ -42,7 +42,7 @@ def unscale_(scaler: GradScaler, optimizers: Sequence[Optimizer], measured: list
     for optimizer in optimizers:
         for param in parameters_of(optimizer) if id(optimizer) in records else ():
             due.pop(id(param), None)
-    apply.scale_(local_gradients(list(due.values())), _compat.loss_scale(scaler).double().reciprocal())
+    apply.scale_(local_gradients(list(due.values())), _compat.loss_scale(scaler).reciprocal())
 
 
 def unmeasured(optimizers: Sequence[Optimizer], measured: list[Tensor]) -> list[Tensor]:
@@ -66,6 +66,12 @@ def record(scaler: GradScaler, optimizers: Sequence[Optimizer], finite: Tensor, 
     # The owner's own record lets a stage that has no optimizer update its scale like the others.
     for key in (_key(owner), *map(id, optimizers)):
         _compat.record_in_scaler(scaler, key, ~finite, stepped)
+
+
+def forget(scaler: GradScaler, optimizers: Sequence[Optimizer], owner: object) -> None:
+    """Drop the records of gradients that a later backward pass has replaced."""
+    for key in (_key(owner), *map(id, optimizers)):
+        _compat.forget_in_scaler(scaler, key)
 
 
 def _key(owner: object) -> Hashable:

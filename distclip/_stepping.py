@@ -85,10 +85,13 @@ class StepGuard:
 _GUARDS: weakref.WeakKeyDictionary[Optimizer, StepGuard] = weakref.WeakKeyDictionary()
 
 
-def guard_next_step(optimizer: Optimizer, finite: Tensor, has_begun: bool = False) -> None:
-    """Skip the optimizer's next step unless `finite`. `has_begun`: we are inside that step's closure."""
-    if optimizer not in _GUARDS:
-        _GUARDS[optimizer] = StepGuard(optimizer)
-    _GUARDS[optimizer].verdict = finite
-    if has_begun:
-        _GUARDS[optimizer].engage(optimizer)
+def guard_next_step(optimizers: list[Optimizer], finite: Tensor, scaled: bool, has_begun: bool = False) -> None:
+    """Skip each optimizer's next step unless `finite`. `has_begun`: we are inside that step's closure."""
+    for optimizer in optimizers:
+        if scaled and not _compat.scaler_always_steps(optimizer):
+            continue  # The scaler will not call it, and the verdict would be left for a later step.
+        if optimizer not in _GUARDS:
+            _GUARDS[optimizer] = StepGuard(optimizer)
+        _GUARDS[optimizer].verdict = finite
+        if has_begun:
+            _GUARDS[optimizer].engage(optimizer)

@@ -39,6 +39,8 @@ class Watchdog:
             )
 
     def see_skips(self, in_a_row: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            return
         count = int(in_a_row) if on_host(in_a_row) else self._earlier_count(in_a_row)
         if count is None:
             return

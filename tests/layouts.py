@@ -128,7 +128,7 @@ def private_experts_sharded_like_the_dense_part(model):
 def only_experts_and_ranks_with_none(model):
     experts = [(owner, model.weight(3, 2)) for owner in (1, 1, 2)]
     mine = [model.hold(weight) for owner, weight in experts if owner == dist.get_rank()]
-    model.splits.append(Split(mine, dist.group.WORLD))
+    model.splits.append(Split(torch.nn.ParameterList(mine), dist.group.WORLD))
 
 
 @layout(2, 1)

@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import distclip
 import random_layouts
 from conftest import needs_gpu, torch_at_least
-from distclip import AGC, AutoClip, Clipper, Norm, Value, ZClip
+from distclip import AGC, AutoClip, Clipper, Norm, Value, ZClip, _compat
 from distclip._kernels import apply, exact, measure
 from distclip._reduce.exchange import message_device_type
 from layouts import LAYOUTS
@@ -171,6 +171,22 @@ def _compiled(sharded, compiler):
 @pytest.mark.parametrize(("sharded", "compiler"), [(False, "aot_eager"), (True, "aot_eager"), (True, "inductor")])
 def test_the_functions_compile_to_one_graph_once(sharded, compiler, backend):
     run(2 if sharded else 1, _compiled, sharded, compiler, backend=backend, seconds=400, group_seconds=400)
+
+
+@torch_at_least("2.13", "its compiler cannot trace the package")
+def test_a_tensor_limit_and_a_clipper_may_be_compiled_too():
+    model, limit = mlp(), torch.tensor(0.5)
+    loss(model, batch(0, 0)).backward()
+    torch.compile(lambda: distclip.clip_grad_norm_(model, limit), fullgraph=True, backend="eager")()
+    clipper = Clipper(model, Norm(0.1))
+    assert torch.compile(lambda: clipper.clip().total_norm, backend="eager")().item() == pytest.approx(0.5)
+    assert distclip.total_grad_norm(model).item() == pytest.approx(0.1, rel=1e-5)
+
+
+def test_the_float16_kernel_of_accelerators_keeps_a_small_factor(device):
+    grads = [torch.full(shape, 60_000.0, dtype=torch.float16, device=device) for shape in [(), (70, 3)]]
+    _compat.unscale_kernel_(grads, torch.tensor(1e-8, device=device))
+    assert [grad.max().item() for grad in grads] == pytest.approx([6e-4] * 2, rel=1e-3)
 
 
 def _ranges():

@@ -21,6 +21,9 @@ def _sound_layouts():
     os.environ["DISTCLIP_CHECK"] = "1"
     for build in LAYOUTS.values():
         build().check("unit-agc")
+    grid, stage = mesh(pp=2, dp=2), Model(seed=dist.get_rank() // 2)
+    stage.hold(stage.weight(4), grid, [Replicate(), Shard(0)])
+    assert distclip.total_grad_norm(stage.params, topology=distclip.Topology(grid.get_group("pp"))) > stage.norm()
     for seed in range(20):
         random_layouts.draw(seed).check("l2")
     for name in WRAPPERS:

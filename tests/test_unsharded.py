@@ -207,6 +207,26 @@ def test_gradients_that_share_a_buffer_are_clipped_and_their_neighbours_are_not(
     torch.testing.assert_close(buffer, expected)
 
 
+@pytest.mark.parametrize("rule", [distclip.Norm(0.5), distclip.Value(0.3), distclip.AGC(0.1, unitwise=True)], ids=repr)
+def test_csr_gradients_are_clipped_like_dense_ones(rule):
+    value = torch.randn(5, 4) * (torch.rand(5, 4) < 0.6)
+    dense, sparse = nn.Parameter(value.clone()), nn.Parameter(value.to_sparse_csr())
+    dense.grad, sparse.grad = value * 3, (value * 3).to_sparse_csr()
+    torch.testing.assert_close(*(distclip.Clipper(param, rule).clip().total_norm for param in (dense, sparse)))
+    torch.testing.assert_close(sparse.grad.to_dense(), dense.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_default_device_plays_no_part(dtype):
+    params = [with_grad(torch.ones(shape, dtype=dtype)) for shape in [(3, 4096), (12,)]]
+    frozen = nn.Parameter(torch.ones(2, dtype=torch.complex64), requires_grad=False)
+    with torch.device("meta"):
+        assert distclip.clip_grad_norm_(params, 9, "inf") == 1
+        assert distclip.total_grad_norm(params, 1, precise=True) == 12_300
+        for rule in (distclip.Value(0.5), distclip.AGC(0.1, unitwise=True), distclip.ZClip()):
+            assert distclip.Clipper([*params, frozen], rule).clip().clipped
+
+
 def small_model():
     model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2))
     model(torch.randn(5, 3)).square().sum().backward()

@@ -37,12 +37,10 @@ def scale_(grads: list[Tensor], factor: Tensor, foreach: bool | None = None) -> 
         first = group[0]
         if first.is_complex():
             group = [_as_real(grad) for grad in group]
-        if first.dtype == torch.float16 and not on_host(first):
-            # A 0-dim factor would be rounded to float16. One with a dimension widens the arithmetic instead.
-            wide = factor.to(first.device, torch.float32).reshape(1)
-            for grad in group:
-                (grad if grad.ndim else grad.unsqueeze(0)).mul_(wide)
-        elif on_host(first):
+        if first.dtype == torch.float16 and not first.is_cpu and not torch.compiler.is_compiling():
+            # `_foreach_mul_` would round the factor to float16, where a small one loses its digits.
+            _compat.unscale_kernel_(group, factor.to(first.device, torch.float32))
+        elif first.is_cpu or torch.compiler.is_compiling():
             multiply_(group, factor.to(_factor_dtype(first)), foreach)
         else:  # CUDA's fused kernel needs the factor in the gradients' dtype.
             multiply_(group, factor.to(group[0].dtype), foreach)

@@ -26,7 +26,7 @@ def power(tensors: list[Tensor], order: float) -> Tensor:
     if dtype.is_complex:
         vectors = (chunk.abs() for vector in vectors for chunk in vector.split(CHUNK))
     # Parts are folded as they come. Kept in a list, they would pin the freed copies between them in malloc's heap.
-    total = torch.zeros((), dtype=torch.float64)
+    total = torch.zeros((), dtype=torch.float64, device="cpu")
     if order == math.inf:
         for vector in vectors:
             total = torch.maximum(total, _largest(vector))
@@ -49,11 +49,11 @@ def exceeds(tensors: list[Tensor], bound: float) -> bool:
 def powers(tensors: list[Tensor], order: float) -> Tensor:
     """The power of each tensor, in float64. None is empty."""
     small = [index for index, tensor in enumerate(tensors) if tensor.numel() <= ROW]
-    result = torch.empty(len(tensors), dtype=torch.float64)
+    result = torch.empty(len(tensors), dtype=torch.float64, device="cpu")
     if small:
         wide = at_least(tensors[0].dtype, torch.float32 if order in (2, math.inf) else torch.float64)
         norms = torch.stack(torch._foreach_norm([tensors[index] for index in small], order, dtype=wide)).double()
-        result[small] = norms if order == math.inf else norms.pow_(order)
+        result[torch.tensor(small, device="cpu")] = norms if order == math.inf else norms.pow_(order)
     for index in set(range(len(tensors))).difference(small):
         result[index] = power([tensors[index]], order)
     return result
@@ -61,7 +61,7 @@ def powers(tensors: list[Tensor], order: float) -> Tensor:
 
 def row_squares(tensor: Tensor) -> Tensor:
     """The squared L2 norm of each index of the first dimension, in float64."""
-    width, squares = tensor[0].numel(), torch.zeros(len(tensor), dtype=torch.float64)
+    width, squares = tensor[0].numel(), tensor.new_zeros(len(tensor), dtype=torch.float64)
     wide = at_least(tensor.dtype, torch.float32)
     if width > CHUNK:
         for index, row in enumerate(tensor):
@@ -69,7 +69,7 @@ def row_squares(tensor: Tensor) -> Tensor:
     elif tensor.dtype == wide and tensor.is_contiguous():
         _add_row_squares(squares, tensor.view(-1, width))
     else:
-        scratch, rows = torch.empty(min(CHUNK, tensor.numel()), dtype=wide), CHUNK // width
+        scratch, rows = tensor.new_empty(min(CHUNK, tensor.numel()), dtype=wide), CHUNK // width
         for block, part in zip(tensor.split(rows), squares.split(rows), strict=True):
             _add_row_squares(part, scratch[: block.numel()].view(block.shape).copy_(block).view(-1, width))
     return squares
@@ -112,7 +112,7 @@ def _narrow_sums_of_squares(rows: Tensor) -> Tensor:
 
 def _widened(vectors: Iterator[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
     """Copy the vectors through one scratch buffer. A chunk is valid until the next is asked for."""
-    scratch = torch.empty(CHUNK, dtype=dtype)
+    scratch = torch.empty(CHUNK, dtype=dtype, device="cpu")
     for vector in vectors:
         for chunk in vector.split(CHUNK):
             size = chunk.numel()

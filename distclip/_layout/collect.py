@@ -44,10 +44,12 @@ class Collection:
         for source in sources:
             if isinstance(source, Tensor):
                 self.params.append(source)
-            elif torch.compiler.is_compiling():
-                self.params.extend(source.parameters())
-            else:
+            elif not torch.compiler.is_compiling():
                 self._walk(source, set())
+            elif any(isinstance(module, FullyShardedDataParallel) for module in source.modules()):
+                raise RuntimeError("FSDP1's shards cannot be traced; move the clipping call out of torch.compile.")
+            else:
+                self.params.extend(source.parameters())
         if self.units:
             registered = {id(param) for unit in self.units for param in unit.registered()}
             self.params = [param for param in self.params if id(param) not in registered]
@@ -111,7 +113,7 @@ class Collection:
             )
             if self.units:
                 keys |= self._originals_in(entry)
-            if missing or (not keys and not self._has_module(entry)):
+            if missing or (found and not keys):
                 what = f"a tensor of shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else type(entry).__name__
                 raise ValueError(
                     f"{name} holds {what}, which is not among the parameters being clipped. Wrapping a model replaces "
@@ -128,9 +130,6 @@ class Collection:
             for position, original in enumerate(inside)
             if holder == id(entry) or any(id(module) in modules for module, _ in original.homes)
         }
-
-    def _has_module(self, entry: Source) -> bool:
-        return any(entry is module for root in self.modules for module in root.modules())
 
 
 def sharded_parameters(params: list[Tensor]) -> list[Tensor]:

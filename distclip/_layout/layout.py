@@ -67,7 +67,8 @@ class Layout:
         return _arguments.number("norm_type", norm_type) if self.is_plain else _arguments.positive_order(norm_type)
 
     def require_real(self) -> None:
-        if any(dtype.is_complex for dtype in _compat.dtypes(self.params)):
+        has_complex = any(dtype.is_complex for dtype in _compat.dtypes(self.params))
+        if has_complex and any(param.is_complex() and param.requires_grad for param in self.params):
             raise RuntimeError("Complex gradients have no order to clamp by; clip their norm instead.")
 
     def pieces(self, params: list[Tensor]) -> Iterator[Piece]:

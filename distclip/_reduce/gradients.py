@@ -68,13 +68,13 @@ def local_gradients(params: list[Tensor]) -> list[Tensor]:
 
 def local_values(tensors: list[Tensor]) -> list[Tensor]:
     """The dense local tensor behind each tensor, sharing its memory. Sparse tensors are coalesced in place."""
-    if _compat.all_ordinary(tensors) and not any(tensor.is_sparse for tensor in tensors):
+    if _compat.all_ordinary(tensors) and _compat.all_dense(tensors):
         return tensors
-    return [_sparse_values(tensor) if tensor.is_sparse else _compat.local(tensor) for tensor in tensors]
+    return [_sparse_values(tensor) if _compat.is_sparse(tensor) else _compat.local(tensor) for tensor in tensors]
 
 
 def _sparse_values(tensor: Tensor) -> Tensor:
-    if not tensor.is_coalesced():
+    if tensor.is_sparse and not tensor.is_coalesced():
         tensor.copy_(tensor.coalesce())
     return tensor.values()
 

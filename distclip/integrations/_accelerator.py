@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -61,37 +61,48 @@ def report_skip(accelerator: Any, optimizers: list[Optimizer], finite: Tensor) -
             wrapper._is_overflow = not finite if on_host(finite) else ~finite
 
 
-def scaler_of(accelerator: Any) -> GradScaler | None:
+def scaler_of(accelerator: Any, optimizers: list[Optimizer], owner: object) -> GradScaler | None:
+    """The scaler, ready for `owner` to unscale the gradients of these optimizers."""
     scaler = _scaling.active(accelerator.scaler)
-    if scaler is not None and len(accelerator._optimizers) > 1 and "update" not in vars(scaler):
-        _hold_update(scaler, prepared_optimizers(accelerator))
+    if scaler is not None:
+        watch = getattr(vars(scaler).get("update"), "__self__", None)
+        if not isinstance(watch, _ScalerWatch):
+            watch = _ScalerWatch(scaler, prepared_optimizers(accelerator))
+        if watch.outdated & set(map(id, optimizers)):
+            _scaling.forget(scaler, optimizers, owner)
+            watch.outdated -= set(map(id, optimizers))
     return scaler
 
 
-def _hold_update(scaler: GradScaler, optimizers: list[Optimizer]) -> None:
-    """Put off the scaler's update until all optimizers have stepped, or the next loss is scaled.
+class _ScalerWatch:
+    """Stands in for a scaler's `update` and `scale`, from a clipping call until that step's update.
 
-    accelerate updates after each optimizer's step. That makes the scaler forget that the next optimizer's gradients
-    are unscaled already, and may change the scale under those that are not.
+    accelerate updates after each optimizer's step. With several optimizers, that makes the scaler forget that the next
+    one's gradients are unscaled already, and may change the scale under those that are not. And if the user skips the
+    step, there is no update, so the next gradients would pass for unscaled.
     """
-    patched, owed = vars(scaler), False
 
-    def release() -> None:
-        del patched["update"], patched["scale"]
-        if owed:
-            scaler.update()
+    def __init__(self, scaler: GradScaler, optimizers: list[Optimizer]) -> None:
+        self._scaler, self._optimizers, self._owed = scaler, optimizers, False
+        self._update, self._scale = scaler.update, scaler.scale
+        self._shadowed = {name: value for name, value in vars(scaler).items() if name in ("update", "scale")}
+        self.outdated: set[Hashable] = set()  # what was unscaled before the latest backward pass
+        vars(scaler).update(update=self.update, scale=self.scale)
 
-    def update(new_scale: float | Tensor | None = None) -> None:
-        nonlocal owed
-        owed = new_scale is None
-        records = _compat.scaler_records(scaler)
-        if not owed or all(id(each) in records and records[id(each)].stepped for each in optimizers):
-            release()
-        if not owed:
-            scaler.update(new_scale)
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        self._owed, records = True, _compat.scaler_records(self._scaler)
+        if new_scale is not None or all(id(each) in records and records[id(each)].stepped for each in self._optimizers):
+            self._finish(new_scale)
 
-    def scale(outputs: Any) -> Any:
-        release()
-        return scaler.scale(outputs)
+    def scale(self, outputs: Any) -> Any:
+        records = _compat.scaler_records(self._scaler)
+        if self._owed or any(flag for record in records.values() for flag in record.overflows):
+            self._finish()
+        self.outdated = set(records)
+        return self._scale(outputs)
 
-    patched.update(update=update, scale=scale)
+    def _finish(self, new_scale: float | Tensor | None = None) -> None:
+        attributes = vars(self._scaler)
+        del attributes["update"], attributes["scale"]
+        attributes.update(self._shadowed)
+        self._update(new_scale)

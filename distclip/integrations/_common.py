@@ -10,7 +10,10 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip import Clipper, ClipReport, _stepping
+from distclip import Clipper, ClipReport, _agc, _stepping
+from distclip._arguments import Source
+from distclip._layout.collect import Collection
+from distclip._layout.layout import Layout
 from distclip._rules import Rule
 
 
@@ -30,12 +33,15 @@ class LateClipper(Clipper):
     """A `Clipper` that is made, and may load its state, before the framework has built and wrapped the model."""
 
     def __init__(self, rule: Rule, **options: Any) -> None:
-        self._target = nn.ModuleList()
-        super().__init__(self._target, rule, **options)
+        super().__init__([], rule, **options)
 
-    def aim_at(self, module: nn.Module) -> None:
-        del self._target[:]
-        self._target.append(module)
+    def aim_at(self, model: nn.Module, part: list[Source] | None = None) -> None:
+        """Clip `model`, or only `part` of it."""
+        self._model, self._sources = model, [model] if part is None else part
+
+    def _excluded(self, layout: Layout, exclude: list[Source]) -> set[tuple[int, int]]:
+        # `exclude` speaks of the whole model, whichever part this clipper has.
+        return _agc.excluded_keys(Collection([self._model, *self._sources]), exclude) if exclude else set()
 
 
 def clip_before_step(
@@ -43,6 +49,5 @@ def clip_before_step(
 ) -> ClipReport:
     """Unscale and clip now, and see to it that the framework's coming step is skipped on all ranks or on none."""
     report = clipper._unscale_and_clip(optimizers, scaler)
-    for optimizer in optimizers:
-        _stepping.guard_next_step(optimizer, report.finite, in_closure)
+    _stepping.guard_next_step(optimizers, report.finite, scaler is not None, in_closure)
     return clipper._checked(report)

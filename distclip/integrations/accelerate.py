@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 import distclip
@@ -37,8 +38,7 @@ def clip_grad_norm_(
     sources = _accelerator.with_fsdp1_models(accelerator, parameters)
     if not accelerator.sync_gradients:
         return torch.zeros((), device=accelerator.device)
-    scaler = _accelerator.scaler_of(accelerator)
-    if scaler is None:
+    if _scaling.active(accelerator.scaler) is None:
         return distclip.clip_grad_norm_(sources, max_norm, norm_type)
 
     layout = Layout(sources)
@@ -49,6 +49,8 @@ def clip_grad_norm_(
         for optimizer in _accelerator.prepared_optimizers(accelerator)
         if any(id(param) in ours for param in _scaling.parameters_of(optimizer))
     ]
+    scaler = _accelerator.scaler_of(accelerator, optimizers, accelerator)
+    assert scaler is not None
     _scaling.unscale_(scaler, optimizers, layout.params, accelerator)
     norm = distclip.clip_grad_norm_(sources, max_norm, norm_type)
     fault = _scaling.local_fault(scaler, optimizers, layout.params, accelerator.device)[0]
@@ -56,8 +58,7 @@ def clip_grad_norm_(
     if _scaling.unmeasured(optimizers, layout.params):  # The norm's message did not speak for those.
         overflow = accelerator.reduce(overflow.float(), "sum") > 0
     _scaling.record(scaler, optimizers, ~overflow, accelerator, stepped=False)
-    for optimizer in optimizers:
-        _stepping.guard_next_step(optimizer, ~overflow)
+    _stepping.guard_next_step(optimizers, ~overflow, scaled=True)
     return norm
 
 
@@ -92,7 +93,7 @@ class AcceleratorClipper:
         """Unscale and clip, before your own `optimizer.step()`. `None` in the middle of accumulation."""
         if not self._accelerator.sync_gradients:
             return None
-        report = clip_before_step(self.clipper, self._optimizers, _accelerator.scaler_of(self._accelerator))
+        report = clip_before_step(self.clipper, self._optimizers, self._scaler())
         _accelerator.report_skip(self._accelerator, self._optimizers, report.finite)
         return report
 
@@ -100,9 +101,12 @@ class AcceleratorClipper:
         """Replace the clipping call and `optimizer.step()`. `None` in the middle of accumulation."""
         if not self._accelerator.sync_gradients:
             return None
-        report = self.clipper.step(self._optimizers, _accelerator.scaler_of(self._accelerator))
+        report = self.clipper.step(self._optimizers, self._scaler())
         _accelerator.report_skip(self._accelerator, self._optimizers, report.finite)
         return report
+
+    def _scaler(self) -> GradScaler | None:
+        return _accelerator.scaler_of(self._accelerator, self._optimizers, self.clipper)
 
     def state_dict(self) -> dict[str, Any]:
         return self.clipper.state_dict()

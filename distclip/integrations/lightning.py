@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distclip import _scaling
+from distclip._arguments import Source
 from distclip._layout.collect import Collection
 from distclip._rules import Rule
 from distclip.integrations._common import LateClipper, clip_before_step, needs
@@ -60,7 +61,8 @@ class ClipCallback(Callback):
         index = trainer.optimizers.index(optimizer)
         while len(self._clippers) <= index:
             self._clippers.append(LateClipper(self.rule, **self._options))
-        self._clippers[index].aim_at(_clipped_part(trainer.strategy.model or pl_module, optimizer))
+        model = pl_module if trainer.strategy.model is None else trainer.strategy.model
+        self._clippers[index].aim_at(model, _clipped_part(model, optimizer))
         # Without a scaler, Lightning calls this hook from the closure, inside optimizer.step().
         report = clip_before_step(self._clippers[index], [optimizer], _scaling.active(scaler), scaler is None)
         values = {f"clip/{name}": value for name, value in vars(report).items() if value is not None}
@@ -80,9 +82,13 @@ class ClipCallback(Callback):
         self._clippers = clippers
 
 
-def _clipped_part(model: nn.Module, optimizer: Optimizer) -> nn.Module:
-    """The whole model if the optimizer trains all of it, since FSDP1 needs its wrapper; else the optimizer's share."""
-    params = _scaling.parameters_of(optimizer)
-    if set(map(id, params)) >= {id(param) for param in Collection([model]).params if param.requires_grad}:
-        return model
-    return nn.ParameterList(params)
+def _clipped_part(model: nn.Module, optimizer: Optimizer) -> list[Source]:
+    """The optimizer's parameters, behind the model if they are all of it: wrappers know things that tensors do not."""
+    params, whole = _scaling.parameters_of(optimizer), Collection([model])
+    ours = set(map(id, params))
+    others = [param for param in whole.params if id(param) not in ours]
+    if whole.units and any(param.requires_grad or param.grad is not None for param in others):
+        raise ValueError(
+            "ClipCallback cannot clip one optimizer's share of an FSDP1 model; use one optimizer, or FSDP2."
+        )
+    return [model, *params] if whole.units or not others else [*params]

@@ -70,7 +70,9 @@ class _Hooks:
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
         accelerator, optimizers = self.trainer.accelerator, _accelerator.unwrapped(self.trainer.optimizer)
         self.clipper.aim_at(model)
-        self.report = clip_before_step(self.clipper, optimizers, _accelerator.scaler_of(accelerator))
+        self.report = clip_before_step(
+            self.clipper, optimizers, _accelerator.scaler_of(accelerator, optimizers, self.clipper)
+        )
         _accelerator.report_skip(accelerator, optimizers, self.report.finite)
         return self.report.total_norm
 

@@ -108,6 +108,28 @@ def models_that_take_turns_share_the_scaler():
     assert_same(*results)
 
 
+def the_user_may_skip_a_step_or_a_clipping_call():
+    for how in ("function", "clip"):
+        results = []
+        for scaled in (False, True):
+            accelerator, model, (optimizer,) = prepare("ddp", scaled=scaled)
+            clipper, norms = AcceleratorClipper(accelerator, model, optimizer, Norm(LIMIT)), []
+            for step, event in enumerate(["spike", "", "overflow", "", "stepped overflow", "no clipping", ""]):
+                optimizer.zero_grad()
+                accelerator.backward(loss(model, batch(step, dist.get_rank())))
+                if "overflow" in event:
+                    overflow(model)
+                if event != "no clipping":
+                    norms.append(
+                        clipper.clip().total_norm if how == "clip" else clip_grad_norm_(accelerator, model, LIMIT)
+                    )
+                if event in ("", "no clipping") or (event == "stepped overflow" and (scaled or how == "clip")):
+                    optimizer.step()
+            results.append([norms, weights(model)])
+        assert_same(*results)
+        assert accelerator.scaler.get_scale() == 256
+
+
 def state_goes_through_save_state(folder):
     thresholds = []
     for steps in (range(8), range(5, 8)):
@@ -141,6 +163,7 @@ matches_its_own_clipping()
 an_overflow_on_one_shard_skips_everywhere()
 two_clippers_take_separate_norms_and_share_the_scaler()
 models_that_take_turns_share_the_scaler()
+the_user_may_skip_a_step_or_a_clipping_call()
 state_goes_through_save_state(Path(sys.argv[1]))
 engines_that_clip_by_themselves_are_refused()
 print(f"rank {dist.get_rank()} passed")

@@ -16,11 +16,12 @@ from torch.amp import GradScaler
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 
-from distclip import AutoClip, Norm
+from distclip import AGC, AutoClip, Norm
 from distclip.integrations.lightning import ClipCallback
 from models import batch, fsdp2, loss, mlp, overflow, weights
 
 FOLDER, LIMIT = Path(sys.argv[1]), 0.3
+LENIENT = "ddp_find_unused_parameters_true"
 
 
 class Task(lightning.LightningModule):
@@ -51,15 +52,19 @@ class TwoOptimizers(Task):
         self.automatic_optimization, self.own_clipping = False, own_clipping
 
     def training_step(self, step):
-        self.zero_grad()
-        self.manual_backward(super().training_step(step))
-        for optimizer in self.optimizers():
+        for optimizer in self.optimizers():  # As in a GAN: the other half is frozen, and keeps its old gradients.
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(super().training_step(step) + self.loose.sum())
             if self.own_clipping:
                 self.clip_gradients(optimizer, LIMIT, "norm")
             optimizer.step()
+            self.untoggle_optimizer(optimizer)
 
     def configure_optimizers(self):
-        return [torch.optim.SGD(part.parameters(), 0.05) for part in (self.net[:2], self.net[2:])]
+        self.loose = torch.ones(3, requires_grad=True)  # in an optimizer, but not in the module
+        shares = [*self.net[:2].parameters(), self.loose], self.net[2:].parameters()
+        return [torch.optim.SGD(share, 0.05) for share in shares]
 
 
 class Memory(Logger):
@@ -115,9 +120,13 @@ def matches_its_own_clipping():
     first = train(Task(), Norm(LIMIT), range(1), plugins=scaled())[1].logger.rows[0]
     assert first["grad_norm"] == pytest.approx(nn.utils.clip_grad_norm_(twin.parameters(), 1).item(), rel=1e-5)
 
-    found, trainer = train(TwoOptimizers(own_clipping=False), Norm(LIMIT))
-    torch.testing.assert_close(found, train(TwoOptimizers(own_clipping=True))[0])
+    found, trainer = train(TwoOptimizers(own_clipping=False), Norm(LIMIT), strategy=LENIENT)
+    torch.testing.assert_close(found, train(TwoOptimizers(own_clipping=True), strategy=LENIENT)[0])
     assert trainer.callback_metrics["grad_norm"] != trainer.callback_metrics["grad_norm_1"]
+    task = TwoOptimizers(own_clipping=False)
+    found, _ = train(task, AGC(1e-9, exclude=task.net[4]), strategy=LENIENT)
+    moved = [not torch.allclose(*pair) for pair in zip(found, weights(mlp()), strict=True)]
+    assert moved == [False] * 6 + [True] * 2
 
 
 def an_overflow_skips_the_step():
