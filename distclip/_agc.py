@@ -9,12 +9,13 @@ from torch import Tensor
 
 from distclip import _compat
 from distclip._arguments import Source
-from distclip._kernels import apply, measure
+from distclip._kernels import apply, exact, measure
 from distclip._layout.collect import Collection
 from distclip._layout.groups import Sharding
 from distclip._layout.layout import Layout, Piece
 from distclip._norms import dense, result_device, slot_of
 from distclip._reduce import exchange
+from distclip._reduce.gradients import local_gradients, local_values
 from distclip._reduce.plan import Message, Slot
 
 
@@ -61,13 +62,20 @@ class Units:
         may_merge = bounded and layout.pipeline is None and not layout.private
         return exchange.each_plan(tuple(batch.slot for batch in self._shared), layout.private, may_merge, False)
 
-    def measure(self, foreach: bool | None = None) -> list[Tensor]:
-        """For each batch, the squared norms of its gradients' units followed by those of its parameters'."""
+    def measure(self, foreach: bool | None = None) -> None:
         values = {index: self._squares(batch, foreach) for index, batch in enumerate(self._batches)}
         exchange.run(self.messages(), values, "sum", [2 * (batch.most_units or 0) for batch in self._shared])
-        return [values[index] for index in range(len(self._batches))]
+        self._norms = [values[index].sqrt().view(2, len(values[index]) // 2) for index in range(len(self._batches))]
+
+    def factors(self, clip: float, pmin: float) -> list[Tensor]:
+        """min(1, max(|p|, pmin) * clip / |g|) for each unit. A zero gradient gets 1, even under a limit of zero."""
+        return [
+            (norms.clamp(min=pmin) * clip / grad_norms).clamp(max=1).masked_fill(grad_norms == 0, 1)
+            for grad_norms, norms in self._norms
+        ]
 
     def _squares(self, batch: _Batch, foreach: bool | None) -> Tensor:
+        """The local squared norms of the gradients' units, followed by those of the parameters'."""
         # A parameter's norm matters only if some rank may hold a gradient for it.
         shared = bool(batch.slot.summed)
         values = [p.value if p.grad is not None or (shared and p.param.requires_grad) else None for p in batch.pieces]
@@ -99,14 +107,22 @@ class Units:
                         apply.scale_rows_(runs, part[rows.to(part.device)])
 
 
-def factors(squares: list[Tensor], clip: float, pmin: float) -> list[Tensor]:
-    """min(1, max(|p|, pmin) * clip / |g|) for each unit. A zero gradient gets 1, even under a limit of zero."""
-    result = []
-    for vector in squares:
-        grad_norms, norms = vector.sqrt().view(2, len(vector) // 2)
-        ratios = (norms.clamp(min=pmin) * clip / grad_norms).clamp(max=1)
-        result.append(ratios.masked_fill(grad_norms == 0, 1))
-    return result
+class PlainTensors:
+    """`Units` for whole, unsharded tensors, with the bits of the formula evaluated in each tensor's own dtype."""
+
+    def __init__(self, layout: Layout, excluded: set[tuple[int, int]]) -> None:
+        self._params = [param for param in layout.params if param.grad is not None and (id(param), 0) not in excluded]
+
+    def measure(self, foreach: bool | None) -> None:
+        self._pairs = exact.norm_pairs(local_values(self._params), local_gradients(self._params), foreach)
+
+    def factors(self, clip: float, pmin: float) -> list[Tensor]:
+        ratios = [pair.grad_norms / (pair.param_norms.clamp(min=pmin) * clip) for pair in self._pairs]
+        return [ratio.clamp(min=1).reciprocal() for ratio in ratios]
+
+    def apply_(self, factors: list[Tensor], foreach: bool | None) -> None:
+        for pair, vector in zip(self._pairs, factors, strict=True):
+            exact.scale_each_(pair.grads, vector, foreach)
 
 
 def excluded_keys(collection: Collection, exclude: list[Source]) -> set[tuple[int, int]]:

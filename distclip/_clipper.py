@@ -183,7 +183,8 @@ def _by_unit(
     with phase("measure"):
         # Units first, so that the norm's message can tell all ranks whether any of them clips.
         units = _agc.Units(layout, rule.unitwise, excluded)
-        factors = _agc.factors(units.measure(), rule.clip, rule.pmin)
+        units.measure()
+        factors = units.factors(rule.clip, rule.pmin)
         exceeds = torch.stack([(factor < 1).any() for factor in factors]).any() if factors else None
         norm, exceeds_anywhere = _norms.global_norm(layout, grads, 2.0, flag=exceeds, fault=fault)
     finite = norm.isfinite()

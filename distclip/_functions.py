@@ -120,14 +120,14 @@ def clip_grad_agc_(
     excluded = _agc.excluded_keys(layout.collection, _arguments.sources("exclude", exclude))
     check(layout, "clip_grad_agc_", excluded=excluded, clip=clip, pmin=pmin, unitwise=unitwise)
     settle(layout)
-    if layout.is_plain and not unitwise:
-        params = [param for param in layout.params if param.grad is not None and (id(param), 0) not in excluded]
-        exact.agc_(local_values(params), local_gradients(params), clip, pmin, foreach)
-        return
     with phase("measure"):
-        units = _agc.Units(layout, unitwise, excluded)
-        squares = units.measure(foreach)
-    factors = _agc.factors(squares, clip, pmin)
+        units = (
+            _agc.PlainTensors(layout, excluded)
+            if layout.is_plain and not unitwise
+            else _agc.Units(layout, unitwise, excluded)
+        )
+        units.measure(foreach)
+    factors = units.factors(clip, pmin)
     with phase("apply"):
         units.apply_(factors, foreach)
 

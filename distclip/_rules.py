@@ -125,8 +125,12 @@ class AutoClip(Rule):
         # Oldest first. No norm of zero enters, so zero marks an empty place. Padding follows a changed `window`.
         history = torch.nn.functional.pad(state["history"], (self.window - len(state["history"]), 0))
         history = torch.where(_informative(norm), torch.cat([history[1:], norm.reshape(1)]), history)
-        threshold = history.masked_fill(history == 0, math.nan).nanquantile(self.percentile / 100)
-        return threshold.masked_fill(threshold.isnan(), math.inf), {"history": history}
+        # Interpolated by hand, because `quantile` may read a value on the host.
+        count = (history > 0).sum(dtype=torch.float64)
+        place = (count - 1).clamp(min=0) * (self.percentile / 100)
+        around = torch.stack([place.floor(), place.ceil()]) + self.window - count.clamp(min=1)
+        below, above = history.sort().values.index_select(0, around.long())
+        return below.lerp(above, place.frac()).masked_fill(count == 0, math.inf), {"history": history}
 
 
 class ZClip(Rule):

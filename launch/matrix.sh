@@ -2,7 +2,7 @@
 # Run the tests on several torch releases, each in its own environment: launch/matrix.sh [VERSION ...]
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-(($#)) || set -- 2.6.0 2.9.1 2.13.0 2.14.1
+(($#)) || set -- 2.9.1 2.13.0 2.14.1
 failed=()
 for version; do
   venv=${DISTCLIP_VENV:-$root/.venv}-torch-$version

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from conftest import torch_at_least
 from corpus import read_text
 from ranks import ROOT, command, finish, free_port, start, torchrun
 
@@ -66,7 +67,10 @@ def test_two_nodes_train_through_the_slurm_script_and_the_multinode_recipe(tmp_p
     assert_trained(output, plot)
 
 
-@pytest.mark.parametrize("example", ["pipeline_fsdp2", "fsdp2_tensor_parallel"])
+GLOO_PIPELINES = torch_at_least("2.10", "its pipelines send an int64 into a float32 buffer, which aborts Gloo")
+
+
+@pytest.mark.parametrize("example", [pytest.param("pipeline_fsdp2", marks=GLOO_PIPELINES), "fsdp2_tensor_parallel"])
 def test_parallel_examples_match_one_process(example):
     assert "on 4 ranks end with the weights of one process" in torchrun(4, f"examples/{example}.py")
 

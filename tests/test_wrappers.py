@@ -184,6 +184,34 @@ def test_pipeline_stages_may_have_different_wrappers(backend):
     run(4, _fsdp1_stages, backend=backend)
 
 
+def _fsdp1_over_slices_and_experts(orig):
+    grid = mesh(tp=2, dp=2)
+    place = grid["tp"].get_local_rank()
+    for dim, unitwise in itertools.product([0, 1, None], [False, True]):
+        torch.manual_seed(0)  # Layers of different sizes have moved the ranks apart.
+        value, grad = torch.randn(2, 7, 5, device=device())
+        value_here, grad_here = (tensor.tensor_split([3], dim or 0)[place] for tensor in (value, grad))
+        layer = nn.Linear(*reversed(value_here.shape), bias=False)
+        layer.weight = nn.Parameter(value_here.clone())
+        model = fsdp1(layer, nested=False, use_orig_params=orig, process_group=grid["dp"].get_group())
+        (model(torch.eye(value_here.shape[1], device=device())) * grad_here.t()).sum().backward()
+
+        topology = distclip.Topology(splits=[distclip.Split(model, grid["tp"], dim)])
+        torch.testing.assert_close(distclip.total_grad_norm(model, topology=topology), grad.norm())
+        distclip.clip_grad_agc_(model, 0.5, unitwise=unitwise, topology=topology)
+        torch.optim.SGD(model.parameters(), 1).step()
+        if dim is None:
+            expected = agc(value_here, grad_here, 0.5, unitwise)
+        else:
+            expected = agc(value, grad, 0.5, unitwise).tensor_split([3], dim)[place]
+        torch.testing.assert_close(weights(model), [(value_here - expected.float()).cpu()])
+
+
+@pytest.mark.parametrize("orig", [False, True])
+def test_splits_stack_on_fsdp1(orig, backend):
+    run(4, _fsdp1_over_slices_and_experts, orig, backend=backend)
+
+
 def evaluate(model):
     with torch.no_grad():
         loss(model, batch(1, 0))

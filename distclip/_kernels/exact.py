@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ from torch.linalg import vector_norm
 from distclip import _compat
 from distclip._kernels import apply, cpu
 from distclip._kernels.dispatch import on_host, use_foreach
+
+
+class NormPair(NamedTuple):
+    """Gradients of one device and dtype, with their L2 norms and their parameters', in that dtype."""
+
+    grads: list[Tensor]
+    grad_norms: Tensor
+    param_norms: Tensor
 
 
 def total_norm(tensors: list[Tensor], order: float, foreach: bool | None) -> Tensor:
@@ -38,16 +47,20 @@ def clamp_(grads: list[Tensor], bound: float, foreach: bool | None) -> None:
         apply.clamp_group_(group, bound, foreach)
 
 
-def agc_(values: list[Tensor], grads: list[Tensor], clip: float, pmin: float, foreach: bool | None) -> None:
-    """Tensor-wise AGC in each tensor's own dtype."""
-    for group, indices in _compat.by_device_and_dtype(grads, with_indices=True):
-        limits = _norms([values[index] for index in indices], foreach).clamp(min=pmin) * clip
-        factors = (_norms(group, foreach) / limits).clamp(min=1).reciprocal()
-        may_skip = on_host(factors) and not group[0].is_complex()
-        due = (factors != 1).nonzero().flatten().tolist() if may_skip else range(len(group))
-        if due:
-            entries = factors.unbind()
-            apply.multiply_each_([group[index] for index in due], [entries[index] for index in due], foreach)
+def norm_pairs(values: list[Tensor], grads: list[Tensor], foreach: bool | None) -> list[NormPair]:
+    return [
+        NormPair(group, _norms(group, foreach), _norms([values[index] for index in indices], foreach))
+        for group, indices in _compat.by_device_and_dtype(grads, with_indices=True)
+    ]
+
+
+def scale_each_(grads: list[Tensor], factors: Tensor, foreach: bool | None) -> None:
+    """Multiply gradients of one device and dtype, each by its own entry of `factors`."""
+    may_skip = on_host(factors) and not grads[0].is_complex()
+    due = (factors != 1).nonzero().flatten().tolist() if may_skip else range(len(grads))
+    if due:
+        entries = factors.unbind()
+        apply.multiply_each_([grads[index] for index in due], [entries[index] for index in due], foreach)
 
 
 def _norms(tensors: list[Tensor], foreach: bool | None) -> Tensor:

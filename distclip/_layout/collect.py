@@ -80,6 +80,10 @@ class Collection:
             for holder, inside in zip(unit.holders, unit.originals(), strict=True)
         }
 
+    @functools.cached_property
+    def _ids(self) -> set[int]:
+        return set(map(id, self.params))
+
     def names(self) -> dict[tuple[int, int], str]:
         """The unwrapped model's names, in its order, by the id of the holder and the position inside it."""
         flattened: dict[int, dict[str, tuple[int, int]]] = {}
@@ -87,7 +91,7 @@ class Collection:
             for position, original in enumerate(inside):
                 for module, name in original.homes:
                     flattened.setdefault(id(module), {})[name] = (holder, position)
-        stand_ins, held = _compat.fsdp2_stand_ins(), set(map(id, self.params))
+        stand_ins = _compat.fsdp2_stand_ins()
         names: dict[tuple[int, int], str] = {}
         for root in self.modules:
             for prefix, module in _unwrapped_modules(root, "", set()):
@@ -97,15 +101,18 @@ class Collection:
                     if param is not None and not _compat.is_fsdp1_shard(param)
                 }
                 for name, key in (own | flattened.get(id(module), {})).items():
-                    if key[0] in held:
+                    if key[0] in self._ids:
                         names.setdefault(key, prefix + name)
         return names
 
     def select(self, name: str, entries: list[Source]) -> set[tuple[int, int]]:
         """Find the user's entries among the parameters, as keys of the kind that `names` has."""
-        held = {id(param) for param in self.params}
+        held = {id(param) for param in self.params} if torch.compiler.is_compiling() else self._ids
         chosen: set[tuple[int, int]] = set()
         for entry in entries:
+            if id(entry) in held and not self.units:
+                chosen.add((id(entry), 0))
+                continue
             found = Collection([entry]).params
             keys = {(id(param), 0) for param in found if id(param) in held}
             missing = any(
@@ -123,12 +130,14 @@ class Collection:
         return chosen
 
     def _originals_in(self, entry: Source) -> set[tuple[int, int]]:
-        modules = {id(module) for module in entry.modules()} if isinstance(entry, nn.Module) else set()
+        if isinstance(entry, Tensor):
+            return {(id(entry), position) for position in range(len(self.originals.get(id(entry), ())))}
+        modules = {id(module) for module in entry.modules()}
         return {
             (holder, position)
             for holder, inside in self.originals.items()
             for position, original in enumerate(inside)
-            if holder == id(entry) or any(id(module) in modules for module, _ in original.homes)
+            if any(id(module) in modules for module, _ in original.homes)
         }
 
 

@@ -119,10 +119,8 @@ class Layout:
         by_id = {id(param): param for param in self.params}
         self.duplicates = self._holders("duplicates", topology._duplicates)
         # Cuts first, then private groups in the topology's order: equal layouts then give equal shardings.
-        splits = [split for split in topology._splits if split._dim is not None] + [
-            split for axis in self.private for split in topology._splits if _is_private_over(split, axis)
-        ]
-        splits += [split for split in topology._splits if split not in splits]
+        turn = {axis.members: index for index, axis in enumerate(self.private)}
+        splits = sorted(topology._splits, key=lambda s: turn.get(s._axis.members, 0) if s._dim is None else -1)
         declared: set[tuple[int, frozenset[int]]] = set()
         for split in splits:
             for holder in self._holders(repr(split), split._sources):
@@ -157,10 +155,6 @@ class Layout:
                 "wrap that module by itself, or set use_orig_params=True."
             )
         return holders
-
-
-def _is_private_over(split: Split, axis: Axis) -> bool:
-    return split._dim is None and split._axis.members == axis.members
 
 
 def _own_sharding(param: Tensor) -> Sharding:

@@ -1,0 +1,98 @@
+"""Every Python block in the README and docs/ runs, given the objects that its page takes for granted."""
+
+import os
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import distclip
+from models import batch, loss, mesh, mlp, wrapped
+from ranks import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def layer():
+    module = nn.Linear(2, 2, bias=False)
+    module(torch.ones(2)).sum().backward()
+    return module
+
+
+def sharded_training(block):
+    model = wrapped("fsdp2")
+    loss(model, batch(0, 0)).backward()
+    parts = ["first_chunk", "second_chunk", "tied_head", "column_slices", "row_slices", "my_experts"]
+    return {name: layer() for name in parts} | {
+        "model": model,
+        "loss": loss(model, batch(1, 0)),
+        "optimizer": torch.optim.AdamW(model.parameters()),
+        "scaler": torch.amp.GradScaler("cpu"),
+        "loader": [batch(step, dist.get_rank()) for step in range(3)],
+        "mesh": mesh(pp=2, dp=2) if '"pp"' in block else mesh(tp=2, ep=2),
+    }
+
+
+def framework_training(block):
+    import accelerate
+    import lightning
+    import transformers
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def forward(self, inputs):
+            return {"loss": loss(self.net, inputs)}
+
+        def training_step(self, inputs):
+            return self(inputs)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    names = {"lightning": lightning, "task": Task(), "loader": torch.utils.data.DataLoader(batch(0, 0))}
+    if "accelerator" in block:
+        accelerator, model = accelerate.Accelerator(gradient_accumulation_steps=2), mlp()
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        return names | {"accelerator": accelerator, "model": model, "optimizer": optimizer}
+    settings = transformers.TrainingArguments("output", max_steps=2, use_cpu=True)
+    rows = [{"inputs": row} for row in batch(0, 0)]
+    return names | {"trainer": transformers.Trainer(Task(), settings, train_dataset=rows)}
+
+
+def _run_page(page, folder):
+    os.chdir(folder)
+    given = sharded_training
+    if page.name == "frameworks.md":  # One ordinary process on CPU; test_integrations.py has the distributed runs.
+        given = framework_training
+        dist.destroy_process_group()
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            del os.environ[name]
+    for block in blocks(page):
+        exec(block, {"torch": torch, "distclip": distclip} | given(block))
+    return len(blocks(page))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    assert all(run(1 if page.name == "frameworks.md" else 4, _run_page, page, tmp_path))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_docs_cover_every_public_name():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [name for name in distclip.__all__ if not re.search(rf"`{name}[(`]", text)] == []
