@@ -282,10 +282,9 @@ def fsdp1_unit(wrapper: FullyShardedDataParallel) -> Fsdp1Unit | None:
     return Fsdp1Unit(
         holders=[flat] if flat._params is None else flat._params,
         shard_group=handle.process_group if sharded else None,
-        replica_group=getattr(wrapper, "_inter_node_pg", None) if sharded else handle.process_group,
+        replica_group=vars(wrapper).get("_inter_node_pg") if sharded else handle.process_group,
         device_type=handle.device.type,
-        over_dtensors=any(extension is not None for extension in flat._param_extensions)
-        or isinstance(flat.data, DTensor),
+        over_dtensors=flat._param_extensions.count(None) < len(flat._param_extensions),
         is_sharded_now=all(part is None or part.shape == flat._sharded_size for part in (flat, flat.grad)),
         flat=flat,
     )
