@@ -50,7 +50,7 @@ def plot(results: dict[str, Rows], title: str) -> Figure:
         axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="torch's median time over distclip's (right of 1: distclip is faster)", title=title)
-    axes.set_xlim(0.6, 1.5 * axes.get_xlim()[1])
+    axes.set_xlim(0.45, 1.5 * axes.get_xlim()[1])
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(cases)), cases)
     axes.invert_yaxis()

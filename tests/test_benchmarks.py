@@ -29,7 +29,8 @@ def _peaks():
     peaks = []
     for dtype in (torch.float32, torch.bfloat16):
         # A float32 copy of this rank's half would be 36 MiB, too large for malloc to serve from freed memory.
-        model = build([[(2304, 8192), (768,)]], "FSDP2", dtype, torch.device("cpu"))
+        # The many matrices would show a heap that fragments.
+        model = build([[(2304, 8192), (768,)], [(768, 768)] * 40], "FSDP2", dtype, torch.device("cpu"))
         calls = [distclip.Clipper(model, rule).clip for rule in memory.RULES]
         peaks += [memory.measure(model, call, torch.device("cpu"), 1)[0] for call in calls]
     return max(peaks), memory.measure(model, lambda: model[0].p0.grad.float(), torch.device("cpu"), 1)[0]

@@ -11,8 +11,6 @@ from distclip import _compat
 from distclip._kernels import cpu
 from distclip._kernels.dispatch import on_host, use_foreach
 
-_NARROW = (torch.float16, torch.bfloat16)
-
 
 def multiply_(grads: list[Tensor], factor: Tensor, foreach: bool | None) -> None:
     """Multiply gradients of one device and dtype by a 0-dim factor, with torch's bits."""
@@ -76,10 +74,8 @@ def scale_rows_(grad: Tensor, factors: Tensor) -> None:
         return
     grad = _as_real(grad) if grad.is_complex() else grad
     column = factors.to(_factor_dtype(grad)).to(grad.device).view(-1, *[1] * (grad.ndim - 1))
-    if on_host(grad) and grad.dtype in _NARROW:  # On CPU, mixed dtypes make a wide copy of all that they are given.
-        rows = max(1, cpu.CHUNK // grad[0].numel())
-        for block, part in zip(grad.split(rows), column.split(rows), strict=True):
-            block.mul_(part)
+    if on_host(grad) and grad.element_size() == 2:
+        cpu.scale_narrow_rows_(grad, column)
     else:
         grad.mul_(column)
 

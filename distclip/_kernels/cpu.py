@@ -6,6 +6,7 @@ A *power* is the sum of |x|^p, or the largest |x| for the inf norm. Tensors in o
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -18,6 +19,8 @@ from distclip._kernels.dispatch import at_least
 ROW = 2048  # Added up in float32 on 8 vector lanes, a norm of this many stays within 1e-5 at worst.
 CHUNK = 2**18  # Elements that are copied at once. As float32 they stay in the core's own cache.
 SMALL = 2**13  # Up to here a copy into a batch is cheaper than a kernel call for the tensor.
+
+_SCRATCH = threading.local()
 
 
 def power(tensors: list[Tensor], order: float) -> Tensor:
@@ -35,8 +38,10 @@ def power(tensors: list[Tensor], order: float) -> Tensor:
             for sums in _row_sums_of_squares(vector):
                 total += sums.sum(dtype=torch.float64)
     else:  # `sum` adds in a cascade, so it keeps its digits.
-        for chunk in _widened(vectors, at_least(dtype.to_real(), torch.float32 if order == 1 else torch.float64)):
-            total += (chunk.abs_() if order == 1 else chunk.abs_().pow_(order)).sum()
+        wide = at_least(dtype.to_real(), torch.float32 if order == 1 else torch.float64)
+        for chunk in (chunk for vector in vectors for chunk in vector.split(CHUNK)):
+            sizes = _in_scratch(chunk, wide).abs_()
+            total += (sizes if order == 1 else sizes.pow_(order)).sum()
     return total
 
 
@@ -69,10 +74,21 @@ def row_squares(tensor: Tensor) -> Tensor:
     elif tensor.dtype == wide and tensor.is_contiguous():
         _add_row_squares(squares, tensor.view(-1, width))
     else:
-        scratch, rows = tensor.new_empty(min(CHUNK, tensor.numel()), dtype=wide), CHUNK // width
+        rows = CHUNK // width
         for block, part in zip(tensor.split(rows), squares.split(rows), strict=True):
-            _add_row_squares(part, scratch[: block.numel()].view(block.shape).copy_(block).view(-1, width))
+            _add_row_squares(part, _in_scratch(block, wide).view(-1, width))
     return squares
+
+
+def scale_narrow_rows_(grad: Tensor, column: Tensor) -> None:
+    """Multiply 16-bit rows by float32 factors. `mul_` on mixed dtypes would first copy all of `grad`."""
+    rows = CHUNK // grad[0].numel()
+    if not rows:
+        for row, factor in zip(grad, column.flatten(), strict=True):
+            row.mul_(factor)
+        return
+    for block, part in zip(grad.split(rows), column.split(rows), strict=True):
+        block.copy_(_in_scratch(block, torch.float32).mul_(part))
 
 
 def _add_row_squares(squares: Tensor, matrix: Tensor) -> None:
@@ -110,13 +126,17 @@ def _narrow_sums_of_squares(rows: Tensor) -> Tensor:
     return sums
 
 
-def _widened(vectors: Iterator[Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
-    """Copy the vectors through one scratch buffer. A chunk is valid until the next is asked for."""
-    scratch = torch.empty(CHUNK, dtype=dtype, device="cpu")
-    for vector in vectors:
-        for chunk in vector.split(CHUNK):
-            size = chunk.numel()
-            yield (scratch if size == CHUNK else scratch[:size]).copy_(chunk)
+def _in_scratch(block: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous copy of at most `CHUNK` elements, valid until this thread's next.
+
+    The buffer is kept: allocated for each block, its freed copies fragment malloc's heap up to the gradients' size.
+    """
+    buffers = vars(_SCRATCH)
+    if str(dtype) not in buffers:
+        with torch.inference_mode(False):
+            buffers[str(dtype)] = torch.empty(CHUNK, dtype=dtype, device="cpu")
+    scratch: Tensor = buffers[str(dtype)]
+    return scratch[: block.numel()].view(block.shape).copy_(block)
 
 
 def _vectors(tensors: list[Tensor]) -> Iterator[Tensor]:
