@@ -103,7 +103,7 @@ def pipeline_with_an_empty_stage(model):
             model.hold(weight)
 
 
-@layout(2, 2)
+@layout(1, 1)
 def cut_by_hand_over_fsdp(model):
     grid = mesh(dp=2, tp=2)
     place = grid["tp"].get_local_rank()

@@ -39,7 +39,7 @@ def test_every_operation_matches_the_oracle(name, backend):
 
 
 @pytest.mark.parametrize(
-    ("world", "seeds"), [(1, range(4)), (2, range(12)), (3, range(6)), (4, range(30)), (6, [1478])]
+    ("world", "seeds"), [(1, range(4)), (2, range(12)), (3, range(6)), (4, range(30)), (6, [1478]), (8, [1780])]
 )
 def test_random_layouts_match_the_oracle(world, seeds, backend):
     assert run(world, random_layouts.check_seeds, seeds, backend=backend) == [len(seeds)] * world

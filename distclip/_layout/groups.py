@@ -29,7 +29,7 @@ class Axis(NamedTuple):
     position: int  # this rank's
     device_type: str | None = None  # where its messages live, if the layout says
     is_world: bool = False
-    siblings: frozenset[frozenset[int]] | None = None  # the groups of all ranks along this axis, if a mesh says
+    siblings: frozenset[frozenset[int]] | None = None  # the groups of all ranks along this axis, if known
     wider: tuple[Axis, ...] = ()  # other groups of the same mesh, which might span several axes at once
 
     def overlaps(self, other: Axis) -> bool:
@@ -58,8 +58,11 @@ PLAIN = Sharding()
 
 def group_axis(group: dist.ProcessGroup, device_type: str | None = None) -> Axis:
     members = frozenset(dist.get_process_group_ranks(group))
-    is_world = len(members) == dist.get_world_size()
-    siblings = frozenset([members]) if is_world else None
+    world = dist.get_world_size()
+    is_world = len(members) == world
+    # A bare group tells the other ranks' groups only if it leaves them no choice.
+    known = is_world or 2 * len(members) == world
+    siblings = frozenset(filter(None, [members, frozenset(range(world)) - members])) if known else None
     return Axis(group.group_name, members, len(members), dist.get_rank(group), device_type, is_world, siblings)
 
 

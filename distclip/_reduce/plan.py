@@ -182,10 +182,10 @@ def _covers(home: frozenset[int] | None, axis: Axis) -> bool:
 
 
 def _same(one: Axis, other: Axis) -> bool:
-    if one.siblings is None or other.siblings is None:
-        return one.members == other.members
-    # Two meshes may give this rank the same peers and another rank different ones.
-    return one.siblings == other.siblings or (bool(one.members) and one.name == other.name)
+    # Equal members are not enough: two layouts may give this rank the same peers and another rank different ones.
+    return (one.siblings is not None and one.siblings == other.siblings) or (
+        bool(one.members) and one.name == other.name
+    )
 
 
 def _reach(start: int, axes: Sequence[Axis]) -> frozenset[int] | None:
