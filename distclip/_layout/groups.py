@@ -60,7 +60,7 @@ def group_axis(group: dist.ProcessGroup, device_type: str | None = None) -> Axis
     members = frozenset(dist.get_process_group_ranks(group))
     world = dist.get_world_size()
     is_world = len(members) == world
-    # A bare group tells the other ranks' groups only if it leaves them no choice.
+    # The groups along an axis are of one size, so a bare group tells the others' if there is room for at most one.
     known = is_world or 2 * len(members) == world
     siblings = frozenset(filter(None, [members, frozenset(range(world)) - members])) if known else None
     return Axis(group.group_name, members, len(members), dist.get_rank(group), device_type, is_world, siblings)
