@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import distclip
-from processes import default_ranks, join, launch
+from processes import default_ranks, join, launch, leave
 from shapes import MODELS, build, gpt2, local
 
 RULES = [
@@ -103,7 +103,7 @@ def main(model_name: str, calls: int) -> None:
             clippers[index % len(clippers)].clip()
         marks.append(in_use(device))
     say(f"\nGrowth over {calls:,} calls, the rules in turn: {largest((marks[1] - marks[0]) / MIB, device):.2f} MiB")
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import distclip
 from contenders import Case, contenders
 from distclip import _functions
 from distclip._kernels import apply, measure
-from processes import default_ranks, join, launch
+from processes import default_ranks, join, launch, leave
 from shapes import MODELS, build, local
 
 STAGES = {
@@ -57,7 +57,7 @@ def main(layout: str) -> None:
         for label in [*STAGES, "torch's whole call"]:
             low, middle, high = statistics.quantiles(TIMES[label])
             print(f"| {label} | {middle:.1f} | {low:.1f} to {high:.1f} |")
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,11 @@ def join() -> torch.device:
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return device
+
+
+def leave() -> None:
+    dist.destroy_process_group()
+    time.sleep(0.2)  # Gloo's threads must free their last tensors before Python shuts down.
 
 
 def default_ranks() -> int:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from contenders import CASES, Case, changes_gradients, contenders, floor
-from processes import join
+from processes import join, leave
 from shapes import MODELS, build, local
 
 WARM_UP = 2
@@ -57,7 +57,7 @@ def main(layout: str, rounds: str, models: str, output: str) -> None:
             rows |= {str(case): time_case(case, model, layout, int(rounds), device) for case in alike}
     if dist.get_rank() == 0:
         Path(output).write_text(json.dumps(rows))
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Joining and leaving a torchrun job."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,8 +18,14 @@ def joined() -> Iterator[torch.device]:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     yield device
+    leave()
+
+
+def leave() -> None:
     dist.barrier()
     dist.destroy_process_group()
+    # A mesh keeps Gloo's threads alive, and one that frees its last tensor while Python shuts down aborts the process.
+    time.sleep(0.2)
 
 
 def torchrun_command(ranks: int) -> list[str]:

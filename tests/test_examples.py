@@ -113,7 +113,7 @@ def test_the_comparison_of_rules(tmp_path):
 
 
 INSTALLED = """
-import pathlib, sys, torch, torch.distributed as dist, distclip
+import pathlib, sys, time, torch, torch.distributed as dist, distclip
 from torch.distributed.fsdp import fully_shard
 
 assert distclip.__file__.startswith(sys.argv[1]) and pathlib.Path(distclip.__file__).with_name("py.typed").exists()
@@ -122,6 +122,7 @@ model = fully_shard(torch.nn.Linear(3, 4), mesh=dist.init_device_mesh("cpu", (2,
 model(torch.ones(3)).sum().backward()
 print(f"norms {distclip.clip_grad_norm_(model, 2):.4f} {distclip.total_grad_norm(model):.4f}")
 dist.destroy_process_group()
+time.sleep(0.2)  # as in job.leave
 """
 
 

@@ -13,6 +13,7 @@ from torch.amp import GradScaler
 
 from distclip import AutoClip, Norm
 from distclip.integrations.accelerate import AcceleratorClipper, clip_grad_norm_
+from job import leave
 from models import WRAPPERS, batch, loss, mlp, overflow, weights
 
 LIMIT = 0.3
@@ -167,4 +168,4 @@ the_user_may_skip_a_step_or_a_clipping_call()
 state_goes_through_save_state(Path(sys.argv[1]))
 engines_that_clip_by_themselves_are_refused()
 print(f"rank {dist.get_rank()} passed")
-Accelerator().end_training()
+leave()

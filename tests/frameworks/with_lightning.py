@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from distclip import AGC, AutoClip, Norm
 from distclip.integrations.lightning import ClipCallback
+from job import leave
 from models import batch, fsdp2, loss, mlp, overflow, weights
 
 FOLDER, LIMIT = Path(sys.argv[1]), 0.3
@@ -177,5 +178,4 @@ a_batch_without_a_loss_leaves_the_scaler_alone()
 state_is_resumed()
 conflicts_say_what_to_change()
 print(f"rank {dist.get_rank()} passed")
-dist.barrier()
-dist.destroy_process_group()
+leave()

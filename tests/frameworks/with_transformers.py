@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from distclip import AutoClip, Norm
 from distclip.integrations.transformers import attach
+from job import leave
 from models import batch, loss, mlp, overflow, weights
 
 FOLDER, LIMIT = Path(sys.argv[1]), 0.3
@@ -118,5 +119,4 @@ an_overflow_skips_the_step()
 state_is_resumed()
 conflicts_say_what_to_change()
 print(f"rank {dist.get_rank()} passed")
-dist.barrier()
-dist.destroy_process_group()
+leave()
