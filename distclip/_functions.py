@@ -82,7 +82,12 @@ def clip_grad_value_(
     arguments are those of `clip_grad_norm_`.
     """
     clip_value = _arguments.limit("clip_value", clip_value)
-    layout = _layout(parameters, topology, foreach, keep_repeats=True)
+    clamp_layout_(_layout(parameters, topology, foreach, keep_repeats=True), clip_value, foreach)
+
+
+@torch.no_grad()
+def clamp_layout_(layout: Layout, clip_value: float, foreach: bool | None = None) -> None:
+    """`clip_grad_value_` for a caller that has read the layout and checked the limit."""
     if not layout.is_plain:
         layout.require_real()
     check(layout, "clip_grad_value_", clip_value=clip_value)

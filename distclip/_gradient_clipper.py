@@ -8,7 +8,7 @@ from torch import Tensor
 
 from distclip import _arguments
 from distclip._arguments import Parameters, Source
-from distclip._functions import clip_grad_norm_, clip_grad_value_
+from distclip._functions import clamp_layout_, clip_grad_norm_
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology, checked_topology
 
@@ -56,10 +56,10 @@ class GradientClipper:
         sources = _arguments.sources("params", params.values() if isinstance(params, Mapping) else params)
         if not self._by_value:
             return clip_grad_norm_(sources, self.max_gradient, topology=self._topology)
-        layout = Layout(sources, self._topology)
+        layout = Layout(sources, self._topology, keep_repeats=True)
         # Unsharded, the function follows torch in refusing a model without gradients. Here that is a quiet step.
         if not layout.is_plain or any(param.grad is not None for param in layout.params):
-            clip_grad_value_(sources, self.max_gradient, topology=self._topology)
+            clamp_layout_(layout, _arguments.limit("clip_value", self.max_gradient))
         return None
 
     __call__ = clip
