@@ -10,9 +10,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import ranks
 from distclip import Split
+from models import mesh
 from oracle import Model
 
-mesh = functools.cache(ranks.mesh)
 LAYOUTS = {}
 
 

@@ -35,6 +35,17 @@ def loss(model, inputs):
     return (model(inputs).float() - inputs.sum(-1, keepdim=True)).square().mean()
 
 
+class Regression(nn.Module):
+    """Returns its loss in the form that trainers take."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def forward(self, inputs):
+        return {"loss": loss(self.net, inputs)}
+
+
 def fsdp1(model, strategy="FULL_SHARD", nested=True, **options):
     if "HYBRID" in strategy:
         options["process_group"] = tuple(mesh(replica=2, shard=2).get_group(name) for name in ("shard", "replica"))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distclip
-from models import batch, loss, mesh, mlp, wrapped
+from models import Regression, batch, loss, mesh, mlp, wrapped
 from ranks import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -44,14 +44,7 @@ def framework_training(block):
     import lightning
     import transformers
 
-    class Task(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = mlp()
-
-        def forward(self, inputs):
-            return {"loss": loss(self.net, inputs)}
-
+    class Task(Regression, lightning.LightningModule):
         def training_step(self, inputs):
             return self(inputs)
 

@@ -14,19 +14,10 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from distclip import AutoClip, Norm
 from distclip.integrations.transformers import attach
 from job import leave
-from models import batch, loss, mlp, overflow, weights
+from models import Regression, batch, overflow, weights
 
 FOLDER, LIMIT = Path(sys.argv[1]), 0.3
 DATA = [{"inputs": row} for step in range(16) for row in batch(step, 0)]
-
-
-class Regression(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = mlp()
-
-    def forward(self, inputs):
-        return {"loss": loss(self.net, inputs)}
 
 
 class Watcher(TrainerCallback):
