@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("oracle", "layouts", "models")
-torch.set_num_threads(1)
+from marks import needs_gpu
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytest.register_assert_rewrite("oracle", "layouts", "models", "rule_oracles", "steps")
+torch.set_num_threads(1)
 
 
 @pytest.fixture(params=["gloo", pytest.param("nccl", marks=needs_gpu)])
@@ -20,7 +20,3 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def torch_at_least(version, why):
-    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}; before that, {why}")

@@ -1,9 +1,7 @@
-"""`Clipper.step`, with and without a real GradScaler, and `GradientClipper`."""
+"""`Clipper.step`, with and without a real GradScaler."""
 
-import copy
 import itertools
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,31 +11,12 @@ from torch.amp import GradScaler
 from torch.distributed.tensor import DTensor
 
 import distclip
-from distclip import Clipper, GradientClipper, Norm, ZClip, _stepping
+from distclip import Clipper, Norm
 from layouts import LAYOUTS
 from models import batch, everyones_batch, loss, mlp, overflow, weights, wrapped
 from oracle import local
 from ranks import device, run
-
-
-def two_optimizers(model, fused):
-    params = list(model.parameters())
-    return [
-        torch.optim.SGD(params[:2], 0.05, momentum=0.9, fused=fused and not isinstance(params[0], DTensor)),
-        torch.optim.Adam(params[2:], 0.01, fused=fused),
-    ]
-
-
-def expected_weights(batches, build=two_optimizers):
-    twin = mlp().to(device() if dist.is_initialized() else "cpu")
-    optimizers = build(twin, False)
-    for inputs in batches:
-        twin.zero_grad()
-        loss(twin, inputs).backward()
-        nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
-        for optimizer in optimizers:
-            optimizer.step()
-    return weights(twin)
+from steps import assert_skips_leave_no_trace, expected_weights, two_optimizers
 
 
 def same_optimizer_twice(model, fused):
@@ -120,26 +99,8 @@ def test_clipper_and_optimizer_may_cover_different_parameters():
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("on_device", [False, True])
-def test_a_nonfinite_step_leaves_weights_optimizer_and_rule_alone(fused, on_device, monkeypatch):
-    if on_device:  # An accelerator hands the verdict to fused kernels. CPU has those too, so we can take that path.
-        monkeypatch.setattr(_stepping, "on_host", lambda tensor: False)
-    model = mlp()
-    optimizers, clipper = two_optimizers(model, fused), Clipper(model, ZClip(max_norm=0.3))
-
-    def state():
-        rule = [clipper.state_dict()[key] for key in ("count", "mean", "variance")]
-        return copy.deepcopy([weights(model), [o.state_dict()["state"] for o in optimizers], rule])
-
-    for step in range(4):
-        model.zero_grad()
-        loss(model, batch(step, 0)).backward()
-        before = state()
-        if step in (0, 2):
-            overflow(model)
-        if not clipper.step(optimizers).finite:
-            torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    torch.testing.assert_close(weights(model), expected_weights([batch(1, 0), batch(3, 0)]))
+def test_a_nonfinite_step_leaves_weights_optimizer_and_rule_alone(fused):
+    assert_skips_leave_no_trace(fused)
 
 
 def test_raising_leaves_the_scaler_ready_for_the_next_step():
@@ -160,58 +121,3 @@ def test_step_refuses_what_is_not_an_optimizer_or_a_scaler():
     for arguments, message in [([model], "optimizers must be"), ([None], "optimizers must be"), ([[], 2.0], "scaler")]:
         with pytest.raises(TypeError, match=message):
             Clipper(model, Norm(1)).step(*arguments)
-
-
-def backpropagated():
-    model = mlp()
-    loss(model, batch(0, 0)).backward()
-    return model
-
-
-def grads(model):
-    return [param.grad for param in model.parameters()]
-
-
-@pytest.mark.parametrize("form", [lambda m: m, lambda m: m.parameters(), lambda m: dict(m.named_parameters())])
-def test_gradient_clipper_clips_by_whichever_limit_is_set(form):
-    clipper = GradientClipper(max_gradient_norm=0.3)
-    for limits, reference in [((0.3, 0), nn.utils.clip_grad_norm_), ((0, 0.1), nn.utils.clip_grad_value_), ((), None)]:
-        model, twin = backpropagated(), backpropagated()
-        clipper.set_max_gradients(*limits)
-        assert clipper.max_gradient == sum(limits)
-        clipper(form(model))
-        clipper.clip(form(mlp()))  # no gradients
-        if reference:
-            reference(twin.parameters(), sum(limits))
-        torch.testing.assert_close(grads(model), grads(twin), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("limits", [(None, 0), (0, None), (-1, 0), (0, math.nan), (1, 1)])
-def test_gradient_clipper_refuses_bad_limits_and_keeps_the_old(limits):
-    clipper = GradientClipper(0.5)
-    with pytest.raises(ValueError, match="max_gradient"):
-        clipper.set_max_gradients(*limits)
-    assert clipper.max_gradient == 0.5
-
-
-def test_gradient_clipper_stands_down_for_a_scaler_that_clips():
-    scaler, model = SimpleNamespace(max_gradient_norm=None), backpropagated()
-    by_norm, by_value = GradientClipper(0.3, scaler=scaler), GradientClipper(0, 0.1, scaler=scaler)
-    scaler.max_gradient_norm = 1.0
-    by_norm(model)
-    for call in (by_value.check_amp, lambda: by_value(model), lambda: GradientClipper(0, 0.1, scaler=scaler)):
-        with pytest.raises(ValueError, match="clip twice"):
-            call()
-    torch.testing.assert_close(grads(model), grads(backpropagated()), rtol=0, atol=0)
-
-
-def _gradient_clipper_on_layouts():
-    for build in LAYOUTS.values():
-        model = build()
-        model.assert_norm(GradientClipper(0.3, topology=model.topology())(model.params))
-        GradientClipper(0, 0.01, topology=model.topology())(model.params)
-        model.assert_gradients(lambda weight: (weight.grad.double() * 0.3 / model.norm()).clamp(-0.01, 0.01))
-
-
-def test_gradient_clipper_works_on_every_layout(backend):
-    run(4, _gradient_clipper_on_layouts, backend=backend)

@@ -25,8 +25,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-ROOT = Path(__file__).parents[1]
-SEARCH_PATH = [str(ROOT / folder) for folder in ("", "tests", "examples", "benchmarks")]
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+SEARCH_PATH = [str(ROOT / folder) for folder in ("", "tests/helpers", "examples", "benchmarks")]
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ["PYTHONPATH"] = os.pathsep.join(SEARCH_PATH)
 _CONTEXT = multiprocessing.get_context("forkserver")

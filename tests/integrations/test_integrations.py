@@ -6,7 +6,7 @@ import pytest
 
 from ranks import ROOT, command, free_port, torchrun
 
-SCRIPTS = ROOT / "tests" / "frameworks"
+SCRIPTS = ROOT / "tests" / "integrations"
 
 
 def assert_both_passed(output):

@@ -1,4 +1,4 @@
-"""Seeded random layouts. With distclip installed, `python tests/random_layouts.py 1000` checks that many."""
+"""Seeded random layouts. With distclip installed, `python tests/helpers/random_layouts.py 1000` checks that many."""
 
 import functools
 import itertools

@@ -1,0 +1,64 @@
+"""What a Clipper reports, and what it does with a non-finite norm."""
+
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from distclip import AGC, Clipper, Norm, Value
+from rule_oracles import RULES, Probe, assert_same_state
+
+
+def test_reports_hold_what_the_rule_has():
+    scale = pytest.approx(0.5)
+    assert Probe(Norm(1))(2).as_dict() == dict(total_norm=2, finite=True, clipped=True, scale=scale, threshold=1)
+    assert Probe(Norm(1, "inf"))(2).as_dict() == dict(total_norm=1, finite=True, clipped=False, scale=1, threshold=1)
+    for rule in (Value(0.5), AGC(0.5)):
+        assert Probe(rule)(2).as_dict() == {"total_norm": 2, "finite": True, "clipped": True}
+        assert Probe(rule)(0.9).as_dict()["clipped"] is False
+    for rule in (Norm(None), Norm(math.inf)):
+        probe = Probe(rule)
+        assert probe(1e9).as_dict()["scale"] == 1 and probe.param.grad.norm() == 1e9
+
+
+def test_finite_float16_gradients_never_cost_a_step(device):
+    param = nn.Parameter(torch.ones(10_000, dtype=torch.float16, device=device))
+    param.grad = torch.full_like(param, 60_000)
+    assert Clipper(param, Norm(0.1)).clip().finite
+    assert param.grad[0].item() == pytest.approx(1e-3, rel=2e-3)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_nonfinite_norm_changes_nothing_but_the_count(name, device):
+    probe = Probe(RULES[name](), device)
+    probe(3.0)
+    before = probe.clipper.state_dict()
+    probe.param.grad = torch.tensor([9, math.inf, -9, 1], dtype=torch.float64, device=device)
+    report = probe.clipper.clip()
+    assert not report.finite and not report.clipped and probe.clipper.skipped_steps == 1
+    assert probe.param.grad.tolist() == [9, math.inf, -9, 1]
+    assert_same_state(
+        probe.clipper.state_dict(), before | dict.fromkeys(["skipped", "skipped_in_a_row"], torch.tensor(1))
+    )
+    with pytest.raises(RuntimeError, match="non-finite"):
+        Probe(RULES[name](), device, on_nonfinite="raise")(math.nan)
+
+
+def test_many_skips_in_a_row_get_one_warning(device):
+    probe = Probe(Norm(1), device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for norm in ([math.nan] * 15 + [1.0]) * 3:
+            probe(norm).as_dict()
+        assert not caught
+        for _ in range(100):
+            probe(math.nan).as_dict()
+    assert ["steps in a row" in str(warning.message) for warning in caught] == [True]
+    assert probe.clipper.skipped_steps == 145
+
+
+def test_a_number_is_not_a_rule():
+    with pytest.raises(TypeError, match=r"such as Norm\(1.0\)"):
+        Clipper([], 1.0)

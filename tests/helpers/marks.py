@@ -1,0 +1,10 @@
+"""Marks that skip a test where it cannot run."""
+
+import pytest
+import torch
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def torch_at_least(version, why):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}; before that, {why}")

@@ -1,0 +1,41 @@
+"""The package works when installed from a wheel or from git."""
+
+import shutil
+import sys
+
+import pytest
+
+from ranks import ROOT, command, torchrun
+
+INSTALLED = """
+import pathlib, sys, time, torch, torch.distributed as dist, distclip
+from torch.distributed.fsdp import fully_shard
+
+assert distclip.__file__.startswith(sys.argv[1]) and pathlib.Path(distclip.__file__).with_name("py.typed").exists()
+dist.init_process_group("gloo")
+model = fully_shard(torch.nn.Linear(3, 4), mesh=dist.init_device_mesh("cpu", (2,)))
+model(torch.ones(3)).sum().backward()
+print(f"norms {distclip.clip_grad_norm_(model, 2):.4f} {distclip.total_grad_norm(model):.4f}")
+dist.destroy_process_group()
+time.sleep(0.2)  # as in job.leave
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_clips_fsdp2(source, tmp_path):
+    repository, site = tmp_path / "repository", tmp_path / "site"
+    shutil.copytree(ROOT / "distclip", repository / "distclip", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, repository)
+    pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        command(*pip, "wheel", *offline, repository, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        for words in (["init"], ["add", "."], ["commit", "-m", "Add the package"]):
+            command("git", *author, *words, cwd=repository)
+        package = f"git+{repository.as_uri()}"
+    command(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
+    (tmp_path / "train.py").write_text(INSTALLED)
+    assert torchrun(2, "train.py", site, cwd=tmp_path, PYTHONPATH=str(site)).count("norms 4.0000 2.0000") == 2
