@@ -9,14 +9,8 @@ from torch import nn
 
 from distclip import GradientClipper
 from layouts import LAYOUTS
-from models import batch, loss, mlp
+from models import backpropagated, mlp
 from ranks import run
-
-
-def backpropagated():
-    model = mlp()
-    loss(model, batch(0, 0)).backward()
-    return model
 
 
 def grads(model):

@@ -35,6 +35,12 @@ def loss(model, inputs):
     return (model(inputs).float() - inputs.sum(-1, keepdim=True)).square().mean()
 
 
+def backpropagated():
+    model = mlp()
+    loss(model, batch(0, 0)).backward()
+    return model
+
+
 class Regression(nn.Module):
     """Returns its loss in the form that trainers take."""
 

@@ -48,6 +48,8 @@ def spiky(steps=400):
     return (rng.lognormal(-0.7, 0.2, steps) * np.where(rng.random(steps) < 0.05, 30, 1)).tolist()
 
 
+# What the clippers in tests/fixtures had seen when they were saved.
+FIXTURE_NORMS = [1.0, 1.2, 0.9, math.nan, 1.1, 0.8, 1.0, 9.0, 1.05, math.inf]
 SERIES = {
     "spikes": spiky(),
     "constant": [0.5] * 200 + [0.75] * 100,
@@ -82,3 +84,14 @@ def assert_follows(rule, norms, thresholds, device="cpu"):
 def assert_same_state(found, expected):
     assert found.keys() == expected.keys()
     assert all(torch.equal(found[k], v) if torch.is_tensor(v) else found[k] == v for k, v in expected.items())
+
+
+def resumed_thresholds(name, norms):
+    """The thresholds of `RULES[name]` for `norms`, after FIXTURE_NORMS."""
+    series = FIXTURE_NORMS + norms
+    oracles = {
+        "norm": [1.0] * len(series),
+        "autoclip": autoclip_oracle(series, 25, 16),
+        "zclip": zclip_oracle(series, warmup_steps=5, max_norm=None),
+    }
+    return list(oracles[name])[len(FIXTURE_NORMS) :]

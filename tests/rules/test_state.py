@@ -12,23 +12,8 @@ from torch.distributed.tensor import Shard
 
 from distclip import AutoClip, Clipper, Norm
 from oracle import distribute
-from ranks import FIXTURES, mesh, run
-from rule_oracles import RULES, Probe, assert_same_state, autoclip_oracle, spiky, zclip_oracle
-
-FIXTURE_NORMS = [1.0, 1.2, 0.9, math.nan, 1.1, 0.8, 1.0, 9.0, 1.05, math.inf]
-
-
-@pytest.mark.parametrize("name", RULES)
-def test_state_files_of_format_1_load(name):
-    """The files were saved after FIXTURE_NORMS. They stand for users' checkpoints: never write them again."""
-    probe = Probe(RULES[name]())
-    probe.clipper.load_state_dict(torch.load(FIXTURES / f"format1_{name}.pt", weights_only=True))
-    assert probe.clipper.skipped_steps == 2
-    norms = FIXTURE_NORMS + spiky(20)
-    oracles = {"autoclip": autoclip_oracle(norms, 25, 16), "zclip": zclip_oracle(norms, warmup_steps=5, max_norm=None)}
-    if name in oracles:
-        expected = list(oracles[name])[len(FIXTURE_NORMS) :]
-        assert [probe(norm).threshold.item() for norm in spiky(20)] == pytest.approx(expected, rel=1e-9)
+from ranks import mesh, run
+from rule_oracles import FIXTURE_NORMS, RULES, Probe, assert_same_state, autoclip_oracle, spiky
 
 
 @pytest.mark.parametrize("name", ["autoclip", "zclip"])
