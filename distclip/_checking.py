@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._kernels.cpu import CHUNK
+from distclip._kernels.cpu_sums import CHUNK
 from distclip._layout.groups import Axis, Sharding, group_axis
 from distclip._layout.layout import Layout, Piece
 from distclip._reduce import exchange

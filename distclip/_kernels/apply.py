@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distclip import _compat
-from distclip._kernels import cpu
+from distclip._kernels import cpu_sums as cpu
 from distclip._kernels.dispatch import on_host, use_foreach
 
 

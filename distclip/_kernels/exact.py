@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from distclip import _compat
-from distclip._kernels import apply, cpu
+from distclip._kernels import apply
+from distclip._kernels import cpu_sums as cpu
 from distclip._kernels.dispatch import on_host, use_foreach
 
 

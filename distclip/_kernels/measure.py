@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from distclip import _compat
-from distclip._kernels import cpu
+from distclip._kernels import cpu_sums as cpu
 from distclip._kernels.dispatch import at_least, on_host, use_foreach
 
 

@@ -1,0 +1,1 @@
+"""Argument checks, profiler ranges, and the private torch names, a file for each subject."""

@@ -1,0 +1,107 @@
+"""Where tensors lie in memory: which overlap, which have no gaps, and which follow one another."""
+
+from __future__ import annotations
+
+import functools
+from operator import add, le
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from distclip._base.kernels import view_bases
+
+_ORDINARY = frozenset({Tensor, nn.Parameter})
+
+
+class Footprint(NamedTuple):
+    span: int  # in elements, from the first to the last
+    may_repeat: bool  # whether two indices may name one element
+    dense: bool  # whether each element of the span is named exactly once
+
+
+def all_ordinary(tensors: list[Tensor]) -> bool:
+    """Whether none is of a subclass, which may have kernels of its own and no memory."""
+    return all(kind in _ORDINARY for kind in set(map(type, tensors)))
+
+
+@functools.lru_cache(maxsize=1024)
+def footprint(shape: tuple[int, ...], strides: tuple[int, ...]) -> Footprint:
+    """For a tensor that is not empty."""
+    span, may_repeat, dense = 1, False, True
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1:
+            may_repeat |= stride < span
+            dense &= stride == span
+            span += stride * (size - 1)
+    return Footprint(span, may_repeat, dense)
+
+
+def disjoint(starts: list[int], lengths: list[int]) -> bool:
+    return all(map(le, sorted(map(add, starts, lengths)), sorted(starts)[1:]))
+
+
+def overlapping(tensors: list[Tensor]) -> list[int]:
+    """The positions of tensors that may share an element with themselves, or with one that is not returned."""
+    if torch.compiler.is_compiling():
+        return []
+    if all_ordinary(tensors) and all(map(Tensor.is_contiguous, tensors)):
+        try:
+            if disjoint(list(map(Tensor.data_ptr, tensors)), [tensor.nbytes for tensor in tensors]):
+                return []
+        except RuntimeError:  # Inside `torch.func`, a tensor has no address.
+            return []
+    found, extents = [], []
+    for place, tensor in enumerate(tensors):
+        if not tensor.numel() or (space := _address_space(tensor)) is None:
+            continue
+        span, may_repeat, _ = footprint(tensor.shape, tensor.stride())
+        if may_repeat:
+            found.append(place)
+        else:
+            extents.append((space, tensor.data_ptr(), place, span * tensor.element_size()))
+    last, end = None, 0
+    for space, start, place, length in sorted(extents):
+        if space == last and start < end:
+            found.append(place)
+        else:
+            last, end = space, start + length
+    return sorted(found)
+
+
+def joined_neighbours(tensors: list[Tensor]) -> list[Tensor]:
+    """Replace each run of views that follow one another in one buffer by a single view of exactly their elements.
+
+    FSDP hands out a module's gradients as such views, and a kernel call for each costs more than this check. The
+    tensors are ordinary ones of one dtype.
+    """
+    # Where gradients are views at all, these two nearly always are. Otherwise, spare the loop.
+    if all(base is None for base in view_bases([tensors[0], tensors[-1]])):
+        return tensors
+    firsts: list[Tensor] = []
+    ends: list[int] = []
+    buffer, end = None, 0
+    for tensor, base in zip(tensors, view_bases(tensors), strict=True):
+        start, dense = tensor.data_ptr(), tensor.is_contiguous()
+        if base is None or base is not buffer or start != end or not dense:
+            firsts.append(tensor)
+            ends.append(end)
+            buffer = base if dense else None
+        end = start + tensor.nbytes
+    return [_extended(first, stop - first.data_ptr()) for first, stop in zip(firsts, [*ends[1:], end], strict=True)]
+
+
+def _extended(tensor: Tensor, nbytes: int) -> Tensor:
+    return tensor if nbytes == tensor.nbytes else tensor.as_strided((nbytes // tensor.element_size(),), (1,))
+
+
+def _address_space(tensor: Tensor) -> tuple[str, int] | None:
+    """What a tensor's address is relative to, if it has one."""
+    try:
+        storage = tensor.untyped_storage()
+        if storage.device.type == "meta" or not storage.data_ptr():
+            return None
+    except RuntimeError:  # A wrapper has no memory of its own.
+        return None
+    # On MPS an address is a buffer's handle plus an offset.
+    return str(tensor.device), storage.data_ptr() if tensor.is_mps else 0

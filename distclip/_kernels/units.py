@@ -1,0 +1,184 @@
+"""Tensors that are read and scaled unit by unit."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from distclip._kernels import choice
+from distclip._kernels.constants import vector
+from distclip._kernels.foreach import Foreach
+from distclip._kernels.forms import Form, Stretch
+
+
+class Units:
+    """Local tensors, divided as `forms` say; by default each is one unit. It lasts for one call.
+
+    A `None` has zeros and is not written. A sparse tensor must be coalesced.
+    """
+
+    def __init__(
+        self, tensors: list[Tensor | None], forms: list[Form] | None = None, foreach: bool | None = None
+    ) -> None:
+        self._foreach = foreach
+        self._found: list[_Part] | None = None
+        self._forms: list[Form] = [1] * len(tensors) if forms is None else forms
+        counts = [1] * len(tensors) if forms is None else [f.rows if isinstance(f, Stretch) else f for f in forms]
+        self._firsts = _starts(counts)
+        self._count = self._firsts.pop()
+        self._tensors = [tensor for tensor in tensors if tensor is not None]
+        if len(self._tensors) < len(tensors):
+            self._keep([tensor is not None for tensor in tensors])
+        self._sparse: list[tuple[Tensor, Form, int]] = []
+        if any(layout != torch.strided for layout in {tensor.layout for tensor in self._tensors}):
+            self._set_sparse_aside()
+
+    def powers(self, order: float, device: torch.device) -> Tensor:
+        """The precise power of each unit, in float64. Rows have order 2 only."""
+        powers = torch.zeros(self._count, dtype=torch.float64, device=device)
+        for part in self._parts():
+            part.read_into(powers, order)
+        return powers
+
+    def scale_(self, factors: Tensor) -> None:
+        """Multiply each unit by its own entry of `factors`."""
+        for part in self._parts():
+            part.scale_(factors)
+
+    def _keep(self, wanted: list[bool]) -> None:
+        self._forms = [form for form, keep in zip(self._forms, wanted, strict=True) if keep]
+        self._firsts = [first for first, keep in zip(self._firsts, wanted, strict=True) if keep]
+
+    def _set_sparse_aside(self) -> None:
+        for tensor, form, first in zip(self._tensors, self._forms, self._firsts, strict=True):
+            if tensor.layout != torch.strided and form != 1:
+                if tensor.layout not in (torch.sparse_coo, torch.sparse_csr):
+                    raise ValueError(f"Unit-wise AGC cannot find the rows of a {tensor.layout} tensor; use COO or CSR.")
+                self._sparse.append((tensor, form, first))
+        stays = [t.layout == torch.strided or form == 1 for t, form in zip(self._tensors, self._forms, strict=True)]
+        kept = [tensor for tensor, keep in zip(self._tensors, stays, strict=True) if keep]
+        self._tensors = [tensor if tensor.layout == torch.strided else tensor.values() for tensor in kept]
+        self._keep(stays)
+
+    def _parts(self) -> list[_Part]:
+        if self._found is None:
+            self._found = _plain_parts(self._tensors, self._forms, self._firsts, self._foreach)
+            for tensor, _, first in self._sparse:
+                rows = tensor.to_sparse_coo().coalesce().indices()[0]
+                self._found += _scattered(tensor.values().unsqueeze(-1), rows + first, self._foreach)
+        return self._found
+
+
+class _Part(Protocol):
+    """Some of the tensors. Both vectors cover all units."""
+
+    def read_into(self, powers: Tensor, order: float) -> None: ...
+    def scale_(self, factors: Tensor) -> None: ...
+
+
+class _Wholes(NamedTuple):
+    """Tensors that are one unit each."""
+
+    group: Foreach
+    units: tuple[int, ...]
+
+    def read_into(self, powers: Tensor, order: float) -> None:
+        own = self.group.powers(order).to(powers.device)
+        if len(own) == len(powers):
+            powers.copy_(own)
+        else:
+            powers.index_put_((vector(self.units, torch.int64, powers.device),), own)
+
+    def scale_(self, factors: Tensor) -> None:
+        if len(self.units) < len(factors):
+            factors = factors.index_select(0, vector(self.units, torch.int64, factors.device))
+        self.group.scale_each_(factors)
+
+
+class _Rows(NamedTuple):
+    """Tensors whose rows lie in consecutive units. `spans` has the first unit and the count of each run of those."""
+
+    group: Foreach
+    spans: list[list[int]]
+
+    def read_into(self, powers: Tensor, order: float) -> None:
+        own = self.group.row_squares().to(powers.device).split([count for _, count in self.spans])
+        for (first, count), squares in zip(self.spans, own, strict=True):
+            powers[first : first + count].add_(squares)
+
+    def scale_(self, factors: Tensor) -> None:
+        own = [factors[first : first + count] for first, count in self.spans]
+        self.group.scale_rows_(own[0] if len(own) == 1 else torch.cat(own))
+
+
+class _Scattered(NamedTuple):
+    """One tensor, and the unit that each of its rows lies in."""
+
+    group: Foreach
+    units: Tensor
+
+    def read_into(self, powers: Tensor, order: float) -> None:
+        powers.index_add_(0, self.units.to(powers.device), self.group.row_squares().to(powers.device))
+
+    def scale_(self, factors: Tensor) -> None:
+        self.group.scale_rows_(factors.index_select(0, self.units.to(factors.device)))
+
+
+def _starts(counts: list[int]) -> list[int]:
+    """Where each of some runs starts, and then where the last ends."""
+    return list(accumulate([0, *counts]))
+
+
+def _plain_parts(tensors: list[Tensor], forms: list[Form], firsts: list[int], foreach: bool | None) -> list[_Part]:
+    """Parts for the back ends that know whole tensors and matrices, so that a stretch must be cut into views."""
+    parts: list[_Part] = []
+    wholes, units, matrices, starts = [], [], [], []
+    for tensor, form, first in zip(tensors, forms, firsts, strict=True):
+        if isinstance(form, Stretch):
+            tensor = tensor[form.offset : form.offset + form.length]
+        if not tensor.numel():
+            continue
+        if form == 1 or (isinstance(form, Stretch) and form.rows == 1):
+            wholes.append(tensor)
+            units.append(first)
+        elif not isinstance(form, Stretch):
+            matrices.append(tensor if tensor.ndim > 1 else tensor.unsqueeze(1))
+            starts.append(first)
+        else:
+            for matrix, row in _matrices(tensor, form):
+                if row + len(matrix) <= form.rows:
+                    matrices.append(matrix)
+                    starts.append(first + row)
+                else:
+                    rows = torch.arange(row, row + len(matrix), device=tensor.device) % form.rows
+                    parts += _scattered(matrix, rows + first, foreach)
+    for group, indices in choice.groups(wholes, foreach, with_indices=True):
+        parts.append(_Wholes(group, tuple([units[index] for index in indices])))
+    for group, indices in choice.groups(matrices, foreach, with_indices=True):
+        spans: list[list[int]] = []
+        for index in indices:
+            if spans and sum(spans[-1]) == starts[index]:
+                spans[-1][1] += matrices[index].shape[0]
+            else:
+                spans.append([starts[index], matrices[index].shape[0]])
+        parts.append(_Rows(group, spans))
+    return parts
+
+
+def _scattered(matrix: Tensor, units: Tensor, foreach: bool | None) -> list[_Part]:
+    return [_Scattered(group, units) for group, _ in choice.groups([matrix] if matrix.numel() else [], foreach)]
+
+
+def _matrices(elements: Tensor, stretch: Stretch) -> list[tuple[Tensor, int]]:
+    """The end of a row, whole rows, and the start of a row, each with its first unit."""
+    start, width, found = stretch.start, stretch.width, []
+    head = min(-start % width, len(elements))
+    body = (len(elements) - head) // width * width
+    for part in elements.split([head, body, len(elements) - head - body]):
+        if len(part):
+            found.append((part.view(-1, min(width, len(part))), start // width % stretch.rows))
+            start += len(part)
+    return found
