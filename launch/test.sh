@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install what the tests need and run them. Arguments go to pytest.
+# Install what the tests need and run them. Arguments go to pytest: `-m quick` is the short subset.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 use_environment test

@@ -33,7 +33,7 @@ tensor_specs = st.lists(
 )
 limits = st.sampled_from([0, 1e-3, 0.3, 1, 1e4, 1e9, math.inf])
 foreaches = st.sampled_from([None, True, False])
-DEVICES = st.sampled_from(["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+on_each_device = pytest.mark.parametrize("device", ["cpu", "cuda"])
 
 
 def build(specs, device="cpu"):
@@ -70,12 +70,18 @@ def outcome(call, params):
     return result, [bits(param.grad) for param in params], [warning.category for warning in caught]
 
 
+def scalable(params, device):
+    """On CUDA, a foreach kernel's blocks race on a gradient that is listed twice, so torch has no one result."""
+    return list(dict.fromkeys(params)) if device == "cuda" else params
+
+
 def assert_same(call, specs, device):
     outcome(lambda params: call(nn.utils, params), build(specs, device))  # Some of its warnings come only once.
     ours, theirs = (outcome(lambda p: call(api, p), build(specs, device)) for api in (distclip, nn.utils))
     assert ours == theirs
 
 
+@on_each_device
 @seeded
 @given(
     tensor_specs,
@@ -83,32 +89,36 @@ def assert_same(call, specs, device):
     st.sampled_from([2, 2, 1, 3.5, 0, -1, "inf", "inf", "-inf"]),
     st.booleans(),
     foreaches,
-    DEVICES,
 )
-def test_norm_clipping_has_torchs_bits(specs, limit, order, strict, foreach, device):
-    assert_same(lambda api, params: api.clip_grad_norm_(params, limit, order, strict, foreach), specs, device)
+def test_norm_clipping_has_torchs_bits(device, specs, limit, order, strict, foreach):
+    assert_same(
+        lambda api, params: api.clip_grad_norm_(scalable(params, device), limit, order, strict, foreach), specs, device
+    )
 
 
+@on_each_device
 @seeded
-@given(tensor_specs, limits, foreaches, DEVICES)
-def test_value_clipping_has_torchs_bits(specs, limit, foreach, device):
+@given(tensor_specs, limits, foreaches)
+def test_value_clipping_has_torchs_bits(device, specs, limit, foreach):
     assert_same(lambda api, params: api.clip_grad_value_(params, limit, foreach), specs, device)
 
 
+@on_each_device
 @seeded
-@given(tensor_specs, limits, st.sampled_from([2, 0, "inf"]), foreaches, DEVICES)
-def test_the_two_halves_have_torchs_bits(specs, limit, order, foreach, device):
+@given(tensor_specs, limits, st.sampled_from([2, 0, "inf"]), foreaches)
+def test_the_two_halves_have_torchs_bits(device, specs, limit, order, foreach):
     def call(api, params):
         norm = api.get_total_norm([param.grad for param in params if param.grad is not None], order, False, foreach)
-        api.clip_grads_with_norm_(params, limit, norm, foreach)
+        api.clip_grads_with_norm_(scalable(params, device), limit, norm, foreach)
         return norm
 
     assert_same(call, specs, device)
 
 
+@on_each_device
 @seeded
-@given(tensor_specs, st.sampled_from([0.01, 0.7, 100]), foreaches, DEVICES)
-def test_agc_has_the_bits_of_its_foreach_expression(specs, clip, foreach, device):
+@given(tensor_specs, st.sampled_from([0.01, 0.7, 100]), foreaches)
+def test_agc_has_the_bits_of_its_foreach_expression(device, specs, clip, foreach):
     def expression(params):
         for param in {id(param): param for param in params if param.grad is not None}.values():
             limit = torch._foreach_mul(torch._foreach_clamp_min(torch._foreach_norm([param.detach()]), 1e-3), clip)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_gpu = pytest.mark.gpu  # conftest.py skips these where there is none.
 
 
 def torch_at_least(version, why):

@@ -4,6 +4,7 @@ Nothing here shares code with distclip: pieces are found by cutting a tensor of 
 """
 
 import math
+import warnings
 from dataclasses import dataclass, field
 
 import torch
@@ -25,7 +26,8 @@ def local(tensor):
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    # An offloaded shard goes to its mesh's device first, because NCCL cannot send it from the CPU.
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def chunk(tensor, count, dim, position):
@@ -96,7 +98,8 @@ class Model:
             param.grad = grad.to(device(), copy=True)
         else:
             param = nn.Parameter(distribute(value, on, placements))
-            param.grad = self._gradient(grad, on, grad_placements or placements)
+            # Outside the mesh, detaching moves a DTensor to the CPU. Parameter() detaches, so the gradient must.
+            param.grad = self._gradient(grad, on, grad_placements or placements).detach()
             numbers = local(distribute(numbers, on, placements)).cpu()
         weight.held.append((param, numbers))
         self.params.append(param)
@@ -149,7 +152,7 @@ class Model:
             norm = self.norm(order)
             limit = norm / 3 or 1.0
             if operation == "Norm":
-                self.assert_norm(distclip.Clipper(self.params, distclip.Norm(limit), **options).clip().total_norm)
+                self.assert_norm(self._clip(distclip.Norm(limit)).total_norm)
             else:
                 self.assert_norm(distclip.clip_grad_norm_(self.params, limit, order, **options), order)
             self.assert_gradients(lambda weight: weight.grad.double() * min(1, limit / (norm + 1e-6)))
@@ -163,7 +166,7 @@ class Model:
             if operation == "value":
                 distclip.clip_grad_value_(self.params, bound, **options)
             else:
-                self._check_report(distclip.Clipper(self.params, distclip.Value(bound), **options).clip())
+                self._check_report(self._clip(distclip.Value(bound)))
             self.assert_gradients(lambda weight: weight.grad.double().clamp(-bound, bound))
         else:
             unitwise = operation != "agc"
@@ -174,11 +177,17 @@ class Model:
             ratios = torch.cat([(grad / value.clamp(min=1e-3)).flatten() for grad, value in norms])
             clip = 0.9 * float(ratios[ratios > 0].median()) if ratios.any() else 1.0
             if operation == "AGC":
-                self._check_report(distclip.Clipper(self.params, distclip.AGC(clip, unitwise=True), **options).clip())
+                self._check_report(self._clip(distclip.AGC(clip, unitwise=True)))
             else:
                 distclip.clip_grad_agc_(self.params, clip, unitwise=unitwise, **options)
             self.assert_gradients(lambda weight: agc(weight.value, weight.grad, clip, unitwise))
         dist.barrier()
+
+    def _clip(self, rule):
+        with warnings.catch_warnings():
+            if all(param.grad is None for param in self.params):
+                warnings.filterwarnings("ignore", "None of this Clipper's parameters")
+            return distclip.Clipper(self.params, rule, topology=self.topology()).clip()
 
     def _check_report(self, report):
         self.assert_norm(report.total_norm)

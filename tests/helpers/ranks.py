@@ -4,7 +4,9 @@ Ranks are forked from a server that has imported torch but never used it. That i
 devices the test process has started.
 """
 
+import functools
 import gc
+import importlib
 import logging
 import multiprocessing
 import os
@@ -31,7 +33,28 @@ SEARCH_PATH = [str(ROOT / folder) for folder in ("", "tests/helpers", "examples"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ["PYTHONPATH"] = os.pathsep.join(SEARCH_PATH)
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "distclip", "ranks"])
+# The warnings that a rank may give, by the start of their text. All are other projects'; any other fails the test.
+EXPECTED_WARNINGS = [
+    r"barrier\(\): using the device under current context",
+    "No device id is provided via `init_process_group` or `barrier",
+    "`torch.jit.script_method` is deprecated",
+    "The `NO_SHARD` sharding strategy is deprecated",
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r"You are trying to `self.log\(\)` but `Trainer\(barebones=True\)`",
+    "`training_step` returned `None`",
+    "The 'train_dataloader' does not have many workers",
+    "GPU available but not used",
+    "The number of training batches .* is smaller than the logging interval",
+    "Starting from v1.9.0, `tensorboardX` has been removed",
+]
+
+
+def preload(*modules):
+    """Have the server import `modules` once for all ranks. This counts only before the first `run`."""
+    _CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "distclip", "ranks", *modules])
+
+
+preload()
 
 
 def device():
@@ -49,20 +72,39 @@ def gathered(item):
     return everyone
 
 
+def _join(rank, world, backend, folder, group_seconds):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+    if backend == "nccl":
+        cards = torch.cuda.device_count()
+        if cards < world:  # NCCL lets ranks share a card only if each takes itself for another host.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+            os.environ["LOCAL_RANK"] = str(rank % cards)
+        torch.cuda.set_device(rank % cards)
+    store, timeout = (folder / "store").as_uri(), timedelta(seconds=group_seconds)
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=world, timeout=timeout)
+    assert dist.get_world_size() == world
+
+
+def _without_stray_warnings(function, args):
+    # Recorded and not raised: an exception would change what the code does, and could be caught.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for message in EXPECTED_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        result = function(*args)
+    stray = sorted({f"{each.filename}:{each.lineno}: {each.category.__name__}: {each.message}" for each in caught})
+    assert not stray, "The test's checks passed, but with stray warnings:\n" + "\n".join(stray)
+    return result
+
+
 def _main(function, args, rank, world, backend, folder, group_seconds):
     torch.set_num_threads(1)
     gc.freeze()
-    warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     try:
-        if backend == "nccl":
-            torch.cuda.set_device(rank)
-        store, timeout = (folder / "store").as_uri(), timedelta(seconds=group_seconds)
-        dist.init_process_group(backend, init_method=store, rank=rank, world_size=world, timeout=timeout)
-        assert dist.get_world_size() == world
+        _join(rank, world, backend, folder, group_seconds)
         torch.manual_seed(0)
-        (folder / f"result{rank}").write_bytes(pickle.dumps(function(*args)))
+        (folder / f"result{rank}").write_bytes(pickle.dumps(_without_stray_warnings(function, args)))
     except BaseException:
         (folder / f"fault{rank}").write_text(f"Rank {rank}: {traceback.format_exc()}")
         os._exit(1)
@@ -75,8 +117,6 @@ def _main(function, args, rank, world, backend, folder, group_seconds):
 
 def run(world, function, *args, backend="gloo", seconds=180, group_seconds=None, dying=()):
     """Return each rank's result of `function(*args)`. The ranks in `dying` are expected to exit on their own."""
-    if backend == "nccl" and torch.cuda.device_count() < world:
-        pytest.skip(f"needs {world} GPUs")
     with tempfile.TemporaryDirectory() as name:
         folder, deadline = Path(name), time.monotonic() + seconds
         (folder / "deadline").write_text(str(deadline))
@@ -103,6 +143,31 @@ def run(world, function, *args, backend="gloo", seconds=180, group_seconds=None,
         if faults or any(code != 0 for code in codes):
             pytest.fail("\n".join(faults) or f"Ranks hung or crashed; exit codes {codes}", pytrace=False)
         return [None if r in dying else pickle.loads((folder / f"result{r}").read_bytes()) for r in range(world)]
+
+
+def _undecorated(module, name, arguments, variables):
+    os.environ.update(variables)
+    getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+
+
+def on_ranks(world, **variables):
+    """Make a test's body run on `world` ranks, with these environment variables, and on its `backend` if it has one."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**arguments):
+            backend = arguments.get("backend", "gloo")
+            run(world, _undecorated, body.__module__, body.__name__, arguments, variables, backend=backend)
+
+        return test
+
+    return decorate
+
+
+# What the frameworks' launchers set for two processes on CPU. The group exists already, so no port is opened.
+in_cpu_job = on_ranks(
+    2, ACCELERATE_USE_CPU="true", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
+)
 
 
 def free_port():

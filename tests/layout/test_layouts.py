@@ -30,6 +30,7 @@ def test_every_operation_matches_the_oracle(name, backend):
     run(4, _every_operation, name, backend=backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "seeds"), [(1, range(4)), (2, range(12)), (3, range(6)), (4, range(30)), (6, [1478]), (8, [1780])]
 )

@@ -17,6 +17,8 @@ from models import FSDP1, WRAPPERS, batch, everyones_batch, fsdp1, fsdp2, loss, 
 from oracle import agc, norm_of, whole
 from ranks import device, run
 
+pytestmark = pytest.mark.slow
+
 
 def reference_agc(params, unitwise):
     for param in params:

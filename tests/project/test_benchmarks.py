@@ -12,6 +12,8 @@ import distclip
 import scale
 from ranks import command, run
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_speed_benchmark_writes_its_table_json_and_plot(tmp_path):
     flags = ["--models", "many", "--layouts", "plain", "--rounds", 2, "--output", tmp_path]

@@ -64,7 +64,7 @@ def framework_training(block):
 def _run_page(page, folder):
     os.chdir(folder)
     given = sharded_training
-    if page.name == "frameworks.md":  # One ordinary process on CPU; test_integrations.py has the distributed runs.
+    if page.name == "frameworks.md":  # One ordinary process on CPU; tests/integrations has the distributed runs.
         given = framework_training
         dist.destroy_process_group()
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -75,6 +75,8 @@ def _run_page(page, folder):
     return len(blocks(page))
 
 
+@pytest.mark.slow
+@pytest.mark.preload("distclip.integrations.transformers", "distclip.integrations.lightning")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
     assert all(run(1 if page.name == "frameworks.md" else 4, _run_page, page, tmp_path))

@@ -10,6 +10,7 @@ from corpus import read_text
 from marks import torch_at_least
 from ranks import ROOT, command, finish, free_port, start, torchrun
 
+pytestmark = pytest.mark.slow
 TEXT = "“Déjà vu,” she said — for €5.\nA second line.\n" * 3
 
 

@@ -4,9 +4,9 @@ import itertools
 import math
 import os
 import time
+from datetime import timedelta
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
@@ -34,6 +34,7 @@ def _count_messages():
             assert collectives(call) == ["c10d::allreduce_"] * build.agc_messages, name
         for rule in (distclip.ZClip(), distclip.Value(0.1), distclip.AGC(0.1)):
             clipper = distclip.Clipper(params, rule, **options)
+            assert collectives(clipper.describe) == [], name
             count = build.norm_messages + build.agc_messages * isinstance(rule, distclip.AGC)
             assert len(collectives(clipper.clip)) == clipper.describe().count("all-reduce over") == count, name
 
@@ -59,13 +60,17 @@ def test_a_flattened_mesh_carries_the_one_message():
 
 def _nonfinite(name):
     build = LAYOUTS[name]
+    model = build()
+    sound, options = model.snapshot(), {"topology": model.topology()}
+    sizes = gathered([grad.numel() for grad in sound])
     for culprit, poison, order in itertools.product(range(4), (math.nan, -math.inf), (2.0, math.inf)):
-        for victim in range(gathered(len(build().params))[culprit]):
-            model = build()
-            grad = local(model.params[victim].grad).detach() if dist.get_rank() == culprit else torch.zeros(0)
-            grad.view(-1)[-1:] = poison
-            reached = gathered(grad.numel())[culprit] and any({culprit, dist.get_rank()} <= {*j} for j in build.joined)
-            before, options = model.snapshot(), {"topology": model.topology()}
+        for victim, size in enumerate(sizes[culprit]):
+            for param, grad in zip(model.params, sound, strict=True):
+                local(param.grad).detach().copy_(grad)
+            if dist.get_rank() == culprit:
+                local(model.params[victim].grad).detach().view(-1)[-1:] = poison
+            reached = size and any({culprit, dist.get_rank()} <= {*joined} for joined in build.joined)
+            before = model.snapshot()
             report = distclip.Clipper(model.params, distclip.Norm(1e9, order), **options).clip()
             if reached:
                 assert report.total_norm.isnan() if math.isnan(poison) else report.total_norm == math.inf
@@ -77,6 +82,7 @@ def _nonfinite(name):
             model.assert_unchanged(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_nan_or_inf_in_any_tensor_of_any_rank_reaches_all_joined_ranks(name, backend):
     run(4, _nonfinite, name, backend=backend)
@@ -95,6 +101,7 @@ def _no_gradients_on_one_rank():
         model.check(operation)
 
 
+@pytest.mark.slow
 def test_any_rank_may_have_no_gradients(backend):
     run(4, _no_gradients_on_one_rank, backend=backend)
 
@@ -116,6 +123,8 @@ def _peer_dies(culprit):
     model = LAYOUTS["fsdp_with_empty_shards_and_plain_tensors"]()
     before = model.snapshot()
     dist.barrier()
+    # Ranks that wait for a survivor learn of it by the timeout. Joining needed a longer one.
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
     if dist.get_rank() == culprit:
         time.sleep(0.3)
         os._exit(1)
@@ -125,6 +134,7 @@ def _peer_dies(culprit):
     return "raised"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("culprit", range(4))
 def test_when_a_peer_dies_the_others_raise_with_gradients_untouched(culprit):
     results = run(4, _peer_dies, culprit, dying=[culprit], group_seconds=5, seconds=60)
