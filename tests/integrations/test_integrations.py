@@ -1,26 +1,12 @@
-"""accelerate, transformers and Lightning, each under its real launcher. The checks are in frameworks/."""
+"""What the integrations need around them. The examples' tests start each framework by its real launcher."""
 
 import sys
 
 import pytest
 
-from ranks import ROOT, command, free_port, torchrun
+from ranks import ROOT, command
 
-SCRIPTS = ROOT / "tests" / "integrations"
-
-
-def assert_both_passed(output):
-    assert "rank 0 passed" in output and "rank 1 passed" in output, output
-
-
-def test_accelerate(tmp_path):
-    script = SCRIPTS / "with_accelerate.py"
-    assert_both_passed(command("launch/accelerate_cpu.sh", script, tmp_path, MASTER_PORT=free_port()))
-
-
-@pytest.mark.parametrize("framework", ["transformers", "lightning"])
-def test_trainers(framework, tmp_path):
-    assert_both_passed(torchrun(2, SCRIPTS / f"with_{framework}.py", tmp_path))
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("name", "version"), [("ddp", None), ("fsdp1", 1), ("fsdp2", 2)])

@@ -1,8 +1,6 @@
-"""Run by test_integrations.py under torchrun with 2 processes."""
+"""Lightning on 2 ranks."""
 
 import math
-import sys
-from pathlib import Path
 
 import lightning
 import pytest
@@ -16,12 +14,14 @@ from torch.amp import GradScaler
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 
-from distclip import AGC, AutoClip, Norm
+from distclip import AGC, AutoClip, Norm, Topology
 from distclip.integrations.lightning import ClipCallback
-from job import leave
 from models import batch, fsdp2, loss, mlp, overflow, weights
+from ranks import in_cpu_job
+from rule_oracles import autoclip_oracle
 
-FOLDER, LIMIT = Path(sys.argv[1]), 0.3
+pytestmark = [pytest.mark.slow, pytest.mark.preload("distclip.integrations.lightning")]
+LIMIT = 0.3
 LENIENT = "ddp_find_unused_parameters_true"
 
 
@@ -81,7 +81,7 @@ class Memory(Logger):
         self.rows.append(metrics)
 
 
-def train(task, rule=None, steps=range(6), resume=None, **settings):
+def train(task, rule=None, steps=range(6), resume=None, options=(), **settings):
     quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = lightning.Trainer(
         **quiet | {"strategy": "ddp", "max_epochs": 1} | settings,
@@ -90,7 +90,7 @@ def train(task, rule=None, steps=range(6), resume=None, **settings):
         logger=Memory(),
         log_every_n_steps=1,
         use_distributed_sampler=False,
-        callbacks=[] if rule is None else [ClipCallback(rule)],
+        callbacks=[] if rule is None else [ClipCallback(rule, **dict(options))],
     )
     trainer.fit(task, DataLoader(list(steps), batch_size=None), ckpt_path=resume)
     assert dist.get_world_size() == 2
@@ -107,7 +107,8 @@ def scaled():
     return MixedPrecision("16-mixed", "cpu", GradScaler("cpu", init_scale=1024))
 
 
-def matches_its_own_clipping():
+@in_cpu_job
+def test_the_result_matches_the_frameworks_own_clipping():
     for accumulation in (1, 2):
         expected, _ = train(Task(), gradient_clip_val=LIMIT, accumulate_grad_batches=accumulation)
         for strategy in ("ddp", sharded()):
@@ -116,11 +117,17 @@ def matches_its_own_clipping():
             assert len(trainer.logger.rows) == 6 // accumulation
             assert all(row["clip/clipped"] and row["grad_norm"] > 1 for row in trainer.logger.rows)
 
+
+@in_cpu_job
+def test_the_logged_norm_is_unscaled():
     twin = mlp()
     loss(twin, torch.cat([batch(0, 0), batch(0, 1)])).backward()
     first = train(Task(), Norm(LIMIT), range(1), plugins=scaled())[1].logger.rows[0]
     assert first["grad_norm"] == pytest.approx(nn.utils.clip_grad_norm_(twin.parameters(), 1).item(), rel=1e-5)
 
+
+@in_cpu_job
+def test_each_optimizer_is_clipped_by_itself():
     found, trainer = train(TwoOptimizers(own_clipping=False), Norm(LIMIT), strategy=LENIENT)
     torch.testing.assert_close(found, train(TwoOptimizers(own_clipping=True), strategy=LENIENT)[0])
     assert trainer.callback_metrics["grad_norm"] != trainer.callback_metrics["grad_norm_1"]
@@ -130,7 +137,8 @@ def matches_its_own_clipping():
     assert moved == [False] * 6 + [True] * 2
 
 
-def an_overflow_skips_the_step():
+@in_cpu_job
+def test_an_overflow_skips_the_step():
     expected, _ = train(Task(), steps=[1, 2, 4, 5], gradient_clip_val=LIMIT)
     torch.testing.assert_close(train(Task(overflows=(0, 3)), Norm(LIMIT), strategy=sharded())[0], expected)
     for fused in (False, True):
@@ -140,7 +148,8 @@ def an_overflow_skips_the_step():
         assert trainer.precision_plugin.scaler.get_scale() == 256
 
 
-def a_batch_without_a_loss_leaves_the_scaler_alone():
+@in_cpu_job
+def test_a_batch_without_a_loss_leaves_the_scaler_alone():
     results = []
     for task, steps in [(Task(idle=(1,)), range(3)), (Task(), [0, 2])]:
         # DDP itself cannot take such a batch.
@@ -151,17 +160,19 @@ def a_batch_without_a_loss_leaves_the_scaler_alone():
     torch.testing.assert_close(*results)
 
 
-def state_is_resumed():
+@in_cpu_job
+def test_state_is_resumed(tmp_path):
     _, unbroken = train(Task(), AutoClip(50), max_epochs=2)
-    train(Task(), AutoClip(50))[1].save_checkpoint(FOLDER / "first.ckpt")
-    _, resumed = train(Task(), AutoClip(50), max_epochs=2, resume=FOLDER / "first.ckpt")
+    train(Task(), AutoClip(50))[1].save_checkpoint(tmp_path / "first.ckpt")
+    _, resumed = train(Task(), AutoClip(50), max_epochs=2, resume=tmp_path / "first.ckpt")
     thresholds = [[row["clip/threshold"] for row in trainer.logger.rows] for trainer in (resumed, unbroken)]
     assert thresholds[0] == thresholds[1][6:] and all(map(math.isfinite, thresholds[0]))
     with pytest.raises(ValueError, match="saved with AutoClip"):
-        train(Task(), Norm(1), resume=FOLDER / "first.ckpt")
+        train(Task(), Norm(1), resume=tmp_path / "first.ckpt")
 
 
-def conflicts_say_what_to_change():
+@in_cpu_job
+def test_conflicts_say_what_to_change():
     class ClipsItself(Task):
         def configure_gradient_clipping(self, optimizer, **_):
             self.clip_gradients(optimizer, 1.0)
@@ -172,10 +183,51 @@ def conflicts_say_what_to_change():
         train(ClipsItself(), Norm(1))
 
 
-matches_its_own_clipping()
-an_overflow_skips_the_step()
-a_batch_without_a_loss_leaves_the_scaler_alone()
-state_is_resumed()
-conflicts_say_what_to_change()
-print(f"rank {dist.get_rank()} passed")
-leave()
+def logged(trainer, name):
+    return [row[name] for row in trainer.logger.rows]
+
+
+@in_cpu_job
+def test_every_optimizers_state_is_resumed(tmp_path):
+    def two(**settings):
+        return train(TwoOptimizers(own_clipping=False), AutoClip(50), range(4), strategy=LENIENT, **settings)[1]
+
+    two().save_checkpoint(tmp_path / "first.ckpt")
+    unbroken, resumed = two(max_epochs=2), two(max_epochs=2, resume=tmp_path / "first.ckpt")
+    for suffix in ("", "_1"):
+        expected = list(autoclip_oracle(logged(unbroken, "grad_norm" + suffix), 50, 100))[4:]
+        assert logged(resumed, "clip/threshold" + suffix) == pytest.approx(expected, rel=1e-5)
+
+
+@in_cpu_job
+def test_topology_is_passed_on_for_every_optimizer_and_after_resuming(tmp_path):
+    def two(**settings):
+        return train(TwoOptimizers(own_clipping=False), Norm(None), range(1), strategy=LENIENT, **settings)[1]
+
+    options = {"topology": Topology(pipeline=dist.group.WORLD)}  # Each replica now counts as a stage.
+    plain, fresh = two(max_epochs=2), two(options=options)
+    fresh.save_checkpoint(tmp_path / "first.ckpt")
+    resumed = two(options=options, max_epochs=2, resume=tmp_path / "first.ckpt")
+    found, expected = logged(fresh, "grad_norm_1") + logged(resumed, "grad_norm_1"), logged(plain, "grad_norm_1")
+    assert found == pytest.approx([2**0.5 * norm for norm in expected], rel=1e-5)
+    assert logged(fresh, "grad_norm")[0] > 1.2 * logged(plain, "grad_norm")[0]
+
+
+@in_cpu_job
+def test_on_nonfinite_is_passed_on():
+    task = Task(overflows=(1,))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        train(task, Norm(LIMIT), options={"on_nonfinite": "raise"})
+    assert task.step == 1
+
+
+@in_cpu_job
+def test_gradients_are_back_after_a_skipped_step():
+    seen = []
+
+    class Looks(Task):
+        def on_train_batch_end(self, *_):
+            seen.append([bool(param.grad.isfinite().all()) for param in self.parameters()])
+
+    train(Looks(overflows=(0,)), Norm(LIMIT), range(2))
+    assert seen == [[False] + [True] * 7, [True] * 8]

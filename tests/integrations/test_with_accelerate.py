@@ -1,9 +1,7 @@
-"""Run by test_integrations.py under `accelerate launch` with 2 processes."""
+"""accelerate on 2 ranks."""
 
 import itertools
 import math
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +9,13 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedType
 from torch.amp import GradScaler
 
-from distclip import AutoClip, Norm
+from distclip import AutoClip, Clipper, Norm, Topology
 from distclip.integrations.accelerate import AcceleratorClipper, clip_grad_norm_
-from job import leave
-from models import WRAPPERS, batch, loss, mlp, overflow, weights
+from models import WRAPPERS, batch, everyones_batch, loss, mlp, overflow, weights
+from oracle import local, norm_of
+from ranks import in_cpu_job
 
+pytestmark = [pytest.mark.slow, pytest.mark.preload("distclip.integrations.accelerate")]
 LIMIT = 0.3
 
 
@@ -72,14 +72,16 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
-def matches_its_own_clipping():
+@in_cpu_job
+def test_the_result_matches_the_frameworks_own_clipping():
     for accumulation in (1, 3):
         expected = train("own", accumulation=accumulation)
         for how, wrapper in itertools.product(["function", "step", "clip"], ["ddp", "fsdp1", "fsdp2"]):
             assert_same(train(how, wrapper, accumulation=accumulation), expected)
 
 
-def an_overflow_on_one_shard_skips_everywhere():
+@in_cpu_job
+def test_an_overflow_on_one_shard_skips_everywhere():
     expected, _ = train("own", steps=[1, 2, 3, 5])
     cases = itertools.product(["function", "step", "clip"], [("fsdp1", True), ("fsdp2", False)], [1, 2])
     for how, (wrapper, fused), optimizers in cases:
@@ -89,12 +91,14 @@ def an_overflow_on_one_shard_skips_everywhere():
         assert_same(train(how, "fsdp2", range(6), (0, 4)), (expected, None))
 
 
-def two_clippers_take_separate_norms_and_share_the_scaler():
+@in_cpu_job
+def test_two_clippers_take_separate_norms_and_share_the_scaler():
     expected, _ = train("own, separately", optimizers=2)
     assert_same(train("two clippers", "fsdp2", scaled=True, optimizers=2), (expected, 2048.0))
 
 
-def models_that_take_turns_share_the_scaler():
+@in_cpu_job
+def test_models_that_take_turns_share_the_scaler():
     results = []
     for scaled in (False, True):
         accelerator, first, (first_optimizer,) = prepare("ddp", scaled=scaled)
@@ -109,7 +113,8 @@ def models_that_take_turns_share_the_scaler():
     assert_same(*results)
 
 
-def the_user_may_skip_a_step_or_a_clipping_call():
+@in_cpu_job
+def test_the_user_may_skip_a_step_or_a_clipping_call():
     for how in ("function", "clip"):
         results = []
         for scaled in (False, True):
@@ -131,24 +136,26 @@ def the_user_may_skip_a_step_or_a_clipping_call():
         assert accelerator.scaler.get_scale() == 256
 
 
-def state_goes_through_save_state(folder):
+@in_cpu_job
+def test_state_goes_through_save_state(tmp_path):
     thresholds = []
     for steps in (range(8), range(5, 8)):
         accelerator, model, (optimizer,) = prepare("ddp")
         clipper = AcceleratorClipper(accelerator, model, optimizer, AutoClip(50))
         if steps.start:
-            accelerator.load_state(folder)
+            accelerator.load_state(tmp_path)
         for step in steps:
             optimizer.zero_grad()
             accelerator.backward(loss(model, batch(step, dist.get_rank())))
             thresholds.append(clipper.step().threshold.item())
             if step == 4:
-                accelerator.save_state(folder)
+                accelerator.save_state(tmp_path)
                 dist.barrier()
     assert thresholds[8:] == thresholds[5:8] and all(map(math.isfinite, thresholds))
 
 
-def engines_that_clip_by_themselves_are_refused():
+@in_cpu_job
+def test_engines_that_clip_by_themselves_are_refused():
     accelerator, model, optimizers = prepare("ddp")
     actual = accelerator.state.distributed_type
     for kind, name in [(DistributedType.DEEPSPEED, "DeepSpeed"), (DistributedType.MEGATRON_LM, "Megatron-LM")]:
@@ -160,12 +167,76 @@ def engines_that_clip_by_themselves_are_refused():
     accelerator.state.distributed_type = actual
 
 
-matches_its_own_clipping()
-an_overflow_on_one_shard_skips_everywhere()
-two_clippers_take_separate_norms_and_share_the_scaler()
-models_that_take_turns_share_the_scaler()
-the_user_may_skip_a_step_or_a_clipping_call()
-state_goes_through_save_state(Path(sys.argv[1]))
-engines_that_clip_by_themselves_are_refused()
-print(f"rank {dist.get_rank()} passed")
-leave()
+def backward(accelerator, model, step=0):
+    """Returns the gradients of one process that had every rank's batch."""
+    accelerator.backward(loss(model, batch(step, dist.get_rank())))
+    twin = mlp()
+    loss(twin, everyones_batch(step)).backward()
+    return [param.grad for param in twin.parameters()]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@in_cpu_job
+def test_the_function_takes_any_order(scaled):
+    for order in (1, 3, math.inf):
+        accelerator, model, _ = prepare("fsdp2", scaled=scaled)
+        grads = backward(accelerator, model)
+        norm = clip_grad_norm_(accelerator, model, LIMIT, order)
+        assert norm.item() == pytest.approx(norm_of(grads, order), rel=1e-5)
+        found = [param.grad.full_tensor() for param in model.parameters()]
+        assert_same(found, [grad * LIMIT / norm_of(grads, order) for grad in grads])
+
+
+@in_cpu_job
+def test_the_function_returns_zero_and_changes_nothing_in_the_middle_of_accumulation():
+    accelerator, model, _ = prepare("ddp", accumulation=2, scaled=True)
+    with accelerator.accumulate(model):
+        backward(accelerator, model)
+        before = [param.grad.clone() for param in model.parameters()]
+        assert clip_grad_norm_(accelerator, model, LIMIT) == 0
+    torch.testing.assert_close([param.grad for param in model.parameters()], before, rtol=0, atol=0)
+
+
+@in_cpu_job
+def test_an_overflow_beside_the_functions_parameters_skips_everywhere():
+    accelerator, model, (optimizer,) = prepare("fsdp2", scaled=True)
+    backward(accelerator, model)
+    if dist.get_rank() == 1:
+        overflow(model[2])
+    assert clip_grad_norm_(accelerator, model[0], LIMIT).isfinite()
+    optimizer.step()
+    assert_same((weights(model), accelerator.scaler.get_scale()), (weights(mlp()), 512.0))
+
+
+@pytest.mark.parametrize("call", ["clip", "step"])
+@in_cpu_job
+def test_topology_and_on_nonfinite_are_passed_on(call):
+    accelerator, model, optimizers = prepare("ddp")
+    rule, stages = Norm(LIMIT), Topology(pipeline=dist.group.WORLD)  # Each replica now counts as a stage.
+    clipper = AcceleratorClipper(accelerator, model, optimizers, rule, topology=stages, on_nonfinite="raise")
+    assert clipper.rule is rule and isinstance(clipper.clipper, Clipper)
+    grads = backward(accelerator, model)
+    assert getattr(clipper, call)().total_norm.item() == pytest.approx(norm_of(grads * 2), rel=1e-5)
+    overflow(model)
+    with pytest.raises(RuntimeError, match="non-finite"):
+        getattr(clipper, call)()
+    assert clipper.clipper.skipped_steps == 1
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
+@in_cpu_job
+def test_a_skipped_step_gives_the_gradients_back_and_holds_the_scheduler(wrapper):
+    accelerator, model, (optimizer,) = prepare(wrapper)
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer.optimizer, 0.5))
+    clipper = AcceleratorClipper(accelerator, model, optimizer, Norm(LIMIT))
+    for overflows in (False, True):
+        optimizer.zero_grad()
+        backward(accelerator, model)
+        if overflows:
+            overflow(model)
+        clipper.clip()
+        grads, rate = [local(param.grad).clone() for param in model.parameters()], scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+        torch.testing.assert_close([local(param.grad) for param in model.parameters()], grads, rtol=0, atol=0)
+        assert (scheduler.get_last_lr() == rate) == overflows
