@@ -62,3 +62,47 @@ def test_many_skips_in_a_row_get_one_warning(device):
 def test_a_number_is_not_a_rule():
     with pytest.raises(TypeError, match=r"such as Norm\(1.0\)"):
         Clipper([], 1.0)
+
+
+def test_the_warning_comes_at_the_twentieth_skip_in_a_row_across_a_resume():
+    first, second = Probe(Norm(1)), Probe(Norm(1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(19):
+            first(math.nan)
+    second.clipper.load_state_dict(first.clipper.state_dict())
+    for probe in (first, second):
+        with pytest.warns(RuntimeWarning, match="20 steps in a row"):
+            probe(math.nan)
+
+
+def test_a_first_call_without_gradients_gets_one_warning():
+    clipper = Clipper(nn.Linear(2, 2), Norm(1))
+    with pytest.warns(UserWarning, match="gradient") as caught:
+        assert [clipper.clip().total_norm.item() for _ in range(3)] == [0, 0, 0]
+    assert len(caught) == 1
+
+
+def test_the_scale_is_exactly_one_at_the_threshold_and_has_torchs_epsilon_above_it():
+    assert Probe(Norm(1e-6))(3e-6).scale.item() == pytest.approx(0.25)
+    report = Probe(Norm(2))(2)
+    assert report.scale == 1 and not report.clipped
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_reports_and_counts_are_the_callers_to_keep(name, device):
+    probe = Probe(RULES[name](), device)
+    first, skipped = probe(3.0), probe.clipper.skipped_steps
+    values = first.as_dict()
+    assert [type(values[field]) for field in ("total_norm", "finite", "clipped")] == [float, bool, bool]
+    assert all(getattr(first, field).shape == () for field in values)
+    probe(math.nan), probe(0.01)
+    assert first.as_dict() == values and skipped == 0
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_every_rule_reports_a_precise_l2_norm(name, device):
+    param = nn.Parameter(torch.ones(3001, dtype=torch.bfloat16, device=device))
+    param.grad = torch.ones_like(param)
+    norm = Clipper(param, RULES[name]()).clip().total_norm
+    assert norm.dtype == torch.float32 and norm.item() == pytest.approx(3001**0.5, rel=1e-6)

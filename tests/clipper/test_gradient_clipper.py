@@ -9,7 +9,7 @@ from torch import nn
 
 from distclip import GradientClipper
 from layouts import LAYOUTS
-from models import backpropagated, mlp
+from models import backpropagated, batch, loss, mlp
 from ranks import run
 
 
@@ -60,3 +60,18 @@ def _gradient_clipper_on_layouts():
 
 def test_gradient_clipper_works_on_every_layout(backend):
     run(4, _gradient_clipper_on_layouts, backend=backend)
+
+
+def test_gradient_clipper_is_off_by_default_and_returns_only_a_norm_that_it_clipped_by():
+    model = backpropagated()
+    assert GradientClipper()(model) is None and GradientClipper().max_gradient == 0
+    torch.testing.assert_close(grads(model), grads(backpropagated()), rtol=0, atol=0)
+    torch.testing.assert_close(GradientClipper(1e9)(model), nn.utils.get_total_norm(grads(model)))
+    assert GradientClipper(max_gradient_value=0.1)(model) is None
+
+
+def test_gradient_clipper_never_unscales():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=64)
+    scaler.scale(loss(model, batch(0, 0))).backward()
+    expected = 64 * nn.utils.get_total_norm(grads(backpropagated()))
+    torch.testing.assert_close(GradientClipper(0.3, scaler=scaler)(model), expected)

@@ -7,10 +7,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import distclip
 from distclip import Clipper, Norm
 from marks import torch_at_least
-from models import batch, fsdp2, loss, mlp
+from models import batch, fsdp2, loss, mlp, wrapped
 from oracle import whole
-from ranks import device, run
+from ranks import device, on_ranks, run
 
+pytestmark = pytest.mark.slow
 CALLS = {
     "norm": lambda given, model: distclip.clip_grad_norm_(given, 0.3),
     "value": lambda given, model: distclip.clip_grad_value_(given, 0.05),
@@ -50,3 +51,16 @@ def test_a_tensor_limit_and_a_clipper_may_be_compiled_too():
     clipper = Clipper(model, Norm(0.1))
     assert torch.compile(lambda: clipper.clip().total_norm, backend="eager")().item() == pytest.approx(0.5)
     assert distclip.total_grad_norm(model).item() == pytest.approx(0.1, rel=1e-5)
+
+
+@torch_at_least("2.13", "its compiler cannot trace the package")
+@on_ranks(2)
+def test_a_compiled_call_refuses_an_unsharded_fsdp2_module_and_fsdp1(backend):
+    unsharded, flat = wrapped("fsdp2"), wrapped("fsdp1_orig_params")
+    for model in (unsharded, flat):
+        loss(model, batch(0, 0)).backward()
+    unsharded[0].unshard()
+    for model, message in [(unsharded, "call its reshard"), (flat, "FSDP1's shards cannot be traced")]:
+        torch.compiler.reset()
+        with pytest.raises(Exception, match=message):
+            torch.compile(lambda: distclip.clip_grad_norm_(model, 0.3), fullgraph=True, backend="eager")()

@@ -1,5 +1,6 @@
 """DISTCLIP_CHECK=1."""
 
+import functools
 import math
 import os
 
@@ -14,7 +15,7 @@ import random_layouts
 from layouts import LAYOUTS, mesh
 from models import WRAPPERS, batch, loss, wrapped
 from oracle import Model, local
-from ranks import run
+from ranks import on_ranks, run
 
 
 def _sound_layouts():
@@ -32,6 +33,7 @@ def _sound_layouts():
         assert distclip.Clipper(model, distclip.ZClip()).clip().finite
 
 
+@pytest.mark.slow
 def test_sound_layouts_pass(backend):
     run(4, _sound_layouts, backend=backend)
 
@@ -96,3 +98,33 @@ def _replica_axes():
 
 def test_replicas_are_compared_along_groups_that_the_call_itself_leaves_alone(backend):
     run(4, _replica_axes, backend=backend)
+
+
+@on_ranks(2, DISTCLIP_CHECK="1")
+def test_every_setting_is_compared(backend):
+    def clipper(rule, **fixed):
+        return lambda params, **settings: distclip.Clipper(params, rule(**fixed | settings)).clip()
+
+    def with_options(params, **options):
+        distclip.Clipper(params, distclip.Norm(1), **options).clip()
+
+    differences = [
+        (clipper(distclip.Norm, max_norm=1), dict(max_norm=2, norm_type=3)),
+        (clipper(distclip.Value, clip_value=1), dict(clip_value=2)),
+        (clipper(distclip.AGC, clip=1), dict(clip=2, pmin=0.5, unitwise=True)),
+        (clipper(distclip.AutoClip), dict(percentile=20, window=5)),
+        (clipper(distclip.ZClip), dict(alpha=0.5, z_threshold=3, max_norm=2, warmup_steps=3, eps=0.1)),
+        (with_options, dict(on_nonfinite="raise")),
+        (functools.partial(distclip.clip_grad_norm_, max_norm=1), dict(norm_type=3, error_if_nonfinite=True)),
+        (functools.partial(distclip.clip_grad_value_, clip_value=1), dict(clip_value=2)),
+        (functools.partial(distclip.clip_grad_agc_, clip=1), dict(clip=2, pmin=0.5, unitwise=True)),
+        (distclip.named_grad_norms, dict(norm_type=3)),
+    ]
+    model = Model()
+    model.hold(model.weight(4, 3), mesh(dp=2), [Shard(0)])
+    before = model.snapshot()
+    for call, settings in differences:
+        for name, value in settings.items():
+            with pytest.raises(RuntimeError, match=f"{name}={value}"):
+                call(nn.ParameterList(model.params), **{name: value} if dist.get_rank() else {})
+    model.assert_unchanged(before)

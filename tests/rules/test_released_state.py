@@ -161,5 +161,6 @@ def _pickled_callback():
     assert callback.state_dict()["clippers"][0]["skipped"] == 2
 
 
+@pytest.mark.slow
 def test_a_pickled_lightning_callback_goes_on():
     run(1, _pickled_callback)

@@ -79,6 +79,7 @@ def _resumable_run(folder, steps, save, load):
     return results
 
 
+@pytest.mark.slow
 def test_state_saved_on_four_ranks_resumes_on_two(tmp_path, backend):
     start, rest = FIXTURE_NORMS, spiky(30)
     unbroken = run(4, _resumable_run, tmp_path, start + rest, False, None, backend=backend)[0]

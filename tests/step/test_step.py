@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 import distclip
 from distclip import Clipper, Norm
 from layouts import LAYOUTS
-from models import batch, everyones_batch, loss, mlp, overflow, weights, wrapped
+from models import backpropagated, batch, everyones_batch, loss, mlp, overflow, weights, wrapped
 from oracle import local
-from ranks import device, run
+from ranks import device, on_ranks, run
 from steps import assert_skips_leave_no_trace, expected_weights, two_optimizers
 
 
@@ -121,3 +121,48 @@ def test_step_refuses_what_is_not_an_optimizer_or_a_scaler():
     for arguments, message in [([model], "optimizers must be"), ([None], "optimizers must be"), ([[], 2.0], "scaler")]:
         with pytest.raises(TypeError, match=message):
             Clipper(model, Norm(1)).step(*arguments)
+
+
+@on_ranks(2)
+def test_the_optimizers_other_parameters_are_unscaled_and_can_skip_every_rank(backend):
+    twin = mlp().to(device())
+    loss(twin, everyones_batch(0)).backward()
+    nn.utils.clip_grad_norm_(twin[0].parameters(), 0.01)
+    torch.optim.SGD(twin.parameters(), 0.1).step()
+    for culprit, scaled in itertools.product(range(2), [True, False]):
+        model, scaler = wrapped("fsdp2"), GradScaler(device().type, init_scale=64, enabled=scaled)
+        optimizer, clipper = torch.optim.SGD(model.parameters(), 0.1), Clipper(model[0], Norm(0.01))
+        for overflows in (True, False):
+            model.zero_grad()
+            scaler.scale(loss(model, batch(0, dist.get_rank()))).backward()
+            if overflows and dist.get_rank() == culprit:
+                overflow(model[2])
+            assert clipper.step(optimizer, scaler).finite != overflows
+        assert scaler.get_scale() == (32 if scaled else 1)
+        torch.testing.assert_close(weights(model), weights(twin))
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_an_optimizer_listed_twice_steps_once(scaled):
+    model, scaler = mlp(), GradScaler("cpu", enabled=scaled)
+    scaler.scale(loss(model, batch(0, 0))).backward()
+    Clipper(model, Norm(0.3)).step(two_optimizers(model, False) * 2, scaler)
+    torch.testing.assert_close(weights(model), expected_weights([batch(0, 0)]))
+
+
+def test_a_step_leaves_the_clipped_gradients_in_place():
+    model, twin = backpropagated(), backpropagated()
+    Clipper(model, Norm(0.3)).step(torch.optim.SGD(model.parameters(), 0.1))
+    nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+
+
+def test_an_optimizer_that_the_scaler_has_stepped_is_not_stepped_again():
+    model, scaler = mlp(), GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scaler.scale(loss(model, batch(0, 0))).backward()
+    scaler.step(optimizer)
+    before = weights(model)
+    with pytest.raises(RuntimeError, match="has stepped"):
+        Clipper(model, Norm(0.3)).step(optimizer, scaler)
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
