@@ -9,16 +9,32 @@ from torch import Tensor, nn
 
 from distclip._base.kernels import by_device_and_dtype, has_foreach, tracing
 from distclip._kernels.cpu import Cpu
+from distclip._kernels.devices import CPU, capturing
 from distclip._kernels.foreach import Foreach
 from distclip._kernels.memory import all_ordinary
+from distclip._kernels.triton import launches, trial
+from distclip._kernels.triton.group import Triton
+from distclip._kernels.triton.tables import fits
+
+AUTO_CHOOSES_TRITON = False  # Set it once the GPU tests in tests/kernels have passed on a real card.
 
 _SWITCH = "DISTCLIP_KERNELS"
+_CLASSES = {"cpu": Cpu, "foreach": Foreach, "triton": Triton}
+_passed: set[tuple[torch.device, torch.dtype]] = set()
+_failures: dict[torch.device, str] = {}
 _warnings: list[str] = []
 
 
 def check_switch() -> None:
-    if not torch.compiler.is_compiling() and _switch() == "triton":
-        raise RuntimeError(f"{_SWITCH}=triton, but there is no Triton back end yet; unset it.")
+    """Refuse a setting that names no back end, or one that cannot be had."""
+    if tracing() or _switch() != "triton":
+        return
+    if _interpreted():
+        _choose(CPU, torch.float32, None)
+    elif torch.cuda.is_initialized():
+        _choose(torch.device("cuda", torch.cuda.current_device()), torch.float32, None)
+    elif not torch.cuda.is_available():
+        raise RuntimeError(f"{_SWITCH}=triton needs a CUDA device; unset it, or set TRITON_INTERPRET=1 at the start.")
 
 
 def deferred_warnings() -> list[str]:
@@ -32,12 +48,18 @@ def deferred_warnings() -> list[str]:
 
 def back_end(device: torch.device) -> str:
     """The back end for ordinary float32 tensors on `device`."""
-    return "cpu" if device.type == "cpu" and not tracing() and _switch() == "auto" else "foreach"
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return _choose(device, torch.float32, None)[0]
 
 
 def on_host(tensor: Tensor) -> bool:
     """Whether the tensor's values may be read on the host, because that stalls nothing."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and back_end(tensor.device) == "cpu"
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not tracing() and _cpu_serves(_switch())
+
+
+def may_choose_triton() -> bool:
+    return not tracing() and _wants_triton(_switch())
 
 
 def groups(tensors: list[Tensor], foreach: bool | None, with_indices: bool = False) -> list[tuple[Foreach, list[int]]]:
@@ -45,14 +67,19 @@ def groups(tensors: list[Tensor], foreach: bool | None, with_indices: bool = Fal
     found = []
     for members, indices in by_device_and_dtype(tensors, with_indices):
         ordinary = all_ordinary(members)
-        kind = Cpu if ordinary and back_end(members[0].device) == "cpu" else Foreach
-        found.append((kind(members, foreach, ordinary), indices))
+        name = _choose(members[0].device, members[0].dtype, foreach, ordinary)[0]
+        found.append((_CLASSES[name](members, foreach, ordinary), indices))
     return found
 
 
 def serving(tensors: list[Tensor]) -> str:
     """One line on which back ends serve these tensors, and why."""
-    return ", ".join(sorted({back_end(tensor.device) for tensor in tensors})) or "none"
+    answers = set()
+    for members, _ in by_device_and_dtype(tensors):
+        name, reason = _choose(members[0].device, members[0].dtype, None, all_ordinary(members))
+        for fit in set(map(fits, members)) if name == "triton" else {True}:
+            answers.add(f"{name} ({reason})" if fit else "foreach (tensors with gaps, or without memory of their own)")
+    return ", ".join(sorted(answers, reverse=True)) or "none (there are no tensors)"
 
 
 def require_foreach(tensors: list[Tensor]) -> None:
@@ -61,9 +88,72 @@ def require_foreach(tensors: list[Tensor]) -> None:
             raise RuntimeError(f"foreach=True, but {device.type} tensors have no foreach kernels; pass foreach=None.")
 
 
+def _choose(device: torch.device, dtype: torch.dtype, foreach: bool | None, ordinary: bool = True) -> tuple[str, str]:
+    """A back end's name, and the reason for it."""
+    if tracing():
+        return "foreach", "the call is being traced"
+    setting, kind = _switch(), device.type
+    if setting == "foreach":
+        return "foreach", f"{_SWITCH}=foreach"
+    if kind == "cpu" and _cpu_serves(setting):
+        return ("cpu", "tensors in host memory") if ordinary else ("foreach", "a tensor subclass")
+    if kind not in ("cpu", "cuda"):
+        return "foreach", f"no Triton kernels for {kind}"
+    if not _wants_triton(setting):
+        return "foreach", f"Triton serves only with {_SWITCH}=triton"
+    if dtype not in launches.DTYPES:
+        return "foreach", f"no Triton kernels for {dtype}"
+    if foreach is not None:
+        return "foreach", "an explicit foreach="
+    if kind == "cuda" and capturing():
+        return "foreach", "a CUDA graph is being captured"
+    if (failure := _failure(device, dtype, setting)) is not None:
+        return "foreach", f"Triton failed its first use: {failure}"
+    return "triton", "in its interpreter" if kind == "cpu" else "dense CUDA tensors"
+
+
 def _switch() -> str:
     given = os.environ.get(_SWITCH, "")
     setting = given.strip().lower() or "auto"
     if setting not in ("auto", "triton", "foreach"):
         raise ValueError(f"{_SWITCH}={given!r} names no back end; set it to auto, triton or foreach, or unset it.")
     return setting
+
+
+def _wants_triton(setting: str) -> bool:
+    return setting == "triton" or (setting == "auto" and AUTO_CHOOSES_TRITON and torch.version.cuda is not None)
+
+
+def _cpu_serves(setting: str) -> bool:
+    return setting == "auto" or (setting == "triton" and not _interpreted())
+
+
+def _interpreted() -> bool:
+    try:
+        return bool(launches.kernels().INTERPRETED)
+    except Exception as error:
+        raise RuntimeError(
+            f"{_SWITCH}=triton, but Triton did not load ({error}); install it, or unset that."
+        ) from error
+
+
+def _failure(device: torch.device, dtype: torch.dtype, setting: str) -> str | None:
+    """Why Triton cannot serve on this device. The first question about each dtype runs the trial."""
+    if device not in _failures and (device, dtype) not in _passed:
+        try:
+            if launches.kernels().INTERPRETED and device != CPU:
+                raise RuntimeError("its interpreter cannot reach a device's memory, so unset TRITON_INTERPRET")
+            trial.run(device, dtype)
+            _passed.add((device, dtype))
+        except Exception as error:
+            reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            if setting == "auto" and not _failures:
+                _warnings.append(
+                    f"Triton failed on {device} ({reason}), so this rank clips with the foreach kernels. Replicas on "
+                    f"different kernels may drift apart: set {_SWITCH}=foreach on all ranks."
+                )
+            _failures[device] = reason
+    failure = _failures.get(device)
+    if failure is not None and setting == "triton":
+        raise RuntimeError(f"{_SWITCH}=triton, but Triton failed on {device} ({failure}); set {_SWITCH}=foreach.")
+    return failure

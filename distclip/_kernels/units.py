@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +14,10 @@ from distclip._kernels import choice
 from distclip._kernels.constants import vector
 from distclip._kernels.foreach import Foreach
 from distclip._kernels.forms import Form, Stretch
+from distclip._kernels.triton.group import Triton
+from distclip._kernels.triton.launches import ORDERS, Launcher
+
+_Item = TypeVar("_Item")
 
 
 class Units:
@@ -23,11 +29,13 @@ class Units:
     def __init__(
         self, tensors: list[Tensor | None], forms: list[Form] | None = None, foreach: bool | None = None
     ) -> None:
-        self._foreach = foreach
+        self._foreach, self._whole = foreach, forms is None
         self._found: list[_Part] | None = None
         self._forms: list[Form] = [1] * len(tensors) if forms is None else forms
-        counts = [1] * len(tensors) if forms is None else [f.rows if isinstance(f, Stretch) else f for f in forms]
-        self._firsts = _starts(counts)
+        if forms is None:
+            self._firsts = list(range(len(tensors) + 1))
+        else:
+            self._firsts = list(accumulate([0, *[form.rows if isinstance(form, Stretch) else form for form in forms]]))
         self._count = self._firsts.pop()
         self._tensors = [tensor for tensor in tensors if tensor is not None]
         if len(self._tensors) < len(tensors):
@@ -45,6 +53,8 @@ class Units:
 
     def scale_(self, factors: Tensor) -> None:
         """Multiply each unit by its own entry of `factors`."""
+        if factors.shape != (self._count,):  # A kernel would read past its end.
+            raise ValueError(f"There are {self._count} units, but the factors have shape {tuple(factors.shape)}.")
         for part in self._parts():
             part.scale_(factors)
 
@@ -65,11 +75,32 @@ class Units:
 
     def _parts(self) -> list[_Part]:
         if self._found is None:
-            self._found = _plain_parts(self._tensors, self._forms, self._firsts, self._foreach)
+            self._found = self._with_triton() if choice.may_choose_triton() else self._plain(None)
             for tensor, _, first in self._sparse:
                 rows = tensor.to_sparse_coo().coalesce().indices()[0]
                 self._found += _scattered(tensor.values().unsqueeze(-1), rows + first, self._foreach)
         return self._found
+
+    def _with_triton(self) -> list[_Part]:
+        parts: list[_Part] = []
+        left: list[int] = []
+        for group, places in choice.groups(self._tensors, self._foreach, with_indices=True):
+            if not isinstance(group, Triton):
+                left += places
+                continue
+            forms = None if self._whole else _at(self._forms, places)
+            launcher, unfit = group.for_units(forms, _at(self._firsts, places))
+            if unfit:
+                left += [places[index] for index in unfit]
+                places = [places[index] for index in sorted(set(range(len(places))).difference(unfit))]
+            if launcher is not None:  # No reference leads back to `self`, or gradients would wait for the collector.
+                lists = _at(self._tensors, places), _at(self._forms, places), _at(self._firsts, places)
+                parts.append(_Tabled(launcher, group.device, functools.partial(_plain_parts, *lists, self._foreach)))
+        return parts + self._plain(sorted(left)) if left else parts
+
+    def _plain(self, places: list[int] | None) -> list[_Part]:
+        tensors, forms, firsts = _at(self._tensors, places), _at(self._forms, places), _at(self._firsts, places)
+        return _plain_parts(tensors, forms, firsts, self._foreach)
 
 
 class _Part(Protocol):
@@ -77,6 +108,32 @@ class _Part(Protocol):
 
     def read_into(self, powers: Tensor, order: float) -> None: ...
     def scale_(self, factors: Tensor) -> None: ...
+
+
+class _Tabled(NamedTuple):
+    """Tensors that one launch serves, whatever their forms."""
+
+    launcher: Launcher
+    device: torch.device
+    otherwise: Callable[[], list[_Part]]
+
+    def read_into(self, powers: Tensor, order: float) -> None:
+        if order not in ORDERS or (order != 2 and self.launcher.has_rows):
+            for part in self.otherwise():
+                part.read_into(powers, order)
+        elif powers.device == self.device:
+            self.launcher.read_units(powers, order)
+        else:
+            own = torch.zeros_like(powers, device=self.device)
+            self.launcher.read_units(own, order)
+            powers.add_(own.to(powers.device))
+
+    def scale_(self, factors: Tensor) -> None:
+        if self.launcher.overlaps:
+            for part in self.otherwise():
+                part.scale_(factors)
+        else:
+            self.launcher.scale_units_(factors)
 
 
 class _Wholes(NamedTuple):
@@ -105,6 +162,7 @@ class _Rows(NamedTuple):
     spans: list[list[int]]
 
     def read_into(self, powers: Tensor, order: float) -> None:
+        _require_l2(order)
         own = self.group.row_squares().to(powers.device).split([count for _, count in self.spans])
         for (first, count), squares in zip(self.spans, own, strict=True):
             powers[first : first + count].add_(squares)
@@ -121,15 +179,21 @@ class _Scattered(NamedTuple):
     units: Tensor
 
     def read_into(self, powers: Tensor, order: float) -> None:
+        _require_l2(order)
         powers.index_add_(0, self.units.to(powers.device), self.group.row_squares().to(powers.device))
 
     def scale_(self, factors: Tensor) -> None:
         self.group.scale_rows_(factors.index_select(0, self.units.to(factors.device)))
 
 
-def _starts(counts: list[int]) -> list[int]:
-    """Where each of some runs starts, and then where the last ends."""
-    return list(accumulate([0, *counts]))
+def _at(items: list[_Item], places: list[int] | None) -> list[_Item]:
+    """`places` ascend, so as many as there are items are all of them."""
+    return items if places is None or len(places) == len(items) else [items[place] for place in places]
+
+
+def _require_l2(order: float) -> None:
+    if order != 2:
+        raise ValueError(f"Rows have L2 norms only, not norms of order {order}.")
 
 
 def _plain_parts(tensors: list[Tensor], forms: list[Form], firsts: list[int], foreach: bool | None) -> list[_Part]:

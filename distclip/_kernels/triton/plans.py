@@ -1,0 +1,115 @@
+"""How a launch divides a list of tensors among its programs. That depends on sizes and forms, and on no address.
+
+Each tensor or stretch is an *entry*: a matrix whose first row may start late and whose last may end early. One unit
+is a matrix of one row. A program takes up to `height` rows and up to `CHUNK` columns, so a row may have several
+*parts*, whose partial results a second launch *folds*.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distclip._kernels.devices import CPU, upload
+from distclip._kernels.forms import Form, Stretch
+
+CHUNK = 16384
+BLOCK = 4096  # Elements that a program loads at once, as 1, 4, 32 or 256 rows.
+WIDE, MEDIUM, NARROW = 4, 32, 256  # Those heights, for rows of at least 1024, at least 65 and fewer columns.
+
+
+class Field(IntEnum):
+    """The columns of `Plan.entries`."""
+
+    LENGTH = 0
+    WIDTH = 1
+    SKIP = 2  # columns that the first row lacks
+    UNIT = 3  # of the first row
+    HEIGHT = 4
+    PARTS = 5
+    PROGRAM = 6  # the entry's first
+    PARTIAL = 7  # likewise
+    FOLD = 8  # likewise
+
+
+class Entry(NamedTuple):
+    offset: int
+    length: int
+    width: int
+    skip: int
+    unit: int
+
+
+class Plan(NamedTuple):
+    entries: Tensor
+    owners: Tensor  # the entry of each program
+    fold_owners: Tensor
+    programs: int
+    partials: int
+    folds: int
+    has_rows: bool
+    offsets: list[int]
+    lengths: list[int]
+
+
+def entry(size: int, form: Form, first: int) -> Entry | None:
+    """None if the units do not follow one another, or if the form would lead outside the tensor or its units."""
+    if not isinstance(form, Stretch):
+        if size and (form < 1 or size % form):
+            return None
+        return Entry(0, size, size // form if size else 1, 0, first)
+    offset, length, start, width, rows = form
+    if not length:
+        return Entry(0, 0, 1, 0, first)
+    if min(form) < 0 or offset + length > size:
+        return None
+    if rows == 1:
+        return Entry(offset, length, length, 0, first)
+    if not (width and rows) or start % (width * rows) + length > width * rows:
+        return None
+    return Entry(offset, length, width, start % width, first + start // width % rows)
+
+
+def plan(
+    sizes: tuple[int, ...], forms: tuple[Form, ...] | None, firsts: tuple[int, ...] | None, device: torch.device
+) -> Plan | None:
+    """Without `forms` each tensor is one unit, and without `firsts` they are numbered from zero."""
+    if forms is None:
+        length = _on_host(sizes)
+        offset = skip = torch.zeros_like(length)
+        width, unit = length.clamp(min=1), torch.arange(len(sizes), device=CPU) if firsts is None else _on_host(firsts)
+    else:
+        entries = list(map(entry, sizes, forms, firsts or ()))
+        if None in entries:
+            return None
+        offset, length, width, skip, unit = _on_host(entries).unbind(1)
+    rows, parts = _ceil(skip + length, width), _ceil(width, CHUNK)
+    height = torch.where(width >= BLOCK // WIDE, WIDE, torch.where(width > BLOCK // MEDIUM // 2, MEDIUM, NARROW))
+    height = height.masked_fill((skip == 0) & (length <= width), 1)
+    programs, folds = _ceil(rows, height) * parts, rows * (parts > 1)
+    counts = torch.stack([programs, folds * parts, folds], 1)
+    table = torch.cat([torch.stack([length, width, skip, unit, height, parts], 1), counts.cumsum(0) - counts], 1)
+    totals = counts.sum(0).tolist()
+    owners = upload(torch.cat([torch.repeat_interleave(programs.int()), torch.repeat_interleave(folds.int())]), device)
+    return Plan(
+        upload(table, device),
+        owners,
+        owners[totals[0] :],
+        totals[0],
+        totals[1],
+        totals[2],
+        bool(height.max() > 1),
+        offset.tolist(),
+        length.tolist(),
+    )
+
+
+def _on_host(numbers: object) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device=CPU)
+
+
+def _ceil(dividend: Tensor, divisor: Tensor | int) -> Tensor:
+    return (dividend + divisor - 1) // divisor

@@ -1,0 +1,114 @@
+"""Tables of addresses, through which one launch reaches many tensors. A wrong address would corrupt memory."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from distclip._kernels.devices import CPU, current_stream, upload
+from distclip._kernels.forms import Form, Stretch
+from distclip._kernels.memory import disjoint, footprint
+from distclip._kernels.triton import plans
+from distclip._kernels.triton.plans import Plan
+
+_Item = TypeVar("_Item")
+
+
+class Table(NamedTuple):
+    plan: Plan
+    addresses: Tensor
+    overlaps: bool
+
+
+class _Cache(Generic[_Item]):
+    """The items used last. They hold numbers only, so they keep no gradient alive."""
+
+    BYTES, LEAST = 2**22, 16  # A step of a large model may need several tables that each exceed the budget.
+
+    def __init__(self) -> None:
+        self._items: OrderedDict[Hashable, tuple[_Item, int]] = OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def get(self, key: Hashable) -> _Item | None:
+        with self._lock:
+            if (found := self._items.get(key)) is None:
+                return None
+            self._items.move_to_end(key)
+            return found[0]
+
+    def put(self, key: Hashable, item: _Item, plan: Plan) -> None:
+        size = 2048 + 128 * len(plan.lengths) + 4 * (plan.programs + plan.folds)
+        with self._lock:
+            self._bytes += size - self._items.get(key, (None, 0))[1]
+            self._items[key] = item, size
+            while self._bytes > self.BYTES and len(self._items) > self.LEAST:
+                self._bytes -= self._items.popitem(last=False)[1][1]
+
+
+_plans: _Cache[Plan] = _Cache()
+_tables: _Cache[Table] = _Cache()
+
+
+def table_of(
+    tensors: list[Tensor], forms: tuple[Form, ...] | None = None, firsts: tuple[int, ...] | None = None
+) -> Table | None:
+    """For ordinary tensors of one device and dtype. None unless all of them `fit`.
+
+    A table is a function of its key, which is read from the tensors on every call, so it cannot go stale.
+    """
+    if not all(map(Tensor.is_contiguous, tensors)) and not all(
+        _in_order(tensor, form) for tensor, form in zip(tensors, forms or [1] * len(tensors), strict=True)
+    ):
+        return None
+    try:
+        addresses = tuple(map(Tensor.data_ptr, tensors))
+    except RuntimeError:  # Inside `torch.func`, a tensor has no address.
+        return None
+    device, itemsize, sizes = tensors[0].device, tensors[0].element_size(), tuple(map(Tensor.numel, tensors))
+    plan_key = (sizes, forms, firsts, device, current_stream(device))
+    key = (plan_key, itemsize, addresses)
+    if (table := _tables.get(key)) is not None:
+        return table
+    if not all(map(_is_live, tensors, addresses)):
+        return None
+    if (plan := _plans.get(plan_key)) is None:
+        if (plan := plans.plan(sizes, forms, firsts, device)) is None:
+            return None
+        _plans.put(plan_key, plan, plan)
+    starts = [
+        address + offset * itemsize if length else 0
+        for address, offset, length in zip(addresses, plan.offsets, plan.lengths, strict=True)
+    ]
+    overlaps = not disjoint(starts, [length * itemsize for length in plan.lengths])
+    table = Table(plan, upload(torch.tensor(starts, dtype=torch.int64, device=CPU), device), overlaps)
+    _tables.put(key, table, plan)
+    return table
+
+
+def fits(tensor: Tensor, form: Form = 1) -> bool:
+    """Whether the tensor may enter a table."""
+    if type(tensor) not in (Tensor, nn.Parameter) or not _in_order(tensor, form):
+        return False
+    try:
+        return _is_live(tensor, tensor.data_ptr()) and plans.entry(tensor.numel(), form, 0) is not None
+    except RuntimeError:
+        return False
+
+
+def _in_order(tensor: Tensor, form: Form) -> bool:
+    """Whether each unit is one run of memory, and they follow one another."""
+    if tensor.is_contiguous():
+        return True
+    if isinstance(form, Stretch) or not footprint(tensor.shape, tensor.stride()).dense:
+        return False
+    return form == 1 or tensor.stride(0) * form == tensor.numel()
+
+
+def _is_live(tensor: Tensor, address: int) -> bool:
+    """Storage that FSDP has freed starts at zero, so a view of it has a small address."""
+    return address > tensor.storage_offset() * tensor.element_size() or not tensor.numel()
