@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ import ranks
 
 pytest.register_assert_rewrite("oracle", "layouts", "models", "rule_oracles", "steps")
 torch.set_num_threads(1)
+if not torch.cuda.is_available():  # Triton reads this once, when it is imported, and torch's compiler imports it.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(params=["gloo", "nccl"])
