@@ -208,9 +208,9 @@ def test_topology_is_passed_on_for_every_optimizer_and_after_resuming(tmp_path):
     plain, fresh = two(max_epochs=2), two(options=options)
     fresh.save_checkpoint(tmp_path / "first.ckpt")
     resumed = two(options=options, max_epochs=2, resume=tmp_path / "first.ckpt")
-    found, expected = logged(fresh, "grad_norm_1") + logged(resumed, "grad_norm_1"), logged(plain, "grad_norm_1")
-    assert found == pytest.approx([2**0.5 * norm for norm in expected], rel=1e-5)
-    assert logged(fresh, "grad_norm")[0] > 1.2 * logged(plain, "grad_norm")[0]
+    for name in ("grad_norm", "grad_norm_1"):
+        expected = [2**0.5 * norm for norm in logged(plain, name)]
+        assert logged(fresh, name) + logged(resumed, name) == pytest.approx(expected, rel=1e-5)
 
 
 @in_cpu_job
