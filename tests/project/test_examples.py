@@ -1,14 +1,19 @@
 """The examples and launch scripts, run as a user would."""
 
+import contextlib
 import csv
+import io
+import os
 import re
+import runpy
 import sys
 
 import pytest
+import torch.distributed as dist
 
 from corpus import read_text
 from marks import torch_at_least
-from ranks import ROOT, command, finish, free_port, start, torchrun
+from ranks import ROOT, command, finish, free_port, run, start, torchrun
 
 pytestmark = pytest.mark.slow
 TEXT = "“Déjà vu,” she said — for €5.\nA second line.\n" * 3
@@ -67,12 +72,22 @@ def test_two_nodes_train_through_the_slurm_script_and_the_multinode_recipe(tmp_p
     assert_trained(output, plot)
 
 
+def _as_a_script(example, port):
+    """Run an example with torchrun's variables, in a rank that has imported torch already."""
+    dist.destroy_process_group()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, CUDA_VISIBLE_DEVICES="")
+    sys.argv = [str(ROOT / "examples" / f"{example}.py")]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    return output.getvalue()
+
+
 GLOO_PIPELINES = torch_at_least("2.10", "its pipelines send an int64 into a float32 buffer, which aborts Gloo")
 
 
 @pytest.mark.parametrize("example", [pytest.param("pipeline_fsdp2", marks=GLOO_PIPELINES), "fsdp2_tensor_parallel"])
 def test_parallel_examples_match_one_process(example):
-    assert "on 4 ranks end with the weights of one process" in torchrun(4, f"examples/{example}.py")
+    assert "on 4 ranks end with the weights of one process" in "".join(run(4, _as_a_script, example, free_port()))
 
 
 @pytest.fixture(scope="module")
