@@ -1,52 +1,69 @@
-"""Compile the Triton kernels for sm_80 and sm_90, which needs no GPU, and read their PTX."""
+"""Compile the Triton kernels for sm_80 and sm_90, with the arguments of real launches, and read their PTX."""
 
 import itertools
+import math
 import re
+from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from distclip._kernels.triton import kernels, plans
+from distclip._kernels.triton import kernels, plans, tables
+from distclip._kernels.triton.launches import Launcher
 
-POINTERS = dict(addresses="*i64", entries="*i64", owners="*i32", partials="*fp64", powers="*fp64", only_if="*u1")
-SIGNATURE = POINTERS | dict(factors="*fp64", bound="fp32")
-VARIANTS = [  # the kernel, its constants, and its aligned loops that load and that store
-    ("read", dict(bound=None, ORDER=2), 1, 0),
-    ("read", dict(bound=None, ORDER=1), 1, 0),
-    ("read", dict(bound=None, ORDER=0), 1, 0),
-    ("read", dict(ORDER=2), 1, 0),
-    ("read_units", dict(ROWS=False, ORDER=0), 1, 0),
-    ("read_units", dict(ROWS=True, ORDER=2), 4, 0),
-    ("scale", dict(ROUND=False), 1, 1),
-    ("scale_units", dict(ROWS=False, ROUND=True), 1, 1),
-    ("scale_units", dict(ROWS=True, ROUND=False), 4, 4),
-    ("clamp", {}, 1, 1),
-    ("clamp", dict(only_if=None), 1, 1),
+HALF = torch.tensor(0.5, dtype=torch.float64)
+CALLS = [  # the form, the call, and how many aligned loops load and store in its kernel
+    (1, lambda launcher: launcher.power(2.0), 1, 0),
+    (1, lambda launcher: launcher.power(1.0), 1, 0),
+    (1, lambda launcher: launcher.power(math.inf), 1, 0),
+    (1, lambda launcher: launcher.square_and_excess(0.5), 1, 0),
+    (1, lambda launcher: launcher.read_units(HALF.repeat(1), math.inf), 1, 0),
+    (2, lambda launcher: launcher.read_units(HALF.repeat(2), 2.0), 4, 0),
+    (1, lambda launcher: launcher.scale_(HALF), 1, 1),
+    (1, lambda launcher: launcher.scale_units_(HALF.bfloat16().repeat(1), exact=True), 1, 1),
+    (2, lambda launcher: launcher.scale_units_(HALF.repeat(2)), 4, 4),
+    (1, lambda launcher: launcher.clamp_(0.5, None), 1, 1),
+    (1, lambda launcher: launcher.clamp_(0.5, HALF.bool()), 1, 1),
 ]
 
 
-def ptx(name, constants, capability, warps):
-    kernel = getattr(kernels, name)
-    signature = {
-        argument: "constexpr" if argument in constants else SIGNATURE[argument] for argument in kernel.arg_names
-    }
-    target = GPUTarget("cuda", capability, 32)
-    return triton.compile(ASTSource(kernel, signature, constants), target, {"num_warps": warps}).asm["ptx"]
+class Compiler(Launcher):
+    """Compiles where it would launch."""
+
+    def _run(self, name, programs, arguments, warps):
+        kernel = getattr(kernels, name).warmup(*arguments, grid=(programs,), num_warps=warps)
+        self.code = {**getattr(self, "code", {}), name: kernel.asm["ptx"]}
+
+    def _rounds(self, exact):
+        return exact
+
+
+def pretend(capability):
+    """All that Triton asks its driver before it compiles."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
 
 
 def main():
-    types = itertools.cycle(kernels.TYPES.values())  # Each variant gets two of the three, to keep this quick.
-    for (name, constants, loads, stores), capability in itertools.product(VARIANTS, (80, 90)):
-        kind = next(types)
-        code = ptx(name, constants | {"TYPE": kind}, capability, kernels.WARPS)
-        for_each_loop = plans.BLOCK * kind.primitive_bitwidth // 128 // (32 * kernels.WARPS)
-        found = [len(re.findall(rf"{verb}\.global\.v4\.[bfu]32", code)) for verb in ("ld", "st")]
-        assert found == [loads * for_each_loop, stores * for_each_loop], (name, constants, kind, found)
-        assert not re.search(r"\b(atom|red)\.global", code)
-    for largest, capability in itertools.product((False, True), (80, 90)):
-        assert f".target sm_{capability}" in ptx("fold", {"LARGEST": largest}, capability, kernels.FOLD_WARPS)
-    print("compiled")
+    compiled, dtypes = set(), itertools.cycle(kernels.TYPES)  # Each call gets two of the three, to keep this quick.
+    for (form, call, loads, stores), capability in itertools.product(CALLS, (80, 90)):
+        pretend(capability)
+        tensors = [torch.zeros(2, 2 * plans.CHUNK, dtype=next(dtypes))]
+        compiler = Compiler(tensors, tables.table_of(tensors, (form,), (0,)))
+        call(compiler)
+        for_each_loop = plans.BLOCK * tensors[0].element_size() // 16 // (32 * kernels.WARPS)
+        for name, code in compiler.code.items():
+            assert f".target sm_{capability}" in code and not re.search(r"\b(atom|red)\.global", code)
+            found = [len(re.findall(rf"{verb}\.global\.v4\.[bfu]32", code)) for verb in ("ld", "st")]
+            assert name == "fold" or found == [loads * for_each_loop, stores * for_each_loop], (name, found)
+            compiled.add(name)
+    print("compiled", *sorted(compiled))
 
 
 if __name__ == "__main__":

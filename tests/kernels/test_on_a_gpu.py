@@ -48,8 +48,9 @@ def test_tables_that_are_still_on_their_way_are_not_rewritten():
             batch.scale_(half)
         return tensors, squares, not torch.cuda.current_stream().query()
 
-    steps(100)  # It compiles, and fills the allocators, which may wait while they grow.
-    torch.cuda.synchronize()
+    for shift in (200, 100):  # To compile, and then to fill the allocators, which may wait while they grow.
+        steps(shift)
+        torch.cuda.synchronize()
     tensors, squares, ran_ahead = steps(0)
     assert torch.cat(squares).tolist() == [20_005 + 2 * step for step in range(40)]
     assert all((tensor == 0.5).all() for step in tensors for tensor in step)

@@ -245,4 +245,5 @@ def test_importing_loads_no_triton_and_the_switch_says_when_it_cannot_be_had():
 @pytest.mark.slow
 @needs_triton
 def test_each_kernel_compiles_with_wide_loads_in_its_aligned_loops_alone():
-    assert "compiled" in command(sys.executable, "-m", "compile_kernels", TRITON_INTERPRET="0")
+    output = command(sys.executable, "-m", "compile_kernels", TRITON_INTERPRET="0")
+    assert "compiled clamp fold read read_units scale scale_units" in output
