@@ -44,8 +44,9 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 def unscale_(tensors: list[Tensor], factor: Tensor) -> None:
-    """GradScaler's kernel: the one fused multiplication of float16 tensors by a float32 factor."""
+    """GradScaler's kernel: it multiplies by a float32 factor, which it does not round to the tensors' dtype."""
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)
+    torch.autograd.graph.increment_version(tensors)  # Unlike other writes, it does not.
 
 
 def concatenate(tensors: list[Tensor]) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distclip import _compat
 from distclip._kernels import cpu_sums as cpu
+from distclip._kernels.cpu import _scale_narrow_rows_
 from distclip._kernels.dispatch import on_host, use_foreach
 
 
@@ -75,7 +76,7 @@ def scale_rows_(grad: Tensor, factors: Tensor) -> None:
     grad = _as_real(grad) if grad.is_complex() else grad
     column = factors.to(_factor_dtype(grad)).to(grad.device).view(-1, *[1] * (grad.ndim - 1))
     if on_host(grad) and grad.element_size() == 2:
-        cpu.scale_narrow_rows_(grad, column)
+        _scale_narrow_rows_(grad, column)
     else:
         grad.mul_(column)
 

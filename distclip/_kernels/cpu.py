@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from itertools import compress
+
 import torch
 from torch import Tensor
 
-from distclip._base.kernels import without_autocast
+from distclip._base.kernels import unscale_, without_autocast
 from distclip._kernels import cpu_sums
+from distclip._kernels.cpu_sums import CHUNK, ROW, SMALL
 from distclip._kernels.foreach import Foreach, reachable
+
+_UNSCALED = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Cpu(Foreach):
@@ -20,7 +26,11 @@ class Cpu(Foreach):
             return torch.tensor(cpu_sums.exceeds(self._pieces(), reachable(bound, self.dtype)), device=self.device)
 
     def scale_(self, factor: Tensor) -> None:
-        if factor.item() != 1:
+        if factor.item() == 1:
+            return
+        if self.dtype in _UNSCALED:
+            self._multiply_by_size_(self._pieces(), self._as_factors(factor))
+        else:
             super().scale_(factor)
 
     def clamp_(self, bound: float, only_if: Tensor | None) -> None:
@@ -29,8 +39,14 @@ class Cpu(Foreach):
 
     def exact_scale_(self, factor: Tensor) -> None:
         # A complex inf times 1 gains a NaN, so only real tensors may skip the pass.
-        if self.dtype.is_complex or factor.item() != 1:
+        if self.dtype.is_complex or factor.ndim:
             super().exact_scale_(factor)
+        elif (value := factor.item()) != 1:
+            # Otherwise the two kernels may give NaNs of different bits.
+            if self.dtype == factor.dtype == torch.float32 and not math.isnan(value):
+                self._multiply_by_size_(self.tensors, factor.cpu())
+            else:
+                super().exact_scale_(factor)
 
     def exact_scale_each_(self, factors: Tensor) -> None:
         if self.dtype.is_complex:
@@ -46,30 +62,64 @@ class Cpu(Foreach):
         self._multiply_due_(self._real(self.tensors), self._as_factors(factors))
 
     def row_squares(self) -> Tensor:
-        return torch.cat([cpu_sums.row_squares(tensor) for tensor in self.tensors])
+        with without_autocast():
+            return cpu_sums.rows_squares(self.tensors)
 
     def scale_rows_(self, factors: Tensor) -> None:
-        parts = self._as_factors(factors).split([len(tensor) for tensor in self.tensors])
-        for tensor, part in zip(self._real(self.tensors), parts, strict=True):
-            if not (part == 1).all():
-                column = part.view(-1, *[1] * (tensor.ndim - 1))
-                if tensor.element_size() == 2:
-                    cpu_sums.scale_narrow_rows_(tensor, column)
-                else:
-                    tensor.mul_(column)
+        factors, rows = self._as_factors(factors), [tensor.shape[0] for tensor in self.tensors]
+        lengths = torch.tensor(rows, device=self.device)
+        due = torch.segment_reduce((factors != 1).float(), "max", lengths=lengths, unsafe=True).tolist()
+        columns = factors.unsqueeze(1).split_with_sizes(rows)
+        for tensor, column in compress(zip(self._real(self.tensors), columns, strict=True), due):
+            if tensor.ndim != 2:
+                column = column.view(-1, *[1] * (tensor.ndim - 1))
+            if tensor.element_size() == 2 and tensor.numel() > SMALL:
+                _scale_narrow_rows_(tensor, column)
+            else:
+                tensor.mul_(column)
 
     def _multiply_(self, tensors: list[Tensor], factor: Tensor) -> None:
         super()._multiply_(tensors[::-1], factor)  # The norm has just read the last ones, so they are in the cache.
 
+    def _multiply_by_size_(self, tensors: list[Tensor], factor: Tensor) -> None:
+        """GradScaler's kernel costs less for each tensor than `mul_`, and a little more for each element."""
+        small, large = _by_size(tensors, SMALL) if self._fused else ([], tensors)
+        if large:
+            self._multiply_(large, factor)
+        if small:
+            unscale_(small, factor)
+
     def _multiply_due_(self, tensors: list[Tensor], factors: Tensor) -> None:
-        if due := (factors != 1).nonzero().flatten().tolist():
-            entries = factors.unbind()
-            self._multiply_each_([tensors[index] for index in due], [entries[index] for index in due])
+        due = (factors != 1).tolist()
+        if any(due):
+            self._multiply_each_(list(compress(tensors, due)), list(compress(factors.unbind(), due)))
 
     def _clamp_(self, tensors: list[Tensor], bound: float) -> None:
-        # The foreach kernels take two passes, which only small tensors can afford.
-        if small := [tensor for tensor in tensors if tensor.numel() <= cpu_sums.ROW]:
+        small, large = _by_size(tensors, ROW)
+        if small:  # The foreach kernels take two passes, which only small tensors can afford.
             super()._clamp_(small, bound)
-        for tensor in tensors:
-            if tensor.numel() > cpu_sums.ROW:
-                tensor.clamp_(-bound, bound)
+        for tensor in large:
+            tensor.clamp_(-bound, bound)
+
+
+def _by_size(tensors: list[Tensor], limit: int) -> tuple[list[Tensor], list[Tensor]]:
+    """Those of at most `limit` elements, and the others."""
+    if max(map(Tensor.numel, tensors)) <= limit:
+        return tensors, []
+    return [t for t in tensors if t.numel() <= limit], [t for t in tensors if t.numel() > limit]
+
+
+def _scale_narrow_rows_(tensor: Tensor, column: Tensor) -> None:
+    """Multiply 16-bit rows by float32 factors. `mul_` on mixed dtypes would first copy the whole tensor."""
+    if tensor.is_contiguous():
+        # Batch norm does it in one pass: (x - 0) / sqrt(1) * factor + bias, where a bias of -0 keeps a zero's sign.
+        x, factors = tensor.view(1, len(tensor), -1), column.flatten().contiguous()
+        mean, variance = torch.zeros_like(factors), torch.ones_like(factors)
+        outputs = x, factors.new_empty(0), factors.new_empty(0)
+        torch.native_batch_norm(x, factors, -mean, mean, variance, False, 0.0, 0.0, out=outputs)
+    elif rows := CHUNK // tensor[0].numel():
+        for block, part in zip(tensor.split(rows), column.split(rows), strict=True):
+            block.copy_(cpu_sums.in_scratch(block, torch.float32).mul_(part))
+    else:
+        for row, factor in zip(tensor, column.flatten(), strict=True):
+            row.mul_(factor)

@@ -1,13 +1,15 @@
-"""Precise norms on CPU, where torch's own keep one float32 running sum and lose digits as tensors grow.
+"""Precise powers on CPU, where torch's own norms keep one float32 running sum and lose digits as tensors grow.
 
-A *power* is the sum of |x|^p, or the largest |x| for the inf norm. Tensors in one call share a dtype.
+Tensors in one call share a dtype.
 """
 
 from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -24,24 +26,7 @@ _SCRATCH = threading.local()
 
 def power(tensors: list[Tensor], order: float) -> Tensor:
     """The power of all the tensors together, in float64."""
-    vectors, dtype = _vectors(tensors), tensors[0].dtype
-    if dtype.is_complex:
-        vectors = (chunk.abs() for vector in vectors for chunk in vector.split(CHUNK))
-    # Parts are folded as they come. Kept in a list, they would pin the freed copies between them in malloc's heap.
-    total = torch.zeros((), dtype=torch.float64, device="cpu")
-    if order == math.inf:
-        for vector in vectors:
-            total = torch.maximum(total, _largest(vector))
-    elif order == 2:
-        for vector in vectors:
-            for sums in _row_sums_of_squares(vector):
-                total += sums.sum(dtype=torch.float64)
-    else:  # `sum` adds in a cascade, so it keeps its digits.
-        wide = torch.promote_types(dtype.to_real(), torch.float32 if order == 1 else torch.float64)
-        for chunk in (chunk for vector in vectors for chunk in vector.split(CHUNK)):
-            sizes = _in_scratch(chunk, wide).abs_()
-            total += (sizes if order == 1 else sizes.pow_(order)).sum()
-    return total
+    return torch.tensor(_power(_vectors(tensors), order), dtype=torch.float64, device="cpu")
 
 
 def exceeds(tensors: list[Tensor], bound: float) -> bool:
@@ -52,80 +37,49 @@ def exceeds(tensors: list[Tensor], bound: float) -> bool:
 
 def powers(tensors: list[Tensor], order: float) -> Tensor:
     """The power of each tensor, in float64. None is empty."""
-    small = [index for index, tensor in enumerate(tensors) if tensor.numel() <= ROW]
-    result = torch.empty(len(tensors), dtype=torch.float64, device="cpu")
-    if small:
-        wide = torch.promote_types(tensors[0].dtype, torch.float32 if order in (2, math.inf) else torch.float64)
-        norms = torch.stack(torch._foreach_norm([tensors[index] for index in small], order, dtype=wide)).double()
-        result[torch.tensor(small, device="cpu")] = norms if order == math.inf else norms.pow_(order)
-    for index in set(range(len(tensors))).difference(small):
-        result[index] = power([tensors[index]], order)
+    sizes = list(map(Tensor.numel, tensors))
+    if max(sizes) <= SMALL:
+        return _small_powers(tensors, sizes, None, order)
+    large = [_power(_flattened(t), order) if size > SMALL else 0.0 for t, size in zip(tensors, sizes, strict=True)]
+    result = torch.tensor(large, dtype=torch.float64, device="cpu")
+    if small := [index for index, size in enumerate(sizes) if size <= SMALL]:
+        own = _small_powers([tensors[index] for index in small], [sizes[index] for index in small], None, order)
+        result[_integers(small)] = own
     return result
 
 
+def rows_squares(tensors: list[Tensor]) -> Tensor:
+    """The squared L2 norm of each index of the first dimension, tensor after tensor, in float64. None is empty."""
+    sizes, rows = list(map(Tensor.numel, tensors)), [tensor.shape[0] for tensor in tensors]
+    parts, start = [], 0
+    for end in [*(index for index, size in enumerate(sizes) if size > SMALL), len(tensors)]:
+        if start < end:
+            parts.append(_small_powers(tensors[start:end], sizes[start:end], rows[start:end], 2.0))
+        if end < len(tensors):
+            parts.append(row_squares(tensors[end]))
+        start = end + 1
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
 def row_squares(tensor: Tensor) -> Tensor:
-    """The squared L2 norm of each index of the first dimension, in float64."""
-    width, squares = tensor[0].numel(), tensor.new_zeros(len(tensor), dtype=torch.float64)
+    """The same for one tensor."""
+    width = tensor.numel() // len(tensor)
     wide = torch.promote_types(tensor.dtype, torch.float32)
+    pieces = -(-width // ROW)
+    # The kernel for 16 bits has a cost for each row, which short ones cannot afford.
+    if tensor.is_contiguous() and width % pieces == 0 and (tensor.dtype == wide or width >= 256):
+        sums = _sums_of_squares(tensor.view(-1, width // pieces))
+        return sums.double() if pieces == 1 else sums.view(-1, pieces).sum(1, dtype=torch.float64)
     if width > CHUNK:
-        for index, row in enumerate(tensor):
-            squares[index] = power([row], 2.0)
-    elif tensor.dtype == wide and tensor.is_contiguous():
-        _add_row_squares(squares, tensor.view(-1, width))
-    else:
-        rows = CHUNK // width
-        for block, part in zip(tensor.split(rows), squares.split(rows), strict=True):
-            _add_row_squares(part, _in_scratch(block, wide).view(-1, width))
+        return torch.tensor([_power(_flattened(row), 2.0) for row in tensor], dtype=torch.float64, device="cpu")
+    squares, rows = tensor.new_zeros(len(tensor), dtype=torch.float64), CHUNK // width
+    for block, part in zip(tensor.split(rows), squares.split(rows), strict=True):
+        for columns in in_scratch(block, wide).view(-1, width).split(ROW, dim=1):
+            part += vector_norm(columns, dim=1).double().square_()
     return squares
 
 
-def scale_narrow_rows_(grad: Tensor, column: Tensor) -> None:
-    """Multiply 16-bit rows by float32 factors. `mul_` on mixed dtypes would first copy all of `grad`."""
-    rows = CHUNK // grad[0].numel()
-    if not rows:
-        for row, factor in zip(grad, column.flatten(), strict=True):
-            row.mul_(factor)
-        return
-    for block, part in zip(grad.split(rows), column.split(rows), strict=True):
-        block.copy_(_in_scratch(block, torch.float32).mul_(part))
-
-
-def _add_row_squares(squares: Tensor, matrix: Tensor) -> None:
-    for columns in matrix.split(ROW, dim=1):
-        squares += vector_norm(columns, dim=1).double().square_()
-
-
-def _largest(vector: Tensor) -> Tensor:
-    low, high = vector.aminmax()
-    return torch.maximum(low.abs(), high.abs())
-
-
-def _row_sums_of_squares(vector: Tensor) -> Iterator[Tensor]:
-    rows, rest = divmod(vector.numel(), ROW)
-    narrow = vector.element_size() == 2
-    if rows:
-        body = (vector[:-rest] if rest else vector).view(rows, ROW)
-        yield _narrow_sums_of_squares(body) if narrow else vector_norm(body, dim=1).square_()
-    if rest:
-        tail = vector[-rest:]
-        yield vector_norm(tail.float() if narrow else tail, dim=0, keepdim=True).square_()
-
-
-def _narrow_sums_of_squares(rows: Tensor) -> Tensor:
-    """Float32 sums of squares of 16-bit rows, in one read and with no copy.
-
-    `vector_norm` rounds its result to 16 bits, or first copies its input. Batch norm's weight gradient does neither:
-    it is sum(dy * (x - mean)) * invstd for each channel, which is what we want for dy = x, mean = 0 and invstd = 1.
-    """
-    x, ones = rows.unsqueeze(0), rows.new_ones(len(rows), dtype=torch.float32)
-    mean, only_weight = torch.zeros_like(ones), [False, True, False]
-    sums: Tensor = torch.ops.aten.native_batch_norm_backward(
-        x, x, ones, None, None, mean, ones, True, 0.0, only_weight
-    )[1]
-    return sums
-
-
-def _in_scratch(block: Tensor, dtype: torch.dtype) -> Tensor:
+def in_scratch(block: Tensor, dtype: torch.dtype) -> Tensor:
     """A contiguous copy of at most `CHUNK` elements, valid until this thread's next.
 
     The buffer is kept: allocated for each block, its freed copies fragment malloc's heap up to the gradients' size.
@@ -138,22 +92,106 @@ def _in_scratch(block: Tensor, dtype: torch.dtype) -> Tensor:
     return scratch[: block.numel()].view(block.shape).copy_(block)
 
 
+def _power(vectors: Iterable[Tensor], order: float) -> float:
+    # Parts are folded as they come. Kept in a list, they would pin the freed copies between them in malloc's heap.
+    total = 0.0
+    for vector in vectors:
+        for chunk in (part.abs() for part in vector.split(CHUNK)) if vector.is_complex() else [vector]:
+            part = _vector_power(chunk, order)
+            if order != math.inf:
+                total += part
+            elif part > total or math.isnan(part):
+                total = part
+    return total
+
+
+def _vector_power(vector: Tensor, order: float) -> float:
+    if order == math.inf:
+        return _largest(vector).item()
+    if order != 2:  # `sum` adds in a cascade, so it keeps its digits.
+        wide = torch.promote_types(vector.dtype, torch.float32 if order == 1 else torch.float64)
+        copies = (in_scratch(chunk, wide).abs_() for chunk in vector.split(CHUNK))
+        return sum((sizes if order == 1 else sizes.pow_(order)).sum().item() for sizes in copies)
+    total, (rows, rest) = 0.0, divmod(vector.numel(), ROW)
+    if rows:
+        total += _sums_of_squares((vector[:-rest] if rest else vector).view(rows, ROW)).sum(dtype=torch.float64).item()
+    if rest:
+        tail = vector[-rest:]
+        norm = vector_norm(tail.float() if vector.element_size() == 2 else tail).item()
+        total += norm * norm
+    return total
+
+
+def _small_powers(tensors: list[Tensor], sizes: list[int], rows: list[int] | None, order: float) -> Tensor:
+    """The power of each small tensor, or of each of its rows, from a few copies that hold many of them."""
+    parts = []
+    for batch in _batches(sizes):
+        values, lengths = concatenate(tensors[batch]), _integers(sizes[batch])
+        values = in_scratch(values.abs() if values.is_complex() else values, torch.float64)
+        if order != 2:
+            values.abs_()
+        if order != math.inf:
+            values.pow_(order)
+        if rows is not None:
+            counts = _integers(rows[batch])
+            lengths = (lengths // counts).repeat_interleave(counts)
+        parts.append(torch.segment_reduce(values, "max" if order == math.inf else "sum", lengths=lengths, unsafe=True))
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _integers(numbers: list[int]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")
+
+
+def _largest(vector: Tensor) -> Tensor:
+    low, high = vector.aminmax()
+    return torch.maximum(low.abs(), high.abs())
+
+
+def _sums_of_squares(rows: Tensor) -> Tensor:
+    """For each row of a contiguous matrix, in float32 at least, in one read and with no copy.
+
+    On 16 bits, `vector_norm` rounds its result to them, or first copies its input. Batch norm's weight gradient does
+    neither: it is sum(dy * (x - mean)) * invstd for each channel, our sum for dy = x, mean = 0 and invstd = 1.
+    """
+    if rows.element_size() > 2:
+        norms: Tensor = vector_norm(rows, dim=1)
+        return norms.square_()
+    x, ones = rows.unsqueeze(0), rows.new_ones(len(rows), dtype=torch.float32)
+    mean, only_weight = torch.zeros_like(ones), [False, True, False]
+    sums: Tensor = torch.ops.aten.native_batch_norm_backward(
+        x, x, ones, None, None, mean, ones, True, 0.0, only_weight
+    )[1]
+    return sums
+
+
+def _batches(sizes: list[int]) -> Iterator[slice]:
+    """Runs of small tensors that have at most `CHUNK` elements."""
+    ends, start = list(accumulate(sizes)), 0
+    while start < len(sizes):
+        stop = bisect_right(ends, ends[start] - sizes[start] + CHUNK)
+        yield slice(start, stop)
+        start = stop
+
+
 def _vectors(tensors: list[Tensor]) -> Iterator[Tensor]:
     """All elements, in any order, as contiguous vectors that are not empty. Large dense tensors are not copied."""
-    batch: list[Tensor] = []
-    batched = 0
-    for tensor in tensors:
-        size = tensor.numel()
-        if size > SMALL:
-            yield from _flattened(tensor)
-        elif size:
-            batch.append(tensor)
-            batched += size
-            if batched > CHUNK - SMALL:
-                yield concatenate(batch)
-                batch, batched = [], 0
-    if batch:
-        yield concatenate(batch)
+    sizes = list(map(Tensor.numel, tensors))
+    if max(sizes) > SMALL or not min(sizes):
+        for tensor, size in zip(tensors, sizes, strict=True):
+            if size > SMALL:
+                yield from _flattened(tensor)
+        tensors = [tensor for tensor, size in zip(tensors, sizes, strict=True) if 0 < size <= SMALL]
+        sizes = [size for size in sizes if 0 < size <= SMALL]
+    for batch in _batches(sizes):
+        vectors: list[Tensor] = []
+        others: list[Tensor] = []
+        for tensor in tensors[batch]:
+            (vectors if tensor.ndim == 1 else others).append(tensor)
+        if vectors:  # These need no view first, which is most of the cost of joining a small tensor.
+            yield torch.cat(vectors)
+        if others:
+            yield concatenate(others)
 
 
 def _flattened(tensor: Tensor) -> Iterator[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from operator import add, le
 from typing import NamedTuple
 
@@ -37,8 +38,11 @@ def footprint(shape: tuple[int, ...], strides: tuple[int, ...]) -> Footprint:
     return Footprint(span, may_repeat, dense)
 
 
-def disjoint(starts: list[int], lengths: list[int]) -> bool:
+def disjoint(starts: Sequence[int], lengths: Sequence[int]) -> bool:
     return all(map(le, sorted(map(add, starts, lengths)), sorted(starts)[1:]))
+
+
+_still_disjoint = functools.lru_cache(maxsize=8)(disjoint)  # Gradients tend to stay where they are.
 
 
 def overlapping(tensors: list[Tensor]) -> list[int]:
@@ -47,7 +51,7 @@ def overlapping(tensors: list[Tensor]) -> list[int]:
         return []
     if all_ordinary(tensors) and all(map(Tensor.is_contiguous, tensors)):
         try:
-            if disjoint(list(map(Tensor.data_ptr, tensors)), [tensor.nbytes for tensor in tensors]):
+            if _still_disjoint(tuple(map(Tensor.data_ptr, tensors)), tuple([tensor.nbytes for tensor in tensors])):
                 return []
         except RuntimeError:  # Inside `torch.func`, a tensor has no address.
             return []

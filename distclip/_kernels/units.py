@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distclip._kernels import choice
 from distclip._kernels.constants import vector
+from distclip._kernels.devices import wide
 from distclip._kernels.foreach import Foreach
 from distclip._kernels.forms import Form, Stretch
 from distclip._kernels.triton.group import Triton
@@ -156,24 +157,7 @@ class _Wholes(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """Tensors whose rows lie in consecutive units. `spans` has the first unit and the count of each run of those."""
-
-    group: Foreach
-    spans: list[list[int]]
-
-    def read_into(self, powers: Tensor, order: float) -> None:
-        _require_l2(order)
-        own = self.group.row_squares().to(powers.device).split([count for _, count in self.spans])
-        for (first, count), squares in zip(self.spans, own, strict=True):
-            powers[first : first + count].add_(squares)
-
-    def scale_(self, factors: Tensor) -> None:
-        own = [factors[first : first + count] for first, count in self.spans]
-        self.group.scale_rows_(own[0] if len(own) == 1 else torch.cat(own))
-
-
-class _Scattered(NamedTuple):
-    """One tensor, and the unit that each of its rows lies in."""
+    """Tensors, and the unit that each of their rows lies in."""
 
     group: Foreach
     units: Tensor
@@ -198,6 +182,8 @@ def _require_l2(order: float) -> None:
 
 def _plain_parts(tensors: list[Tensor], forms: list[Form], firsts: list[int], foreach: bool | None) -> list[_Part]:
     """Parts for the back ends that know whole tensors and matrices, so that a stretch must be cut into views."""
+    if forms.count(1) == len(forms) and all(tensor.numel() for tensor in tensors):
+        return _wholes(tensors, firsts, foreach)
     parts: list[_Part] = []
     wholes, units, matrices, starts = [], [], [], []
     for tensor, form, first in zip(tensors, forms, firsts, strict=True):
@@ -219,21 +205,29 @@ def _plain_parts(tensors: list[Tensor], forms: list[Form], firsts: list[int], fo
                 else:
                     rows = torch.arange(row, row + len(matrix), device=tensor.device) % form.rows
                     parts += _scattered(matrix, rows + first, foreach)
-    for group, indices in choice.groups(wholes, foreach, with_indices=True):
-        parts.append(_Wholes(group, tuple([units[index] for index in indices])))
+    parts += _wholes(wholes, units, foreach)
     for group, indices in choice.groups(matrices, foreach, with_indices=True):
-        spans: list[list[int]] = []
-        for index in indices:
-            if spans and sum(spans[-1]) == starts[index]:
-                spans[-1][1] += matrices[index].shape[0]
-            else:
-                spans.append([starts[index], matrices[index].shape[0]])
-        parts.append(_Rows(group, spans))
+        counts = [matrix.shape[0] for matrix in group.tensors]
+        parts.append(_Rows(group, _ranges(_at(starts, indices), counts, group.device)))
     return parts
 
 
+def _ranges(starts: list[int], counts: list[int], device: torch.device) -> Tensor:
+    """The numbers of these ranges, one after another."""
+    before = list(accumulate([0, *counts]))
+    total, device = before.pop(), wide(device)
+    shifts = vector(tuple([start - done for start, done in zip(starts, before, strict=True)]), torch.int64, device)
+    repeated = shifts.repeat_interleave(vector(tuple(counts), torch.int64, device), output_size=total)
+    return repeated.add_(torch.arange(total, device=device))
+
+
+def _wholes(tensors: list[Tensor], units: list[int], foreach: bool | None) -> list[_Part]:
+    found = choice.groups(tensors, foreach, with_indices=True)
+    return [_Wholes(group, tuple(_at(units, indices))) for group, indices in found]
+
+
 def _scattered(matrix: Tensor, units: Tensor, foreach: bool | None) -> list[_Part]:
-    return [_Scattered(group, units) for group, _ in choice.groups([matrix] if matrix.numel() else [], foreach)]
+    return [_Rows(group, units) for group, _ in choice.groups([matrix] if matrix.numel() else [], foreach)]
 
 
 def _matrices(elements: Tensor, stretch: Stretch) -> list[tuple[Tensor, int]]:

@@ -123,9 +123,10 @@ def test_tensors_that_overlap_are_written_in_turn(on, dtype, exact):
     assert (buffer[:4] == 0.25).all() and (buffer[4:] == 0.125).all()
 
 
-def test_a_write_is_noticed_by_autograd(on):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_write_is_noticed_by_autograd(on, dtype):
     for write in (lambda batch: batch.scale_(torch.tensor(0.5, device=on)), lambda batch: batch.clamp_(0.5)):
-        tensor = torch.ones(3, device=on)
+        tensor = torch.ones(3, dtype=dtype, device=on)
         product = (torch.ones(3, device=on, requires_grad=True) * tensor).sum()
         write(Batch([tensor]))
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distclip._kernels import Batch, Stretch, Units, constants, foreach, overlapping, segment_sums, vector, wide
+from distclip._kernels import Batch, Stretch, Units, constants, overlapping, segment_sums, vector, wide
 
 CPU = torch.device("cpu")
 
@@ -114,7 +114,8 @@ def test_a_device_without_float64_is_never_asked_for_it(monkeypatch):
             return result
 
     assert wide(torch.device("mps")) == CPU and wide(torch.device("cuda", 1)) == torch.device("cuda", 1)
-    monkeypatch.setattr(foreach, "wide", lambda device: CPU)
+    for module in ("foreach", "units"):
+        monkeypatch.setattr(f"distclip._kernels.{module}.wide", lambda device: CPU)
     tensors = [torch.empty(2, 4, device="meta")]
     with WithoutFloat64():
         assert Batch(tensors).power(3.0, CPU).item() == pytest.approx(8)

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from back_ends import NARROW, Arena, assert_rounded, widened
-from distclip._kernels import Stretch, Units
+from back_ends import NARROW, Arena, assert_rounded, assert_same_bits, widened
+from distclip._kernels import Batch, Stretch, Units
 
 
 def count_of(form):
@@ -47,7 +47,12 @@ def check(tensors, forms, on):
 def test_rows_of_every_width_have_their_own_norm_and_factor(on, dtype):
     arena = Arena(dtype, on)
     shapes = [(300, 16), (5, 1), (7, 40), (33, 200), (3, 67), (5, 1032), (2, 1025), (2, 16392), (0, 4), (3, 0), (6,)]
-    tensors = [arena.take(*shape) for shape in shapes] + [arena.take(4, 16, shift=1), *arena.awkward()[4:]]
+    shapes += [(9, 2, 512), (2, 4099)]
+    tensors = [arena.take(*shape) for shape in shapes] + [
+        arena.take(4, 16, shift=1),
+        arena.take(90, 100, view=torch.t),
+        *arena.awkward()[4:],
+    ]
     check([None, *tensors, arena.take(16400)], [3, *map(len, tensors), 1], on)
     arena.assert_guards_intact()
 
@@ -96,6 +101,23 @@ def test_whole_tensors_have_powers_of_any_order_in_the_order_given(on, order):
 def test_whole_tensors_of_mixed_dtypes_get_their_own_factors(on):
     tensors = [Arena(dtype, on, 100).take(size) for size in (3, 0, 9, 1) for dtype in [*NARROW, torch.float64]]
     check([*tensors[:5], None, *tensors[5:]], [1] * 17, on)
+
+
+@pytest.mark.parametrize("dtype", NARROW[:2])
+def test_the_cpu_takes_more_small_tensors_and_longer_rows_than_one_copy_holds(dtype):
+    cpu, tensors = torch.device("cpu"), [torch.randn(8, 1000 - index).to(dtype) for index in range(70)]
+    tensors += [torch.randn(2**18 + 1, 2).to(dtype).t(), torch.randn(2, 2**18 + 1).to(dtype)]
+    total = sum(tensor.double().square().sum().item() for tensor in tensors)
+    assert Batch(tensors).power(2.0, cpu).item() == pytest.approx(total, rel=1e-6)
+    for forms in ([1] * len(tensors), [len(tensor) for tensor in tensors]):
+        check(tensors, forms, cpu)
+
+
+def test_a_factor_of_one_keeps_a_rows_bits(on):
+    tensor = torch.tensor([-0.0, 0.0, math.inf, 0.3], dtype=torch.bfloat16, device=on).repeat(2, 1100)
+    expected = torch.stack([tensor[0], tensor[1] / 2])
+    Units([tensor], [2]).scale_(torch.tensor([1, 0.5], device=on))
+    assert_same_bits([tensor], [expected])
 
 
 def test_units_that_overlap_are_written_in_turn(on):
