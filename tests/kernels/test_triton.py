@@ -151,6 +151,17 @@ def test_the_caches_are_bounded_and_keep_no_tensor_alive(on_triton, monkeypatch)
     assert len(tables._plans._items) == len(tables._tables._items) == tables._Cache.LEAST
 
 
+def test_tensors_that_overlap_are_not_written_by_one_launch(on_triton):
+    tensor, half = torch.ones(6, device=on_triton), torch.tensor([0.5, 0.5], device=on_triton)
+    for second, expected in [(2, {}), (3, {"scale": 2, "scale_units": 2})]:
+        with launches() as counts:
+            for exact in (False, True):
+                Batch([tensor[:3], tensor[second:]], exact=exact).scale_(half[0])
+            Batch([tensor[:3], tensor[second:]], exact=True).scale_each_([half])
+            Units([tensor, tensor], [Stretch(0, 3, 0, 1, 1), Stretch(second, 3, 0, 1, 1)]).scale_(half)
+        assert counts == expected
+
+
 def test_an_explicit_foreach_other_dtypes_and_other_orders_launch_nothing(on_triton):
     tensor = torch.ones(3, device=on_triton)
     with launches() as counts:

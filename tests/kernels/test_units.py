@@ -71,6 +71,8 @@ def test_stretches_of_a_flat_tensor_may_start_and_end_inside_a_row(on, dtype):
         Stretch(100, 17, 4, 1, 5),  # transposed
         Stretch(117, 7, 8, 2, 3),  # wraps around once
         Stretch(128, 17_000, 16_600, 16_800, 2),
+        Stretch(17_136, 24, 3, 16, 2),  # aligned but for its start in the row
+        Stretch(17_160, 27, 0, 16, 2),  # aligned but for its end
     ]
     check([arena.take(17_200)] * len(forms), forms, on)
     arena.assert_guards_intact()
