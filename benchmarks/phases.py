@@ -16,16 +16,18 @@ import torch.distributed as dist
 import distclip
 from contenders import Case, contenders
 from distclip import _functions
-from distclip._kernels import apply, measure
+from distclip._inspect import alerts
+from distclip._kernels import Batch
 from processes import default_ranks, join, launch, leave
 from shapes import MODELS, build, local
 
 STAGES = {
     "read the layout": (_functions, "_layout"),
-    "unwrap, check and join the gradients": (_functions, "settle"),
-    "norm kernels": (measure, "power"),
+    "unwrap and check the gradients": (_functions, "Gradients"),
+    "join the gradients, and norm kernels": (Batch, "power"),
     "all-reduce, with waiting for the peer": (dist, "all_reduce"),
-    "scaling kernels": (apply, "scale_"),
+    "scaling kernels": (Batch, "scale_"),
+    "look for unreduced gradients": (alerts, "about_layout"),
     "distclip's whole call": (distclip, "clip_grad_norm_"),
 }
 TIMES: dict[str, list[float]] = collections.defaultdict(list)

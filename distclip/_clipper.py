@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,19 +10,24 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip import _agc, _arguments, _norms, _scaling, _state, _stepping
-from distclip._arguments import Parameters, Source
-from distclip._checking import check
-from distclip._describe import describe
-from distclip._kernels import apply, measure
-from distclip._layout.collect import sharded_parameters
+from distclip._base.arguments import Parameters
+from distclip._base.kernels import without_autocast
+from distclip._inspect import alerts, checking
+from distclip._inspect.describe import describe
+from distclip._inspect.watchdog import Watchdog
+from distclip._kernels import check_switch
+from distclip._layout.collect import lasting_sources
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology, checked_topology
-from distclip._ranges import phase
-from distclip._reduce.gradients import Gradients, settle
-from distclip._report import ClipReport
-from distclip._rules import AGC, Norm, Rule, State, Value, checked_rule
-from distclip._watchdog import Watchdog
+from distclip._phases.draft import Draft
+from distclip._phases.gradients import Gradients
+from distclip._phases.survey import Survey
+from distclip._report import ClipReport, report_on
+from distclip._rules import saved
+from distclip._rules.consult import consult
+from distclip._rules.rule import Rule, checked_rule, needs_of
+from distclip._rules.state import RuleState, capture_device, tensor_names
+from distclip._step import scaling, stepping
 
 
 class Clipper:
@@ -36,6 +40,8 @@ class Clipper:
         on_nonfinite: `"skip"` reports a NaN or inf norm and changes nothing. `"raise"` raises on every rank.
     """
 
+    _model: nn.Module | None = None  # the whole, where an integration clips a part of it
+
     def __init__(
         self,
         parameters: Parameters,
@@ -47,12 +53,16 @@ class Clipper:
         if on_nonfinite not in ("skip", "raise"):
             raise ValueError(f"on_nonfinite must be 'skip' or 'raise', not {on_nonfinite!r}.")
         self._rule, self._topology, self._on_nonfinite = checked_rule(rule), checked_topology(topology), on_nonfinite
-        # What an unsharded FSDP2 module hands out cannot be traced back once it has resharded.
-        given = _arguments.sources("parameters", parameters)
-        tensors = iter(sharded_parameters([source for source in given if isinstance(source, Tensor)]))
-        self._sources = [source if isinstance(source, nn.Module) else next(tensors) for source in given]
-        self._state: State | None = None  # made on the first call, on the device that the parameters are on by then
+        self._sources = lasting_sources("parameters", parameters)
         self._watchdog = Watchdog()
+        self._state: RuleState | None = None  # made at first use, since settings and devices may change until then
+        if (device := capture_device(self._sources)) is not None:
+            self._current_state().move_(device)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if isinstance(attributes["_state"], dict):
+            self._state = saved.from_pickle(self._rule, attributes["_state"])
 
     @property
     def rule(self) -> Rule:
@@ -61,8 +71,8 @@ class Clipper:
 
     @property
     def skipped_steps(self) -> Tensor:
-        """How many calls found a non-finite norm, those before a loaded state included."""
-        return self._current_state()["skipped"].clone()
+        """How many calls were skipped, those before a loaded state included."""
+        return self._current_state().counters["skipped"].clone()
 
     def clip(self) -> ClipReport:
         """Measure the global norm and clip. If the norm is not finite, gradients and the rule's state stay."""
@@ -74,36 +84,72 @@ class Clipper:
         This replaces `scaler.unscale_`, the clipping call, `scaler.step` or `optimizer.step`, and `scaler.update`.
         Gradients that the caller has unscaled are not unscaled again. They are not zeroed.
         """
-        listed, scaler = _stepping.optimizer_list(optimizers), _scaling.active(scaler)
-        return self._checked(self._step(listed, scaler))
+        listed, scaler = stepping.optimizer_list(optimizers), scaling.active(scaler)
+        report = self._unscale_and_clip(listed, scaler)
+        for optimizer in listed:
+            stepping.step_if(optimizer, report.finite)
+        if scaler is not None:
+            scaling.record(scaler, listed, report.finite, self, stepped=True)
+            scaler.update()
+        return self._checked(report)
 
     def state_dict(self) -> dict[str, Any]:
-        """The rule's state and the count of skipped steps, on CPU. It is the same on every rank."""
-        return _state.save(self._rule, self._current_state())
+        """The rule's state and the count of skipped steps, on CPU.
+
+        It is the same on every rank, except that a pipeline stage has state for its own tensors only.
+        """
+        return saved.save(self._rule, self._named(self._current_state()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a saved state. The rule's settings stay as configured."""
-        self._state = _state.load(self._rule, state_dict)
+        state = self._named(saved.load(self._rule, state_dict))
+        if self._state is not None:
+            state.take_over_(self._state)
+        self._state = state
 
     def describe(self) -> str:
-        """A table of the layouts that this rank finds and the collectives of a step. It sends nothing."""
-        layout, excluded = self._inspect()
-        messages = {"the norm": _norms.total_plan(layout).messages}
-        if isinstance(self._rule, AGC):
-            messages = {"AGC": _agc.Units(layout, self._rule.unitwise, excluded).messages()} | messages
-        return describe(f"Clipper with {self._rule}", layout, dict(messages))
+        """The layouts that this rank finds, the kernels that serve, and the collectives of a step. It sends nothing."""
+        return describe(f"Clipper with {self._rule}", self._survey([]))
 
-    def _inspect(self) -> tuple[Layout, set[tuple[int, int]]]:
-        layout = Layout(self._sources, self._topology)
-        if isinstance(self._rule, Value):
-            layout.require_real()
-        return layout, self._excluded(layout, self._rule.exclude) if isinstance(self._rule, AGC) else set()
+    def _survey(self, stepped: list[Tensor]) -> Survey:
+        check_switch()
+        layout = Layout(self._sources, self._topology, stepped=stepped, within=self._model)
+        return Survey(layout, needs_of(self._rule))
 
-    def _excluded(self, layout: Layout, exclude: list[Source]) -> set[tuple[int, int]]:
-        return _agc.excluded_keys(layout.collection, exclude)
+    def _current_state(self) -> RuleState:
+        if self._state is None:
+            self._state = RuleState.initial(self._rule)
+        return self._state
 
-    def _current_state(self) -> State:
-        return self._state or _state.initial(self._rule, torch.device("cpu"))
+    def _named(self, state: RuleState) -> RuleState:
+        if state.by_tensor and self._sources:
+            state.rename_(self._rule, tensor_names(self._rule, self._survey([])))
+        return state
+
+    @torch.no_grad()
+    def _unscale_and_clip(self, optimizers: list[Optimizer], scaler: GradScaler | None) -> ClipReport:
+        survey = self._survey([param for optimizer in optimizers for param in scaling.parameters_of(optimizer)])
+        layout, state = survey.layout, self._current_state()
+        state.ready_(self._rule, survey)
+        checking.check_clipper(survey, self._rule, state, self._on_nonfinite)
+        grads = Gradients(layout, unshare=True)
+        if scaler is not None:
+            scaling.unscale_(scaler, optimizers, layout.params, self)
+        fault = scaling.local_fault(scaler, optimizers, layout.params, survey.device) if optimizers else None
+
+        with without_autocast():
+            draft = Draft(survey, grads, fault)
+            verdict, learned = consult(self._rule, draft, None, state.values())
+            checking.check_answer(draft, verdict, {key: learned[key] for key in state.shared})
+            skipped = draft.conclude()
+            state.update_(learned, draft.finite, skipped)
+            draft.apply_(~skipped)
+
+        report = report_on(verdict, draft.total_norm, draft.finite, skipped, layout.result_dtype())
+        if scaler is not None:
+            scaling.record(scaler, optimizers, report.finite, self, stepped=False)
+        self._watchdog.see(layout, state.counters["skipped_in_a_row"], alerts.about_survey(survey))
+        return report
 
     def _checked(self, report: ClipReport) -> ClipReport:
         if self._on_nonfinite == "raise" and not report.finite:
@@ -112,82 +158,3 @@ class Clipper:
                 "Pass on_nonfinite='skip' to skip such steps and go on."
             )
         return report
-
-    def _step(self, optimizers: list[Optimizer], scaler: GradScaler | None) -> ClipReport:
-        report = self._unscale_and_clip(optimizers, scaler)
-        for optimizer in optimizers:
-            _stepping.step_if(optimizer, report.finite)
-        if scaler is not None:
-            _scaling.record(scaler, optimizers, report.finite, self, stepped=True)
-            scaler.update()
-        return report
-
-    @torch.no_grad()
-    def _unscale_and_clip(self, optimizers: list[Optimizer], scaler: GradScaler | None) -> ClipReport:
-        layout, excluded = self._inspect()
-        check(layout, "Clipper", excluded=excluded, rule=self._rule, on_nonfinite=self._on_nonfinite)
-        self._watchdog.see_gradients(layout)
-        grads, device = settle(layout), _norms.result_device(layout)
-        if scaler is not None:
-            _scaling.unscale_(scaler, optimizers, layout.params, self)
-        fault = _scaling.local_fault(scaler, optimizers, layout.params, device) if optimizers else None
-
-        before = self._state or _state.initial(self._rule, device)
-        state = {name: value.to(device) for name, value in before.items()}
-        if isinstance(self._rule, Value):
-            report = _by_value(self._rule, layout, grads, fault)
-        elif isinstance(self._rule, AGC):
-            report = _by_unit(self._rule, layout, grads, fault, excluded)
-        else:
-            report, state = _by_norm(self._rule, layout, grads, fault, state)
-
-        skipped = ~report.finite
-        in_a_row = (state["skipped_in_a_row"] + 1) * skipped
-        self._state = state | {"skipped": state["skipped"] + skipped, "skipped_in_a_row": in_a_row}
-        if scaler is not None:
-            _scaling.record(scaler, optimizers, report.finite, self, stepped=False)
-        self._watchdog.see_skips(in_a_row)
-        return report
-
-
-def _by_norm(
-    rule: Rule, layout: Layout, grads: Gradients, fault: Tensor | None, state: State
-) -> tuple[ClipReport, State]:
-    with phase("measure"):
-        norm = _norms.global_norm(layout, grads, rule.norm_type if isinstance(rule, Norm) else 2.0, fault=fault).norm
-    threshold, learned = rule._threshold(norm, state)
-    finite = norm.isfinite()
-    clipped = finite & (norm > threshold)
-    # A norm at its threshold is left alone: an adaptive threshold often equals it, and the 1e-6 would shrink it.
-    scale = (threshold / (norm + 1e-6)).masked_fill(~clipped, 1)
-    if not (isinstance(rule, Norm) and rule.max_norm in (None, math.inf)):
-        with phase("apply"):
-            apply.scale_(grads.all(), scale)
-    dtype = layout.result_dtype()
-    return ClipReport(norm.to(dtype), finite, clipped, scale.to(dtype), threshold.to(dtype)), state | learned
-
-
-def _by_value(rule: Value, layout: Layout, grads: Gradients, fault: Tensor | None) -> ClipReport:
-    with phase("measure"):
-        exceeds = measure.exceeds(grads.all(), rule.clip_value, _norms.result_device(layout))
-        norm, exceeds_anywhere = _norms.global_norm(layout, grads, 2.0, flag=exceeds, fault=fault)
-    finite = norm.isfinite()
-    with phase("apply"):
-        apply.clamp_(grads.all(), rule.clip_value, only_if=finite & exceeds)
-    return ClipReport(norm.to(layout.result_dtype()), finite, finite & exceeds_anywhere)
-
-
-def _by_unit(
-    rule: AGC, layout: Layout, grads: Gradients, fault: Tensor | None, excluded: set[tuple[int, int]]
-) -> ClipReport:
-    with phase("measure"):
-        # Units first, so that the norm's message can tell all ranks whether any of them clips.
-        units = _agc.Units(layout, rule.unitwise, excluded)
-        units.measure()
-        factors = units.factors(rule.clip, rule.pmin)
-        exceeds = torch.stack([(factor < 1).any() for factor in factors]).any() if factors else None
-        norm, exceeds_anywhere = _norms.global_norm(layout, grads, 2.0, flag=exceeds, fault=fault)
-    finite = norm.isfinite()
-    with phase("apply"):
-        units.apply_([factor.masked_fill(~finite, 1) for factor in factors])
-    return ClipReport(norm.to(layout.result_dtype()), finite, finite & exceeds_anywhere)

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import math
-import types
-import warnings
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip import _agc, _arguments, _norms
-from distclip._arguments import Parameters
-from distclip._checking import check
-from distclip._kernels import apply, exact
-from distclip._kernels.dispatch import require_foreach
+from distclip._base import arguments
+from distclip._base.arguments import Parameters
+from distclip._base.kernels import without_autocast
+from distclip._base.ranges import phase
+from distclip._inspect import alerts
+from distclip._inspect.checking import check
+from distclip._kernels import Batch, check_switch, require_foreach
 from distclip._layout.collect import Collection, unique
+from distclip._layout.gradients import stored_gradients, unshare_
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology
-from distclip._ranges import phase
-from distclip._reduce.gradients import (
-    Gradients,
-    existing_gradients,
-    local_gradients,
-    local_values,
-    settle,
-    without_partials,
-)
+from distclip._phases.apply import Write, apply_
+from distclip._phases.gradients import Gradients
+from distclip._phases.measure import measure, total_norm
+from distclip._phases.protocol import Needs
+from distclip._phases.survey import Survey
+from distclip._reduce.redistribute import without_partials
+from distclip._rules import agc
 
 
 @torch.no_grad()
@@ -50,26 +49,25 @@ def clip_grad_norm_(
         max_norm: The limit, zero or more.
         norm_type: The order of the norm. Sharded, it must be above zero, or inf.
         error_if_nonfinite: Raise `RuntimeError` on every rank, with gradients untouched, if the norm is NaN or inf.
-        foreach: Whether to use foreach kernels. `None` uses them where they exist.
+        foreach: Whether to use foreach kernels. `None` picks the quickest kernels that exist.
         topology: Pipelines, hand-cut tensors, private experts and tied weights.
         precise: Accumulate widely when nothing is sharded. Sharded norms always do.
 
     Returns:
         The norm before clipping, as a plain 0-dim tensor.
     """
-    max_norm = _arguments.limit("max_norm", max_norm)
+    limit, strict = arguments.limit("max_norm", max_norm), arguments.flag("error_if_nonfinite", error_if_nonfinite)
     layout = _layout(parameters, topology, foreach, keep_repeats=True)
-    order = layout.order(norm_type)
-    if isinstance(parameters, types.GeneratorType) and layout.is_plain and not layout.params:
-        warnings.warn("`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=3)
-    check(layout, "clip_grad_norm_", max_norm=max_norm, norm_type=order, error_if_nonfinite=error_if_nonfinite)
+    order, exact = layout.order(norm_type), _is_exact(layout, precise)
+    check(layout, "clip_grad_norm_", max_norm=limit, norm_type=order, error_if_nonfinite=strict)
     with phase("measure"):
-        grads = settle(layout)
-        total_norm = _gradient_norm(layout, grads, order, error_if_nonfinite, foreach, precise)
-    factor = _coefficient(max_norm, total_norm)
-    with phase("apply"):
-        (exact.scale_ if layout.is_plain and not precise else apply.scale_)(grads.all(), factor, foreach)
-    return total_norm
+        grads = Gradients(layout, foreach, exact=exact, unshare=not layout.is_plain)
+        norm = _norm(layout, grads, order, exact, strict)
+    if exact or not _is(max_norm, math.inf):
+        with phase("apply"):
+            grads.all().scale_(_coefficient(limit, norm))
+    alerts.warn([*alerts.about_layout(layout), *alerts.about_limit("max_norm", _is(max_norm, 0))])
+    return norm
 
 
 @torch.no_grad()
@@ -81,19 +79,25 @@ def clip_grad_value_(
     Nothing is sent, unless a gradient is placed unlike its parameter and must be redistributed first. The other
     arguments are those of `clip_grad_norm_`.
     """
-    clip_value = _arguments.limit("clip_value", clip_value)
+    arguments.limit("clip_value", clip_value)
     clamp_layout_(_layout(parameters, topology, foreach, keep_repeats=True), clip_value, foreach)
 
 
 @torch.no_grad()
-def clamp_layout_(layout: Layout, clip_value: float, foreach: bool | None = None) -> None:
-    """`clip_grad_value_` for a caller that has read the layout and checked the limit."""
+def clamp_layout_(layout: Layout, clip_value: float, foreach: bool | None = None, may_be_empty: bool = False) -> None:
+    """`clip_grad_value_` for a caller that has read the layout. Like torch, it may refuse a model without gradients."""
+    bound = arguments.limit("clip_value", clip_value)
+    check_switch()
     if not layout.is_plain:
         layout.require_real()
-    check(layout, "clip_grad_value_", clip_value=clip_value)
-    grads = settle(layout)
-    with phase("apply"):
-        (exact.clamp_ if layout.is_plain else apply.clamp_)(grads.all(), clip_value, foreach)
+    check(layout, "clip_grad_value_", clip_value=bound)
+    grads = Gradients(layout, foreach, exact=layout.is_plain)
+    try:
+        with phase("apply"):
+            if grads.exist() or not may_be_empty:
+                grads.all().clamp_(bound)
+    finally:  # These may explain why no gradient was found.
+        alerts.warn([*alerts.about_layout(layout), *alerts.about_limit("clip_value", _is(clip_value, 0))])
 
 
 @torch.no_grad()
@@ -120,33 +124,48 @@ def clip_grad_agc_(
         exclude: Parameters or modules to leave alone, usually the classifier.
         topology: As for `clip_grad_norm_`.
     """
-    clip, pmin = _arguments.limit("clip", clip), _arguments.limit("pmin", pmin)
-    layout = _layout(parameters, topology, foreach)
-    excluded = _agc.excluded_keys(layout.collection, _arguments.sources("exclude", exclude))
-    check(layout, "clip_grad_agc_", excluded=excluded, clip=clip, pmin=pmin, unitwise=unitwise)
-    settle(layout)
-    with phase("measure"):
-        units = (
-            _agc.PlainTensors(layout, excluded)
-            if layout.is_plain and not unitwise
-            else _agc.Units(layout, unitwise, excluded)
-        )
-        units.measure(foreach)
-    factors = units.factors(clip, pmin)
+    ratio, pmin, rows = (
+        arguments.limit("clip", clip),
+        arguments.limit("pmin", pmin),
+        arguments.flag("unitwise", unitwise),
+    )
+    layout, spared = _layout(parameters, topology, foreach), arguments.sources("exclude", exclude, may_be_empty=True)
+    survey = Survey(layout, Needs(total=False, norms=not rows, weight_norms=not rows, rows=rows, excludes=(spared,)))
+    check(layout, "clip_grad_agc_", excluded=survey.excluded(), clip=ratio, pmin=pmin, unitwise=rows)
+    grads = Gradients(layout, foreach, unshare=True)
+    if layout.is_plain and not rows:
+        _clip_by_torchs_norms(survey, grads, ratio, pmin)
+    else:
+        with phase("measure"):
+            norms, weight_norms = measure(survey, grads).vectors.values()
+        factors = survey.spare(agc.factors(norms, weight_norms, ratio, pmin), rows, None, spared)
+        with phase("apply"):
+            apply_(survey, grads, [Write(None, factors, rows)])
+    alerts.warn([*alerts.about_survey(survey), *alerts.about_limit("clip", _is(clip, 0))])
+
+
+def _clip_by_torchs_norms(survey: Survey, grads: Gradients, clip: float, pmin: float) -> None:
+    """Tensor-wise AGC on plain tensors, with the bits of the formula evaluated in each tensor's own dtype."""
+    excluded = survey.excluded()
+    batch, weights = grads.with_weights(excluded)
+    with phase("measure"), without_autocast():
+        factors = [agc.narrow_factors(*pair, clip, pmin) for pair in batch.norm_pairs(weights)]
     with phase("apply"):
-        units.apply_(factors, foreach)
+        batch.scale_each_(factors)
 
 
 @torch.no_grad()
 def total_grad_norm(
     parameters: Parameters, norm_type: float | str = 2.0, *, topology: Topology | None = None, precise: bool = False
 ) -> Tensor:
-    """Return the norm that `clip_grad_norm_` would, and clip nothing."""
+    """Return the norm that `clip_grad_norm_` would, and clip nothing. The arguments are that function's."""
     layout = _layout(parameters, topology, None, keep_repeats=True)
-    order = layout.order(norm_type)
+    order, exact = layout.order(norm_type), _is_exact(layout, precise)
     check(layout, "total_grad_norm", norm_type=order)
     with phase("measure"):
-        return _gradient_norm(layout, settle(layout), order, False, None, precise)
+        norm = _norm(layout, Gradients(layout, exact=exact), order, exact, strict=False)
+    alerts.warn(alerts.about_layout(layout))
+    return norm
 
 
 @torch.no_grad()
@@ -159,13 +178,15 @@ def named_grad_norms(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"named_grad_norms reads names from a module, not a {type(module).__name__}; pass the model.")
-    order = _arguments.positive_order(norm_type)
+    needs = Needs(arguments.positive_order(norm_type), total=False, norms=True, shown=True)
     layout = _layout(module, topology, None)
-    check(layout, "named_grad_norms", norm_type=order)
+    survey = Survey(layout, needs)
+    check(layout, "named_grad_norms", norm_type=needs.order)
     with phase("measure"):
-        settle(layout)
-        norms = _norms.tensor_norms(layout, order)
-    return {name: norms[key] for key, name in layout.collection.names().items()}
+        norms = measure(survey, Gradients(layout)).vectors["norms"].to(layout.result_dtype())
+    alerts.warn(alerts.about_layout(layout))
+    by_key = dict(zip(survey.entries.keys(), [norm.clone() for norm in norms], strict=True))
+    return {name: by_key[key] for key, name in layout.collection.names().items()}
 
 
 @torch.no_grad()
@@ -182,20 +203,22 @@ def get_total_norm(
     Bare tensors do not show FSDP1 shards, pipelines or missing gradients, and all ranks must pass tensors of the same
     layouts. For the gradients of a model, use `total_grad_norm`.
     """
-    sources = _arguments.sources("tensors", tensors)
+    sources, strict = (
+        arguments.sources("tensors", tensors, may_be_empty=True),
+        arguments.flag("error_if_nonfinite", error_if_nonfinite),
+    )
     given = [source for source in sources if isinstance(source, Tensor)]
     if len(given) < len(sources):
         raise TypeError("get_total_norm takes tensors; for the gradients of a module, use total_grad_norm.")
     if any(isinstance(tensor, DTensor) for tensor in given):
-        _arguments.positive_order(norm_type)
-        given = without_partials(unique(given))
-    layout = _layout(given, None, foreach, keep_repeats=True)
-    order = layout.order(norm_type)
+        arguments.positive_order(norm_type)
+        sources = type(sources)(without_partials(unique(given), in_order=not isinstance(sources, arguments.Unordered)))
+    layout = _layout(sources, None, foreach, keep_repeats=True)
+    order, exact = layout.order(norm_type), _is_exact(layout, precise)
     with phase("measure"):
-        if layout.is_plain:
-            return _required(_norms.unsharded_norm(layout, given, order, foreach, precise), order, error_if_nonfinite)
-        values = Gradients({sharding: local_values(members) for sharding, members in layout.buckets.items()}, [])
-        return _gradient_norm(layout, values, order, error_if_nonfinite, foreach, precise)
+        norm = _norm(layout, Gradients(layout, foreach, exact=exact, themselves=True), order, exact, strict)
+    alerts.warn(alerts.about_spent([("tensors", sources)]))
+    return norm
 
 
 @torch.no_grad()
@@ -203,46 +226,62 @@ def clip_grads_with_norm_(
     parameters: Parameters, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """Scale all gradients by `min(1, max_norm / (total_norm + 1e-6))`. This is local, on every layout."""
-    max_norm = _arguments.limit("max_norm", max_norm)
+    limit, sources = (
+        arguments.limit("max_norm", max_norm),
+        arguments.sources("parameters", parameters, may_be_empty=True),
+    )
     if not isinstance(total_norm, Tensor):
         raise TypeError(f"total_norm must be a tensor, as total_grad_norm returns, not {type(total_norm).__name__}.")
-    collection = Collection(_arguments.sources("parameters", parameters))
-    params = unique(collection.params) if collection.is_sharded() else collection.params
-    if foreach:
-        require_foreach(params)
-    factor = _coefficient(max_norm, total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm)
-    with phase("apply"):
-        (apply.scale_ if collection.is_sharded() else exact.scale_)(local_gradients(params), factor, foreach)
+    collection = Collection(sources)
+    exact = not collection.is_sharded()
+    params = collection.params if exact else unique(collection.params)
+    _check_kernels(params, foreach)
+    norm, grads = total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm, stored_gradients(params)
+    if not exact and unshare_(params, grads):
+        grads = stored_gradients(params)
+    if exact or not _is(max_norm, math.inf):
+        with phase("apply"):
+            Batch(grads, foreach, exact=exact).scale_(_coefficient(limit, norm))
+    found = [*alerts.about_spent([("parameters", sources)]), *alerts.about_collection(collection)]
+    alerts.warn([*found, *alerts.about_limit("max_norm", _is(max_norm, 0))])
 
 
 def _layout(
     parameters: Parameters, topology: Topology | None, foreach: bool | None, keep_repeats: bool = False
 ) -> Layout:
-    layout = Layout(_arguments.sources("parameters", parameters), topology, keep_repeats)
-    if foreach:
-        require_foreach(layout.params)
+    layout = Layout(arguments.sources("parameters", parameters), topology, keep_repeats=keep_repeats)
+    _check_kernels(layout.params, foreach)
     return layout
 
 
-def _gradient_norm(
-    layout: Layout, grads: Gradients, order: float, error_if_nonfinite: bool, foreach: bool | None, precise: bool
-) -> Tensor:
-    if layout.is_plain:
-        tensors = existing_gradients(layout.params)
-        return _required(_norms.unsharded_norm(layout, tensors, order, foreach, precise), order, error_if_nonfinite)
-    # Checked in float64, which all ranks have, whatever dtype each returns.
-    norm = _norms.global_norm(layout, grads, order, foreach).norm
-    return _required(norm, order, error_if_nonfinite).to(layout.result_dtype())
+def _check_kernels(params: list[Tensor], foreach: bool | None) -> None:
+    check_switch()
+    if arguments.flag("foreach", foreach):
+        require_foreach(params)
 
 
-def _required(norm: Tensor, order: float, must_be_finite: bool) -> Tensor:
-    if must_be_finite and not math.isfinite(value := norm.item()):
+def _is_exact(layout: Layout, precise: bool) -> bool:
+    return not arguments.flag("precise", precise) and layout.is_plain
+
+
+def _is(limit: float, value: float) -> bool:
+    return not arguments.is_traced(limit) and float(limit) == value
+
+
+def _norm(layout: Layout, grads: Gradients, order: float, exact: bool, strict: bool) -> Tensor:
+    if exact or (order <= 0 and grads.exist()):
+        norm = grads.norm_of_norms(order)
+    else:
+        order = order if order > 0 else 2.0
+        norm = total_norm(measure(Survey(layout, Needs(order)), grads).total, order)
+    # A precise norm is checked in float64, which all ranks have, whatever dtype each returns.
+    if strict and not math.isfinite(value := norm.item()):
         raise RuntimeError(
             f"The total norm of order {order} is non-finite ({value}), so the gradients were left as they are. "
             "Skip this step, or pass error_if_nonfinite=False to scale by that norm anyway."
         )
-    return norm
+    return norm if exact else norm.to(layout.result_dtype())
 
 
-def _coefficient(max_norm: float, total_norm: Tensor) -> Tensor:
-    return torch.clamp(max_norm / (total_norm + 1e-6), max=1.0)
+def _coefficient(max_norm: float, norm: Tensor) -> Tensor:
+    return torch.clamp(max_norm / (norm + 1e-6), max=1.0)

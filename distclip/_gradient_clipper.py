@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from distclip import _arguments
-from distclip._arguments import Parameters, Source
+from distclip._base import arguments
+from distclip._base.arguments import Parameters, Source
 from distclip._functions import clamp_layout_, clip_grad_norm_
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology, checked_topology
@@ -53,13 +53,11 @@ class GradientClipper:
         """Clip in place. Returns the norm before clipping if it clipped by norm, else `None`."""
         if self._scaler_clips(self._by_value) or not self.max_gradient:
             return None
-        sources = _arguments.sources("params", params.values() if isinstance(params, Mapping) else params)
+        sources = arguments.sources("params", params.values() if isinstance(params, Mapping) else params)
         if not self._by_value:
             return clip_grad_norm_(sources, self.max_gradient, topology=self._topology)
-        layout = Layout(sources, self._topology, keep_repeats=True)
         # Unsharded, the function follows torch in refusing a model without gradients. Here that is a quiet step.
-        if not layout.is_plain or any(param.grad is not None for param in layout.params):
-            clamp_layout_(layout, _arguments.limit("clip_value", self.max_gradient))
+        clamp_layout_(Layout(sources, self._topology, keep_repeats=True), self.max_gradient, may_be_empty=True)
         return None
 
     __call__ = clip
@@ -77,4 +75,4 @@ class GradientClipper:
 def _limit(name: str, value: float | None) -> float:
     if value is None:
         raise ValueError(f"{name} is None; pass 0 to turn it off.")
-    return _arguments.limit(name, value)
+    return arguments.limit(name, value)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+
+from distclip._kernels import wide
+from distclip._reduce.exchange import any_of
+from distclip._rules.consult import Verdict
 
 
 @dataclass(frozen=True)
@@ -14,10 +20,12 @@ class ClipReport:
 
     Attributes:
         total_norm: The global norm before clipping, after unscaling.
-        finite: Whether that norm is finite. If not, nothing was clipped, and `step` skipped the optimizers.
+        finite: Whether that norm is finite. If not, the step is skipped.
         clipped: Whether the rule changed any gradient of the model.
-        scale: The factor that all gradients got. `None` for `Value` and `AGC`.
-        threshold: The norm above which this step clips. `None` for `Value` and `AGC`.
+        scale: The factor that all gradients got. `None` where there is no one factor, as under `Value` and `AGC`.
+        threshold: The norm above which the rule acts in this step. `None` where there is none for all gradients.
+        skipped: Whether the step is skipped, because the norm is not finite or by the rule's choice.
+        groups: Under `Groups`, each group's own report.
     """
 
     total_norm: Tensor
@@ -25,12 +33,46 @@ class ClipReport:
     clipped: Tensor
     scale: Tensor | None = None
     threshold: Tensor | None = None
+    skipped: Tensor = cast(Any, None)  # noqa: RUF009
+    groups: dict[str, ClipReport] | None = None
+
+    def __post_init__(self) -> None:
+        if self.skipped is None:
+            vars(self)["skipped"] = ~self.finite
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def as_dict(self) -> dict[str, float | bool]:
-        """The fields that the rule has, as Python numbers. This waits for the device, once."""
-        fields = {name: value for name, value in vars(self).items() if value is not None}
-        numbers = torch.stack([value.double() for value in fields.values()]).tolist()
+        """The rule's fields as Python numbers, and a group's as `name/field`. It waits for the device."""
+        fields = tensors_of(self)
+        numbers = torch.stack([value.to(wide(value.device)).double() for value in fields.values()]).tolist()
         return {
             name: bool(number) if value.dtype == torch.bool else number
             for (name, value), number in zip(fields.items(), numbers, strict=True)
         }
+
+
+def tensors_of(report: ClipReport) -> dict[str, Tensor]:
+    """`as_dict` without the wait."""
+    fields = {name: value for name, value in vars(report).items() if isinstance(value, Tensor)}
+    for group, inner in (report.groups or {}).items():
+        fields |= {f"{group}/{name}": value for name, value in tensors_of(inner).items()}
+    return fields
+
+
+def report_on(verdict: Verdict, norm: Tensor, finite: Tensor, skipped: Tensor, dtype: torch.dtype) -> ClipReport:
+    flags = [outcome.clipped for outcome in verdict.outcomes if outcome.clipped is not None]
+    groups = {
+        name: report_on(inner, own, own < math.inf, skipped, dtype) for name, (own, inner) in verdict.groups.items()
+    }
+    return ClipReport(
+        norm.to(dtype),
+        finite,
+        any_of(flags).masked_fill(skipped, False) if flags else torch.zeros_like(finite),
+        None if verdict.scale is None else verdict.scale.masked_fill(skipped, 1).to(dtype),
+        None if verdict.threshold is None else verdict.threshold.to(dtype),
+        skipped,
+        groups or None,
+    )

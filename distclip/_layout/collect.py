@@ -4,162 +4,221 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import cast
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from distclip import _compat
-from distclip._arguments import Source
-from distclip._compat import Fsdp1Unit, Original
+from distclip._base import arguments, dtensor, fsdp1, fsdp2, modules
+from distclip._base.arguments import Parameters, Source
+from distclip._base.fsdp1 import Flat, Original
 
-FSDP1_WITHOUT_MODULE = (
-    "FSDP1 shards look like whole tensors; pass the module that FullyShardedDataParallel returned, "
-    "not its parameters or a module inside it."
-)
+Key: TypeAlias = tuple[int, int]  # one of the model's tensors: the id of its holder, and its position inside that
+
+MAIN_GRAD = "main_grad"
+_MARKS = (fsdp1.MARK, dtensor.DDP_MARK, MAIN_GRAD)
 
 
 def unique(tensors: list[Tensor]) -> list[Tensor]:
     if torch.compiler.is_compiling():
         return list(dict.fromkeys(tensors))  # An id would tie the graph to this step's tensors.
+    if len(set(map(id, tensors))) == len(tensors):
+        return tensors
     return list(dict(zip(map(id, tensors), tensors, strict=True)).values())
+
+
+def lasting_sources(name: str, given: Parameters, *, may_be_empty: bool = False) -> list[Source]:
+    """Sources to keep. FSDP2 forgets some of its stand-ins, so they are traced while it still knows them."""
+    sources = arguments.sources(name, given, may_be_empty=may_be_empty)
+    if sharded := fsdp2.trace([source for source in sources if isinstance(source, Tensor)]).sharded:
+        sources[:] = [sharded.get(id(source), source) for source in sources]
+    return sources
+
+
+class _Walk:
+    """The parameters in some sources, and the FSDP1 wrappers around them, with no names built on the way."""
+
+    def __init__(self, sources: list[Source]) -> None:
+        self.params: list[Tensor] = []
+        self.flats: list[Flat] = []
+        self.flats_outside: list[Tensor] = []  # what holds the parameters of modules that no wrapper here contains
+        self._seen: set[int] = set()
+        self._under_ddp = dtensor.ddp_may_hide_parameters()
+        for source in sources:
+            if isinstance(source, Tensor):
+                self.params.append(source)
+            elif torch.compiler.is_compiling():
+                self._trace(source)
+            elif modules.lists_its_own_parameters(source):
+                self._follow(source)
+            elif id(source) not in self._seen:
+                self._visit(source)
+
+    def _trace(self, root: nn.Module) -> None:
+        for module in root.modules():
+            if isinstance(module, FullyShardedDataParallel):
+                raise RuntimeError("FSDP1's shards cannot be traced; move the clipping call out of torch.compile.")
+            if self._under_ddp and any(isinstance(value, DTensor) for value in vars(module).values()):
+                raise RuntimeError("DDP over DTensors cannot be traced; move the clipping call out of torch.compile.")
+        self.params.extend(root.parameters())
+
+    def _follow(self, root: nn.Module) -> None:
+        listed, inside = list(root.parameters()), _Walk([])
+        inside._visit(root)
+        ids = set(map(id, listed))
+        self.params += listed + [param for param in inside.params if _is_hidden(param, ids)]
+        self.flats += [flat for flat in inside.flats if not ids.isdisjoint(map(id, flat.registered()))]
+        self.flats_outside += inside.flats_outside
+
+    def _visit(self, module: nn.Module, wrapped: bool = False) -> None:
+        self._seen.add(id(module))
+        if isinstance(module, FullyShardedDataParallel):
+            wrapped = True
+            if flat := fsdp1.flat_of(module):
+                self.flats.append(flat)
+        elif not wrapped and fsdp1.MODULE_MARK in module.__dict__:
+            self.flats_outside += fsdp1.flats_behind(module)
+        if self._under_ddp:
+            self.params += dtensor.hidden_by_ddp(module).values()
+        for param in modules.own_parameters(module).values():
+            if param is not None:
+                self.params.append(param)
+        for child in modules.children(module).values():
+            if child is not None and id(child) not in self._seen:
+                self._visit(child, wrapped)
+
+
+def _is_hidden(param: Tensor, listed: set[int]) -> bool:
+    return id(param) not in listed and dtensor.spec_under_ddp(param) is not None
 
 
 class Collection:
     """The parameters behind a list of tensors and modules, in order. Repeats stay unless the list holds a module."""
 
     def __init__(self, sources: list[Source]) -> None:
-        self.units: list[Fsdp1Unit] = []
+        self.flats: list[Flat] = []
         self.modules: list[nn.Module] = []
         self.params = cast(list[Tensor], sources)
-        if any(issubclass(kind, nn.Module) for kind in set(map(type, sources))):
+        self.lacks_a_wrapper = False
+        self.kinds = set(map(type, sources))
+        if any(issubclass(kind, nn.Module) for kind in self.kinds):
             self.modules = [source for source in sources if isinstance(source, nn.Module)]
             self._read_modules(sources)
-        self.params = sharded_parameters(self.params)
+            self.kinds = set(map(type, self.params))
+        self._sharded, self.fsdp2_groups = fsdp2.trace(self.params)
+        if self._sharded:
+            self.params = [self._sharded.get(id(param), param) for param in self.params]
+            self.kinds = set(map(type, self.params))
+        self.marks = marks_on(self.params)
 
     def _read_modules(self, sources: list[Source]) -> None:
-        self.params = []
-        for source in sources:
-            if isinstance(source, Tensor):
-                self.params.append(source)
-            elif not torch.compiler.is_compiling():
-                self._walk(source, set())
-            elif any(isinstance(module, FullyShardedDataParallel) for module in source.modules()):
-                raise RuntimeError("FSDP1's shards cannot be traced; move the clipping call out of torch.compile.")
-            else:
-                self.params.extend(source.parameters())
-        if self.units:
-            registered = {id(param) for unit in self.units for param in unit.registered()}
+        walk = _Walk(sources)
+        self.params, self.flats = walk.params, walk.flats
+        if self.flats:
+            registered = {id(param) for flat in self.flats for param in flat.registered()}
             self.params = [param for param in self.params if id(param) not in registered]
-            self.params += [holder for unit in self.units for holder in unit.holders]
+            self.params += [holder for flat in self.flats for holder in flat.holders]
+        if walk.flats_outside:
+            self.lacks_a_wrapper = not {id(flat.flat) for flat in self.flats} >= set(map(id, walk.flats_outside))
         self.params = unique(self.params)
 
-    def _walk(self, module: nn.Module, seen: set[int]) -> None:
-        """`module.parameters()` and a search for FSDP1 wrappers in one pass, with no names built on the way."""
-        seen.add(id(module))
-        if isinstance(module, FullyShardedDataParallel) and (unit := _compat.fsdp1_unit(module)):
-            self.units.append(unit)
-        for param in _compat.own_parameters(module).values():
-            if param is not None:
-                self.params.append(param)
-        for child in _compat.children(module).values():
-            if child is not None and id(child) not in seen:
-                self._walk(child, seen)
+    def has_dtensors(self) -> bool:
+        return dtensor.DDP_MARK in self.marks or any(issubclass(kind, DTensor) for kind in self.kinds)
 
     def is_sharded(self) -> bool:
-        return any(isinstance(param, DTensor) or _compat.is_fsdp1_shard(param) for param in self.params)
+        return self.has_dtensors() or fsdp1.MARK in self.marks
 
     @functools.cached_property
     def originals(self) -> dict[int, list[Original]]:
         """The unwrapped model's parameters inside each FSDP1 parameter, by its id."""
         return {
             id(holder): inside
-            for unit in self.units
-            for holder, inside in zip(unit.holders, unit.originals(), strict=True)
+            for flat in self.flats
+            for holder, inside in zip(flat.holders, flat.originals(), strict=True)
         }
 
     @functools.cached_property
-    def _ids(self) -> set[int]:
+    def ids(self) -> set[int]:
         return set(map(id, self.params))
 
-    def names(self) -> dict[tuple[int, int], str]:
-        """The unwrapped model's names, in its order, by the id of the holder and the position inside it."""
-        flattened: dict[int, dict[str, tuple[int, int]]] = {}
+    @functools.cached_property
+    def _flattened(self) -> dict[int, dict[str, Key]]:
+        """What FSDP1 has taken from each module, by the module's id."""
+        flattened: dict[int, dict[str, Key]] = {}
         for holder, inside in self.originals.items():
             for position, original in enumerate(inside):
                 for module, name in original.homes:
                     flattened.setdefault(id(module), {})[name] = (holder, position)
-        stand_ins = _compat.fsdp2_stand_ins()
-        names: dict[tuple[int, int], str] = {}
-        for root in self.modules:
-            for prefix, module in _unwrapped_modules(root, "", set()):
-                own = {
-                    name: (id(stand_ins.get(id(param), param)), 0)
-                    for name, param in _compat.own_parameters(module).items()
-                    if param is not None and not _compat.is_fsdp1_shard(param)
-                }
-                for name, key in (own | flattened.get(id(module), {})).items():
-                    if key[0] in self._ids:
-                        names.setdefault(key, prefix + name)
-        return names
+        return flattened
 
-    def select(self, name: str, entries: list[Source]) -> set[tuple[int, int]]:
-        """Find the user's entries among the parameters, as keys of the kind that `names` has."""
-        held = {id(param) for param in self.params} if torch.compiler.is_compiling() else self._ids
-        chosen: set[tuple[int, int]] = set()
-        for entry in entries:
-            if id(entry) in held and not self.units:
-                chosen.add((id(entry), 0))
-                continue
-            found = Collection([entry]).params
-            keys = {(id(param), 0) for param in found if id(param) in held}
-            missing = any(
-                id(param) not in held and not (self.units and _compat.is_fsdp1_shard(param)) for param in found
-            )
-            if self.units:
-                keys |= self._originals_in(entry)
-            if missing or (found and not keys):
+    def names(self) -> dict[Key, str]:
+        """The unwrapped model's names, in its order."""
+        return {key: name for key, (_, name) in self.homes().items()}
+
+    def homes(self) -> dict[Key, tuple[int, str]]:
+        """Each tensor's name, behind the index of the first module that has it. Bare tensors have none."""
+        homes: dict[Key, tuple[int, str]] = {}
+        for index, root in enumerate(self.modules):
+            for key, name in self._named(root):
+                if key[0] in self.ids:
+                    homes.setdefault(key, (index, name))
+        return homes
+
+    def _named(self, root: nn.Module) -> Iterator[tuple[Key, str]]:
+        under_ddp = dtensor.ddp_may_hide_parameters()
+        for prefix, module in _unwrapped_modules(root, "", set()):
+            own = (dtensor.hidden_by_ddp(module) if under_ddp else {}) | modules.own_parameters(module)
+            keys = {
+                name: self._key(param) for name, param in own.items() if not (param is None or fsdp1.is_shard(param))
+            }
+            for name, key in (keys | self._flattened.get(id(module), {})).items():
+                yield key, prefix + name
+        if modules.lists_its_own_parameters(root):
+            listed = [*root.named_parameters(), *((f"#{place}", p) for place, p in enumerate(root.parameters()))]
+            yield from ((self._key(param), name) for name, param in listed if not fsdp1.is_shard(param))
+
+    def _key(self, param: Tensor) -> Key:
+        return id(self._sharded.get(id(param), param)), 0
+
+    def select(self, name: str, entries: list[Source], also: set[int] | None = None) -> set[Key]:
+        """Find the user's entries among the parameters. `also` holds the ids of others that they may name."""
+        held = {id(param) for param in self.params} if torch.compiler.is_compiling() else self.ids
+        found = [[entry] if isinstance(entry, Tensor) else _Walk([entry]).params for entry in entries]
+        sharded = fsdp2.trace([param for params in found for param in params if id(param) not in held]).sharded
+        chosen: set[Key] = set()
+        for entry, params in zip(entries, found, strict=True):
+            params = [sharded.get(id(param), param) for param in params]
+            keys = self._originals_in(entry) if self.flats else set()
+            known = [param for param in params if id(param) in held or (also and id(param) in also)]
+            in_flats = [param for param in params if keys and fsdp1.is_shard(param)]
+            if {id(param) for param in [*known, *in_flats]} != {id(param) for param in params}:
                 what = f"a tensor of shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else type(entry).__name__
                 raise ValueError(
                     f"{name} holds {what}, which is not among the parameters being clipped. Wrapping a model replaces "
                     "its parameters: take them from the model after wrapping, or pass the module that owns them."
                 )
-            chosen |= keys
+            chosen |= keys | {(id(param), 0) for param in known if not (keys and fsdp1.is_shard(param))}
         return chosen
 
-    def _originals_in(self, entry: Source) -> set[tuple[int, int]]:
+    def _originals_in(self, entry: Source) -> set[Key]:
         if isinstance(entry, Tensor):
             return {(id(entry), position) for position in range(len(self.originals.get(id(entry), ())))}
-        modules = {id(module) for module in entry.modules()}
-        return {
-            (holder, position)
-            for holder, inside in self.originals.items()
-            for position, original in enumerate(inside)
-            if any(id(module) in modules for module, _ in original.homes)
-        }
+        return {key for module in entry.modules() for key in self._flattened.get(id(module), {}).values()}
 
 
-def sharded_parameters(params: list[Tensor]) -> list[Tensor]:
-    """Replace what an unsharded FSDP2 module hands out by the sharded parameters, which have the gradients."""
+def marks_on(params: list[Tensor]) -> set[str]:
+    """The attributes that wrappers have left on any of the parameters."""
     if torch.compiler.is_compiling():
-        if _any_stand_in(tuple(id(param) for param in params if isinstance(param, nn.Parameter))):
-            raise RuntimeError("An FSDP2 module is unsharded; call its reshard() before a compiled clipping call.")
-        return params
-    stand_ins = _compat.fsdp2_stand_ins()
-    return [stand_ins.get(id(param), param) for param in params] if stand_ins else params
-
-
-@_compat.compile_time_constant
-def _any_stand_in(ids: tuple[int, ...]) -> bool:
-    return not _compat.fsdp2_stand_ins().keys().isdisjoint(ids)
+        return {mark for mark in _MARKS if any(hasattr(param, mark) for param in params)}
+    return set[str]().union(*map(vars, params))
 
 
 def _unwrapped_modules(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
     seen.add(id(module))
     yield prefix, module
-    hidden = _compat.wrapped_child(module)
-    for name, child in _compat.children(module).items():
+    hidden = modules.wrapped_child(module)
+    for name, child in modules.children(module).items():
         if child is not None and id(child) not in seen:
             yield from _unwrapped_modules(child, prefix if name == hidden else f"{prefix}{name}.", seen)

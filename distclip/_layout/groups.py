@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate
 
-from distclip import _compat
+from distclip._base import dtensor, process_groups
+from distclip._base.modes import compile_time_constant, real_tensors
 
 Group: TypeAlias = dist.ProcessGroup | DeviceMesh
 
@@ -52,6 +53,13 @@ class Sharding(NamedTuple):
     private: tuple[Axis, ...] = ()  # groups whose ranks hold different tensors
     home: frozenset[int] | None = None  # the ranks of its mesh, if that leaves some out
 
+    def turn(self) -> tuple[object, ...]:
+        """A key that sorts shardings alike on all ranks, for tensors that come in no agreed order."""
+        axes = [*(cut.axis for cut in self.cuts), *self.copies, *self.private]
+        groups = [(axis.size, sorted(min(axis.siblings or [frozenset()], key=sorted))) for axis in axes]
+        dims = [(cut.dim is None, cut.dim or 0, cut.stripes or 0) for cut in self.cuts]
+        return groups, dims, len(self.private), sorted(self.home or ())
+
 
 PLAIN = Sharding()
 
@@ -81,13 +89,13 @@ def user_axis(name: str, group: Group) -> Axis:
     raise ValueError(f"Rank {dist.get_rank()} is not in {name}; on each rank, pass the group that holds that rank.")
 
 
-@_compat.compile_time_constant
+@compile_time_constant
 def dtensor_sharding(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Sharding:
     facts = _facts(mesh)
     if placements not in facts.shardings:
         cuts, copies = [], []
         for axis, placement in zip(facts.axes, placements, strict=True):
-            shard = _compat.shard_of(placement)
+            shard = dtensor.shard_of(placement)
             if shard is None and not isinstance(placement, Replicate):
                 raise unknown_placement("parameter", placement)
             if axis.size > 1 and shard:
@@ -118,14 +126,14 @@ _MESHES: dict[int, _MeshFacts] = {}
 
 
 def _facts(mesh: DeviceMesh) -> _MeshFacts:
-    root = _compat.root_mesh(mesh)
-    flattened = _compat.flattened_meshes(root)
+    root = process_groups.root_mesh(mesh)
+    flattened = process_groups.flattened_meshes(root)
     facts = _MESHES.get(id(mesh))
     if facts is None:
         weakref.finalize(mesh, _MESHES.pop, id(mesh), None)
     # A mesh flattened later changes the plan. All ranks must see that, whenever they first came here.
     if facts is None or facts.flattenings != len(flattened):
-        with _compat.real_tensors():
+        with real_tensors():
             order = tuple(root.mesh.flatten().tolist())
             axes = [_mesh_axis(mesh, dim, root, order) for dim in range(mesh.ndim)]
         home = frozenset(order) if len(order) < dist.get_world_size() else None
@@ -140,12 +148,16 @@ def _mesh_axis(mesh: DeviceMesh, dim: int, root: DeviceMesh, order: tuple[int, .
     if coordinate is None:
         return Axis(f"outside {id(root)}", frozenset(), size, 0, siblings=siblings)
     group = mesh.get_group(dim)
-    others = [*root.get_all_groups(), *(flat.get_group() for flat in _compat.flattened_meshes(root)), dist.group.WORLD]
-    backend = _compat.backends(group).get(mesh.device_type)
+    others = [
+        *root.get_all_groups(),
+        *(flat.get_group() for flat in process_groups.flattened_meshes(root)),
+        dist.group.WORLD,
+    ]
+    backend = process_groups.backends(group).get(mesh.device_type)
     wider = tuple(
         group_axis(other, mesh.device_type)
         for other in others
-        if other is not None and other.size() > size and _compat.backends(other).get(mesh.device_type) == backend
+        if other is not None and other.size() > size and process_groups.backends(other).get(mesh.device_type) == backend
     )
     return _shared(
         group_axis(group, mesh.device_type)._replace(position=coordinate[dim], siblings=siblings, wider=wider)

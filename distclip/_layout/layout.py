@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip import _arguments, _compat
-from distclip._arguments import Source
-from distclip._layout.collect import FSDP1_WITHOUT_MODULE, Collection, unique
+from distclip._base import arguments, dtensor, fsdp1
+from distclip._base.arguments import Source
+from distclip._layout.collect import Collection, Key, marks_on, unique
 from distclip._layout.groups import PLAIN, Axis, Cut, Sharding, dtensor_sharding, group_axis
 from distclip._layout.topology import Split, Topology, checked_topology
 
@@ -20,103 +20,169 @@ class Piece(NamedTuple):
     """What this rank holds of one of the model's tensors. An FSDP1 flat parameter has many."""
 
     param: Tensor
-    value: Tensor
-    grad: Tensor | None
     position: int = 0  # inside a flat parameter
-    original: _compat.Original | None = None  # set where `value` and `grad` are stretches of the flattened tensor
+    original: fsdp1.Original | None = None  # set where the piece is a stretch of the flattened tensor
 
     @property
-    def key(self) -> tuple[int, int]:
+    def key(self) -> Key:
         return id(self.param), self.position
 
     @property
     def shape(self) -> torch.Size:
-        """From before DTensor or FSDP1 cut it."""
-        return self.param.shape if self.original is None else self.original.shape
+        """From before DTensor or FSDP1 cut it. A lazy layer that has never run has no elements."""
+        if self.original is not None:
+            return self.original.shape
+        if isinstance(self.param, nn.UninitializedParameter):
+            return torch.Size([0])
+        spec = None if isinstance(self.param, DTensor) else dtensor.spec_under_ddp(self.param)
+        return self.param.shape if spec is None else spec.shape
+
+    @property
+    def value(self) -> Tensor:
+        return (
+            torch.empty(0)
+            if isinstance(self.param, nn.UninitializedParameter)
+            else self.part_of(dtensor.local(self.param))
+        )
+
+    @property
+    def grad(self) -> Tensor | None:
+        return None if self.param.grad is None else self.part_of(dtensor.local(self.param.grad))
+
+    def part_of(self, local: Tensor) -> Tensor:
+        return local if self.original is None else local.narrow(0, self.original.offset, self.original.length)
 
 
 class Layout:
-    """Built anew on each call, from the parameters and the topology alone, so it cannot go stale."""
+    """Built anew on each call, from the parameters and the topology alone, so it cannot go stale.
 
-    def __init__(self, sources: list[Source], topology: Topology | None = None, keep_repeats: bool = False) -> None:
+    Args:
+        keep_repeats: Count a plain tensor as often as it is listed, as torch does.
+        stepped: The optimizers' parameters. Those that the sources lack are `watched`: not clipped, but an overflow in
+            one must reach every rank.
+        within: The whole model, where the sources are a part of it. A topology or a rule may speak of all of it.
+    """
+
+    def __init__(
+        self,
+        sources: list[Source],
+        topology: Topology | None = None,
+        *,
+        keep_repeats: bool = False,
+        stepped: list[Tensor] | None = None,
+        within: nn.Module | None = None,
+    ) -> None:
         checked_topology(topology)
-        self.collection = Collection(sources)
+        self.sources, self.topology, self._within = sources, topology, within
+        self.collection = collection = Collection(sources)
         self.pipeline = None if topology is None else topology._pipeline
         self.private = () if topology is None else topology._private
+        self.is_plain = topology is None and not collection.has_dtensors() and not collection.flats
+        self.params = collection.params if self.is_plain and keep_repeats else unique(collection.params)
+        self.watched = unique([param for param in stepped if id(param) not in collection.ids]) if stepped else []
+        self.holds_a_stepped_parameter = bool(stepped) and not collection.ids.isdisjoint(map(id, stepped or ()))
         self.duplicates: set[int] = set()
-        params = self.collection.params
-        has_dtensors = any(issubclass(kind, DTensor) for kind in set(map(type, params)))
-        self.is_plain = topology is None and not has_dtensors and not self.collection.units
-        self.params = params if self.is_plain and keep_repeats else unique(params)
+        self._others: set[int] | None = None
+
         known = self._fsdp1_shardings()
+        self._refuse_lost_shards(known)
+        if dtensor.DDP_MARK in collection.marks or (self.watched and dtensor.DDP_MARK in marks_on(self.watched)):
+            known |= {id(p): _own_sharding(p) for p in self.params + self.watched if dtensor.spec_under_ddp(p)}
         if topology is not None:
             self._declare(topology, known)
         # No bucket is empty: a rank without parameters must not add a slot that its peers lack.
-        self.buckets = _sort(self.params, known) if has_dtensors or known or not params else {PLAIN: self.params}
-        self._refuse_lost_shards(known)
+        self.buckets = {PLAIN: self.params} if self.is_plain and self.params else _sort(self.params, known)
+        self.watched_buckets = _sort(self.watched, known)
+        if len(self.buckets) > 1 and self.is_unordered:
+            self.buckets = {key: self.buckets[key] for key in sorted(self.buckets, key=Sharding.turn)}
+            if len({repr(key.turn()) for key in self.buckets}) < len(self.buckets):
+                self.require_order("its tensors are spread over ranks in several ways")
         if self.pipeline is not None:
             for sharding in self.buckets:
                 _refuse_second_split(self.pipeline, sharding, "the pipeline group")
 
+    @property
+    def is_unordered(self) -> bool:
+        return isinstance(self.sources, arguments.Unordered) and len(self.sources) > 1
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether other ranks hold tensors of the model that this one has no piece of."""
+        return self.pipeline is not None or bool(self.private)
+
+    def require_order(self, purpose: str) -> None:
+        if self.is_unordered:
+            raise arguments.unordered("parameters", purpose)
+
     def result_dtype(self) -> torch.dtype:
-        dtypes = _compat.dtypes(self.params)
+        dtypes = dtensor.dtypes(self.params)
         return torch.float64 if torch.float64 in dtypes or torch.complex128 in dtypes else torch.float32
 
     def order(self, norm_type: float | str) -> float:
         """Check the order of a norm. Only plain tensors can have one of zero or below."""
-        return _arguments.number("norm_type", norm_type) if self.is_plain else _arguments.positive_order(norm_type)
+        return arguments.number("norm_type", norm_type) if self.is_plain else arguments.positive_order(norm_type)
 
-    def require_real(self) -> None:
-        has_complex = any(dtype.is_complex for dtype in _compat.dtypes(self.params))
-        if has_complex and any(param.is_complex() and param.requires_grad for param in self.params):
+    def require_real(self, keys: set[Key] | None = None) -> None:
+        if any(dtype.is_complex for dtype in dtensor.dtypes(self.params)) and any(
+            param.is_complex() and param.requires_grad and (keys is None or (id(param), 0) in keys)
+            for param in self.params
+        ):
             raise RuntimeError("Complex gradients have no order to clamp by; clip their norm instead.")
 
     def pieces(self, params: list[Tensor]) -> Iterator[Piece]:
-        originals = self.collection.originals if self.collection.units else {}
+        originals = self.collection.originals if self.collection.flats else {}
         for param in params:
-            value, grad = _compat.local(param), param.grad
-            grad = None if grad is None else _compat.local(grad)
             # NO_SHARD leaves the originals in shape.
-            if not originals or id(param) not in originals or value.ndim != 1:
-                yield Piece(param, value, grad)
-                continue
-            for position, original in enumerate(originals[id(param)]):
-                stretch = slice(original.offset, original.offset + original.length)
-                yield Piece(param, value[stretch], None if grad is None else grad[stretch], position, original)
+            if not originals or id(param) not in originals or param.ndim != 1:
+                yield Piece(param)
+            else:
+                for position, original in enumerate(originals[id(param)]):
+                    yield Piece(param, position, original)
+
+    def select(self, name: str, entries: list[Source]) -> set[Key]:
+        """Find the entries of a topology or a rule."""
+        if not entries:
+            return set()
+        if self._others is None:
+            self._others = {id(param) for param in self.watched}
+            if self._within is not None:
+                self._others |= Collection([self._within]).ids
+        return self.collection.select(name, entries, self._others)
 
     def _fsdp1_shardings(self) -> dict[int, Sharding]:
         known: dict[int, Sharding] = {}
         seen: dict[tuple[int, int], Sharding] = {}
-        for unit in self.collection.units:
-            if unit.over_dtensors:
+        for flat in self.collection.flats:
+            if flat.over_dtensors:
                 raise ValueError("FSDP1 over DTensors hides their placements; shard with fully_shard (FSDP2) instead.")
-            if not unit.is_sharded_now:
+            if not flat.is_sharded_now:
                 raise RuntimeError(
                     "This FSDP1 module's gradients are not reduced and sharded; "
                     "clip after a backward pass outside no_sync(), and outside summon_full_params()."
                 )
-            groups = id(unit.shard_group), id(unit.replica_group)
+            groups = id(flat.shard_group), id(flat.replica_group)
             if groups not in seen:
                 shards, copies = (
-                    [group_axis(group, unit.device_type)] if group is not None and group.size() > 1 else []
-                    for group in (unit.shard_group, unit.replica_group)
+                    [group_axis(group, flat.device_type)] if group is not None and group.size() > 1 else []
+                    for group in (flat.shard_group, flat.replica_group)
                 )
                 seen[groups] = Sharding(tuple(Cut(axis, None) for axis in shards), tuple(copies))
-            known.update(dict.fromkeys(map(id, unit.holders), seen[groups]))
+            known.update(dict.fromkeys(map(id, flat.holders), seen[groups]))
         return known
 
-    def _refuse_lost_shards(self, known: dict[int, Sharding]) -> None:
-        plain = self.params if known else self.buckets.get(PLAIN, [])
-        wrapped = {id(holder) for unit in self.collection.units for holder in unit.holders}
-        if any(id(param) not in wrapped for param in filter(_compat.is_fsdp1_shard, plain)):
-            raise ValueError(FSDP1_WITHOUT_MODULE)
-        if not self.params and any(
-            _compat.holds_fsdp1_views(module) for root in self.collection.modules for module in root.modules()
+    def _refuse_lost_shards(self, wrapped: dict[int, Sharding]) -> None:
+        has_shards = fsdp1.MARK in self.collection.marks
+        if self.collection.lacks_a_wrapper or (
+            has_shards and any(id(param) not in wrapped for param in filter(fsdp1.is_shard, self.params))
         ):
-            raise ValueError(FSDP1_WITHOUT_MODULE)
+            raise ValueError(
+                "FSDP1 shards look like whole tensors; pass the module that FullyShardedDataParallel returned, "
+                "not its parameters or a module inside it."
+            )
 
     def _declare(self, topology: Topology, known: dict[int, Sharding]) -> None:
-        by_id = {id(param): param for param in self.params}
+        topology._require_groups()
+        by_id = {id(param): param for param in self.params + self.watched}
         self.duplicates = self._holders("duplicates", topology._duplicates)
         # Cuts first, then private groups in the topology's order: equal layouts then give equal shardings.
         turn = {axis.members: index for index, axis in enumerate(self.private)}
@@ -127,15 +193,14 @@ class Layout:
                 if (holder, split._axis.members) in declared:
                     raise ValueError(f"A parameter is split twice over the group of {split}; list it in one Split.")
                 declared.add((holder, split._axis.members))
-                param = by_id[holder]
-                known[holder] = self._split(param, known.get(holder) or _own_sharding(param), split)
+                if (param := by_id.get(holder)) is not None:
+                    known[holder] = self._split(param, known.get(holder) or _own_sharding(param), split)
 
     def _split(self, param: Tensor, sharding: Sharding, split: Split) -> Sharding:
         axis, dim = split._axis, split._dim
         _refuse_second_split(axis, sharding, f"the group of {split}")
         if dim is not None:
-            inside = self.collection.originals.get(id(param), []) if self.collection.units else []
-            for shape in [original.shape for original in inside] or [param.shape]:
+            for shape in [piece.shape for piece in self.pieces([param])]:
                 if not -len(shape) <= dim < len(shape):
                     raise ValueError(f"The dim of {split} is out of range for a parameter of shape {tuple(shape)}.")
         if axis.size == 1:
@@ -146,9 +211,9 @@ class Layout:
         return sharding._replace(private=(*sharding.private, axis), home=None)
 
     def _holders(self, name: str, entries: list[Source]) -> set[int]:
-        keys = self.collection.select(name, entries)
+        keys = self.select(name, entries)
         holders = {holder for holder, _ in keys}
-        originals = self.collection.originals if self.collection.units else {}
+        originals = self.collection.originals if self.collection.flats else {}
         if len(keys) != sum(len(originals[holder]) if holder in originals else 1 for holder in holders):
             raise ValueError(
                 f"{name} holds only a part of an FSDP1 flat parameter; "
@@ -158,15 +223,22 @@ class Layout:
 
 
 def _own_sharding(param: Tensor) -> Sharding:
-    return dtensor_sharding(param.device_mesh, param.placements) if isinstance(param, DTensor) else PLAIN
+    if isinstance(param, DTensor):
+        return dtensor_sharding(param.device_mesh, param.placements)
+    spec = dtensor.spec_under_ddp(param)
+    return PLAIN if spec is None else dtensor_sharding(spec.mesh, spec.placements)
 
 
 def _sort(params: list[Tensor], known: dict[int, Sharding]) -> dict[Sharding, list[Tensor]]:
     buckets: dict[Sharding, list[Tensor]] = {}
+    bucket: list[Tensor] = []
+    last = None
     # Neighbours are nearly always laid out alike, and comparing them is cheaper than a look-up for each.
-    for run in [[param] for param in params] if known else _compat.runs_placed_alike(params):
+    for run in [[param] for param in params] if known else dtensor.runs_placed_alike(params):
         sharding = known[id(run[0])] if known and id(run[0]) in known else _own_sharding(run[0])
-        buckets.setdefault(sharding, []).extend(run)
+        if sharding is not last:
+            last, bucket = sharding, buckets.setdefault(sharding, [])
+        bucket.extend(run)
     return buckets
 
 

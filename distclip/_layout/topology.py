@@ -3,14 +3,42 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Iterable
+from typing import Any
 
-from distclip import _arguments
-from distclip._arguments import Parameters
+import torch
+import torch.distributed as dist
+
+from distclip._base import arguments, process_groups
+from distclip._base.arguments import Parameters
+from distclip._layout.collect import lasting_sources
 from distclip._layout.groups import Axis, Group, user_axis
 
 
-class Split:
+class _OnAGroup:
+    """An axis only names its group, and after a restart that name is another group's. This tells the two apart."""
+
+    _group: weakref.ref[dist.ProcessGroup] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_group": None}  # In another process, only the group's ranks can be compared.
+
+    def _remember(self, axis: Axis) -> None:
+        self._group = weakref.ref(process_groups.group_named(axis.name))
+
+    def _require(self, axis: Axis) -> None:
+        group = process_groups.live_group(axis.name)
+        if group is None or not (
+            self._group() is group if self._group else set(dist.get_process_group_ranks(group)) == axis.members
+        ):
+            raise RuntimeError(
+                f"The topology's group of ranks {sorted(axis.members)} has been destroyed; "
+                "make the Topology and its Splits again from the new groups."
+            )
+
+
+class Split(_OnAGroup):
     """Parameters that the ranks of a group share out among themselves.
 
     Args:
@@ -21,8 +49,9 @@ class Split:
     """
 
     def __init__(self, parameters: Parameters, group: Group, dim: int | None = None) -> None:
-        self._sources = _arguments.sources("A Split's parameters", parameters)
+        self._sources = lasting_sources("A Split's parameters", parameters, may_be_empty=True)
         self._axis = user_axis("the group of a Split", group)
+        self._remember(self._axis)
         if dim is not None and not hasattr(dim, "__index__"):
             raise TypeError(f"A Split's dim must be an integer or None, not {dim!r}.")
         self._dim = None if dim is None else operator.index(dim)
@@ -31,7 +60,7 @@ class Split:
         return f"Split({len(self._sources)} entries, ranks {sorted(self._axis.members)}, dim={self._dim})"
 
 
-class Topology:
+class Topology(_OnAGroup):
     """The parts of a layout that DTensor placements and FSDP wrappers do not describe.
 
     Args:
@@ -45,8 +74,10 @@ class Topology:
     ) -> None:
         stages = None if pipeline is None else user_axis("the pipeline group", pipeline)
         self._pipeline = stages if stages is not None and stages.size > 1 else None
+        if self._pipeline is not None:
+            self._remember(self._pipeline)
         self._splits = [splits] if isinstance(splits, Split) else list(splits)
-        self._duplicates = _arguments.sources("duplicates", duplicates)
+        self._duplicates = lasting_sources("duplicates", duplicates, may_be_empty=True)
         private: dict[frozenset[int], Axis] = {}
         for split in self._splits:
             if not isinstance(split, Split):
@@ -58,7 +89,17 @@ class Topology:
                 )
             if split._dim is None and split._axis.size > 1:
                 private.setdefault(split._axis.members, split._axis)
+        if len(private) > 1 and isinstance(splits, (set, frozenset)):
+            raise arguments.unordered("splits", "all ranks must visit its groups in one order")
         self._private = tuple(private.values())
+
+    def _require_groups(self) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._pipeline is not None:
+            self._require(self._pipeline)
+        for split in self._splits:
+            split._require(split._axis)
 
     def __repr__(self) -> str:
         stages = None if self._pipeline is None else sorted(self._pipeline.members)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distclip import _compat
+from distclip._base import process_groups
+from distclip._base.modes import compile_time_constant
+from distclip._base.ranges import phase
 from distclip._layout.groups import Axis
-from distclip._ranges import phase
 from distclip._reduce import plan
 from distclip._reduce.plan import Cell, Message, Slot
 
@@ -28,47 +29,69 @@ def fold(values: Sequence[Tensor], op: Op) -> Tensor:
     return functools.reduce(torch.add if op == "sum" else torch.maximum, values)
 
 
+def any_of(flags: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.logical_or, flags)
+
+
 def this_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-@_compat.compile_time_constant
-def total_plan(slots: tuple[Slot, ...], private: tuple[Axis, ...], pipeline: Axis | None) -> plan.TotalPlan:
-    return plan.plan_total(slots, private, pipeline, this_rank())
+@compile_time_constant
+def plan_for(
+    slots: tuple[Slot, ...], private: tuple[Axis, ...], pipeline: Axis | None, total: bool, may_merge: bool
+) -> plan.Plan:
+    return plan.plan(slots, private, pipeline, total, may_merge, this_rank())
 
 
-@_compat.compile_time_constant
-def each_plan(slots: tuple[Slot, ...], private: tuple[Axis, ...], may_merge: bool, agree: bool) -> tuple[Message, ...]:
-    return plan.plan_each(slots, private, may_merge, agree, this_rank())
+class Shares(NamedTuple):
+    """What this rank brings to a plan whose slots are the shares of the total, followed by the vectors."""
+
+    counted: list[Tensor]  # one for each share, and at least one
+    uncounted: Sequence[Tensor] = ()  # these add nothing to the total, unless they are NaN or inf
+    vectors: Sequence[Tensor] = ()
+    flags: Sequence[Tensor] = ()  # 0-dim bools
 
 
-def reduce_total(
-    route: plan.TotalPlan, partials: list[Tensor], uncounted: list[Tensor], flag: Tensor, op: Op
-) -> tuple[Tensor, Tensor]:
-    """Join one-element float64 partials into the model's total, and tell whether any rank raised `flag`.
+class Sums(NamedTuple):
+    total: Tensor
+    vectors: Sequence[Tensor]
+    flags: Sequence[Tensor]  # whether any rank raised each
 
-    The `uncounted` values add nothing, unless they are NaN or inf.
-    """
-    zero = torch.zeros(1, dtype=torch.float64, device=flag.device)
-    local = fold([*partials, *[nonfinite_part(value) for value in uncounted]] or [zero], op)
+
+def reduce(route: plan.Plan, slots: int, shares: Shares, op: Op, widths: Mapping[int, int] | None = None) -> Sums:
+    """Join float64 partial results, where `slots` of the plan's are shares of the total."""
+    local = fold([*shares.counted, *[nonfinite_part(value) for value in shares.uncounted]], op)
     if not route.messages:
-        return local[0], flag
+        return Sums(local, shares.vectors, shares.flags)
     # What is not finite travels in every message, so it also leaves replicas and private tensors that are not summed.
-    alarm = torch.cat([nonfinite_part(local), zero + flag])
-    values = dict(enumerate([*partials, *[zero] * route.spare, alarm]))
-    run(route.messages, values, op)
-    alarm = values.pop(len(partials) + route.spare)
-    return (fold([zero, *values.values()], op) + alarm[:1])[0], alarm[1] > 0
+    alarm = nonfinite_part(local)
+    if shares.flags:
+        alarm = torch.cat([alarm, torch.stack(list(shares.flags)).double()])
+    spare = [torch.zeros_like(local)] * route.spare if route.spare else []
+    values = dict(enumerate([*shares.counted[:slots], *shares.vectors, *spare, alarm]))
+    _run(route.messages, values, op, widths)
+    vectors = [values.pop(slots + index) for index in range(len(shares.vectors))]
+    alarm = values.pop(slots + len(vectors) + route.spare)
+    flags = (alarm[len(local) :] > 0).unbind() if shares.flags else ()
+    return Sums(fold([*values.values(), alarm[: len(local)]], op), vectors, flags)
 
 
-def run(messages: Sequence[Message], values: dict[int, Tensor], op: Op, widths: Sequence[int] = ()) -> None:
-    """Replace the slots in `values` by their reductions. `widths` bounds each slot's length on any rank."""
+def reduce_each(route: plan.Plan, vectors: list[Tensor], op: Op, widths: Mapping[int, int]) -> list[Tensor]:
+    """Join vectors by a plan that has no total."""
+    values = dict(enumerate(vectors))
+    _run(route.messages, values, op, widths)
+    return [values[index] for index in range(len(vectors))]
+
+
+def _run(messages: Sequence[Message], values: dict[int, Tensor], op: Op, widths: Mapping[int, int] | None) -> None:
+    """Replace the slots in `values` by their reductions. `widths` bounds a slot's length where ranks' differ."""
     if not messages:
         return
     with phase("reduce"):
         for axis, cells in messages:
             own = [fold([values.pop(slot) for slot in cell.slots], op) for cell in cells]
-            replies = _largest(own, axis) if op == "max" else _sums(own, cells, axis, widths)
+            replies = _largest(own, axis) if op == "max" else _sums(own, cells, axis, widths or {})
             for cell, reply in zip(cells, replies, strict=True):
                 values[cell.slots[0]] = reply
 
@@ -82,11 +105,11 @@ def _largest(own: list[Tensor], axis: Axis) -> Sequence[Tensor]:
     return largest.masked_fill(nan > 0, torch.nan).split_with_sizes([len(value) for value in own])
 
 
-def _sums(own: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Sequence[int]) -> list[Tensor]:
+def _sums(own: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Mapping[int, int]) -> list[Tensor]:
     parts, starts, length = [], [], 0
     for value, cell in zip(own, cells, strict=True):
         part, before = value if cell.speaks else nonfinite_part(value), 0
-        if cell.block is not None and widths:
+        if cell.block is not None and cell.slots[0] in widths:
             (block, blocks), width = cell.block, widths[cell.slots[0]]
             before = block * width
             part = torch.nn.functional.pad(part, (before, blocks * width - before - len(part)))
@@ -112,18 +135,20 @@ def _all_reduce(message: Tensor, op: Op, axis: Axis) -> Tensor:
     if not message.is_meta and (kind := message_device_type(axis.name, axis.device_type)) not in (None, home.type):
         message = message.to(kind)
     if torch.compiler.is_compiling():
-        return _compat.traceable_all_reduce(message, op, axis.name).to(home)
-    dist.all_reduce(message, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, _compat.group_named(axis.name))
+        return process_groups.traceable_all_reduce(message, op, axis.name).to(home)
+    dist.all_reduce(
+        message, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, process_groups.group_named(axis.name)
+    )
     return message.to(home)
 
 
-@_compat.compile_time_constant
+@compile_time_constant
 def message_device_type(group_name: str, preferred: str | None) -> str | None:
     """Where a group's messages must be, or None if it takes them anywhere.
 
     The gradients have no say: ranks that chose different devices could wait in different backends.
     """
-    backends = _compat.backends(_compat.group_named(group_name))
+    backends = process_groups.backends(process_groups.group_named(group_name))
     if set(backends.values()) == {"fake"}:
         return None
     if preferred in backends:
@@ -133,5 +158,5 @@ def message_device_type(group_name: str, preferred: str | None) -> str | None:
 
 def gather_objects(item: Any, axis: Axis) -> list[Any]:
     gathered: list[Any] = [None] * axis.size
-    dist.all_gather_object(gathered, item, _compat.group_named(axis.name))
+    dist.all_gather_object(gathered, item, process_groups.group_named(axis.name))
     return gathered

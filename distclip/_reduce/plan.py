@@ -21,6 +21,9 @@ class Slot(NamedTuple):
     private: tuple[Axis, ...] = ()  # groups whose ranks hold other tensors
     home: frozenset[int] | None = None  # the ranks of its mesh, if that leaves some out
     apart: tuple[Axis, ...] = ()  # groups whose ranks hold other entries (rows) of the same tensors
+    # A share of the "total" goes on over private groups and the pipeline. Vectors with an entry for each of the
+    # "tensors" or "units" stay in their stage, and replicas end with the same bits for the first kind.
+    kind: Literal["total", "tensors", "units"] = "total"
 
 
 class Cell(NamedTuple):
@@ -42,37 +45,31 @@ class Message(NamedTuple):
     cells: tuple[Cell, ...]
 
 
-class TotalPlan(NamedTuple):
-    """After the caller's slots come `spare` slots that start at zero, and then the alarm, which all ranks add to."""
+class Plan(NamedTuple):
+    """After the caller's slots come `spare` shares of the total that start at zero, and then the alarm."""
 
     messages: tuple[Message, ...]
     spare: int
 
 
 @functools.lru_cache(maxsize=256)
-def plan_total(slots: tuple[Slot, ...], private: tuple[Axis, ...], pipeline: Axis | None, rank: int) -> TotalPlan:
-    """Plan one sum over all tensors of the model."""
+def plan(
+    slots: tuple[Slot, ...], private: tuple[Axis, ...], pipeline: Axis | None, total: bool, may_merge: bool, rank: int
+) -> Plan:
+    """Plan a sum for each entry of each vector and, with `total`, one sum over all tensors of the model."""
     # A rank cannot know what its peers hold privately, so it offers one subtotal for each set of private groups.
-    spare = [Slot(private=scope) for scope in _scopes(private) if scope or pipeline]
+    spare = [Slot(private=scope) for scope in _scopes(private) if total and (scope or pipeline)]
     route = _Route([*slots, *spare], private, rank, first_subtotal=len(slots))
-    if private or pipeline or not (messages := route.merged()):
-        messages = [route.over(axis, agree=True) for axis in route.axes]
-        messages += [route.over(axis, agree=True) for axis in route.private]
-    if pipeline is not None:
-        messages.append(Message(pipeline, (Cell(tuple(route.pending)),)))
-    alarm = Cell((len(slots) + len(spare),))
-    return TotalPlan(tuple(Message(axis, (*cells, alarm)) for axis, cells in messages if axis.members), len(spare))
-
-
-@functools.lru_cache(maxsize=256)
-def plan_each(
-    slots: tuple[Slot, ...], private: tuple[Axis, ...], may_merge: bool, agree: bool, rank: int
-) -> tuple[Message, ...]:
-    """Plan a sum for each entry of each slot. With `agree`, replicas also end with the same bits."""
-    route = _Route(slots, private, rank, first_subtotal=len(slots))
-    if not may_merge or not (messages := route.merged()):
-        messages = [route.over(axis, agree) for axis in route.axes]
-    return tuple(message for message in messages if message.axis.members)
+    if private or pipeline or not may_merge or not (messages := route.merged()):
+        messages = [route.over(axis) for axis in route.axes]
+    if total:
+        route.leave_vectors_behind()
+        messages += [route.over(axis) for axis in route.private]
+        if pipeline is not None:
+            messages.append(Message(pipeline, (Cell(tuple(route.pending)),)))
+        alarm = Cell((len(slots) + len(spare),))  # All ranks add to it.
+        messages = [Message(axis, (*cells, alarm)) for axis, cells in messages]
+    return Plan(tuple(message for message in messages if message.axis.members), len(spare))
 
 
 def visiting_order(slots: Sequence[Slot], private: tuple[Axis, ...], rank: int) -> list[Axis]:
@@ -132,8 +129,11 @@ class _Route:
                 cells.append(Cell((index,), speaks, block=block))
         return [Message(span, tuple(cells))]
 
-    def over(self, axis: Axis, agree: bool) -> Message:
-        """Sum the slots that this group splits. With `agree`, its first rank speaks for the others."""
+    def leave_vectors_behind(self) -> None:
+        self.pending = {index: axes for index, axes in self.pending.items() if self.slots[index].kind == "total"}
+
+    def over(self, axis: Axis) -> Message:
+        """Sum the slots that this group splits. For those that it does not, its first rank speaks for the others."""
         crossing = any(axis is private for private in self.private) and not any(self.pending.values())
         folded = self._fold_finished_private_slots()
         cells = []
@@ -144,7 +144,7 @@ class _Route:
             if axis in due:
                 del due[axis]
                 cells.append(Cell(slots))
-            elif agree and (is_subtotal or not self.slots[index].private):
+            elif is_subtotal or not (self.slots[index].private or self.slots[index].kind == "units"):
                 cells.append(self._replica_cell(slots, axis))
         return Message(axis, tuple(cells))
 
@@ -153,7 +153,7 @@ class _Route:
         folded: dict[int, list[int]] = {}
         for index in [index for index, pending in self.pending.items() if not pending]:
             scope = self.slots[index].private
-            if scope and index < self.first_subtotal and scope in subtotals:
+            if scope and index < self.first_subtotal and scope in subtotals and self.slots[index].kind == "total":
                 folded.setdefault(subtotals[scope], []).append(index)
                 del self.pending[index]
         return folded

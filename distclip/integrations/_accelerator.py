@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip import _arguments, _compat, _scaling, _stepping
-from distclip._arguments import Parameters, Source
-from distclip._kernels.dispatch import on_host
+from distclip._base import amp, arguments, fsdp1
+from distclip._base.arguments import Parameters, Source
+from distclip._kernels import on_host
 from distclip._layout.collect import Collection
+from distclip._step import scaling, stepping
 
 
 def refuse_own_clippers(accelerator: Any) -> None:
@@ -26,8 +27,8 @@ def refuse_own_clippers(accelerator: Any) -> None:
 
 def with_fsdp1_models(accelerator: Any, parameters: Parameters) -> list[Source]:
     """Add each prepared FSDP1 model whose trainable parameters are all there: only the wrapper knows its shards."""
-    sources = _arguments.sources("parameters", parameters)
-    shards = {id(source) for source in sources if isinstance(source, Tensor) and _compat.is_fsdp1_shard(source)}
+    sources = arguments.sources("parameters", parameters)
+    shards = {id(source) for source in sources if isinstance(source, Tensor) and fsdp1.is_shard(source)}
     if not shards:
         return sources
     given, models = set(map(id, sources)), list[nn.Module]()
@@ -43,11 +44,11 @@ def unwrapped(optimizers: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
     from accelerate.optimizer import AcceleratedOptimizer
 
     inner = []
-    for optimizer in _stepping.optimizer_list(optimizers):
+    for optimizer in stepping.optimizer_list(optimizers):
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         inner.append(optimizer)
-    return _stepping.optimizer_list(inner)
+    return stepping.optimizer_list(inner)
 
 
 def prepared_optimizers(accelerator: Any) -> list[Optimizer]:
@@ -63,13 +64,13 @@ def report_skip(accelerator: Any, optimizers: list[Optimizer], finite: Tensor) -
 
 def scaler_of(accelerator: Any, optimizers: list[Optimizer], owner: object) -> GradScaler | None:
     """The scaler, ready for `owner` to unscale the gradients of these optimizers."""
-    scaler = _scaling.active(accelerator.scaler)
+    scaler = scaling.active(accelerator.scaler)
     if scaler is not None:
         watch = getattr(vars(scaler).get("update"), "__self__", None)
         if not isinstance(watch, _ScalerWatch):
             watch = _ScalerWatch(scaler, prepared_optimizers(accelerator))
         if watch.outdated & set(map(id, optimizers)):
-            _scaling.forget(scaler, optimizers, owner)
+            scaling.forget(scaler, optimizers, owner)
             watch.outdated -= set(map(id, optimizers))
     return scaler
 
@@ -90,12 +91,12 @@ class _ScalerWatch:
         vars(scaler).update(update=self.update, scale=self.scale)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
-        self._owed, records = True, _compat.scaler_records(self._scaler)
+        self._owed, records = True, amp.scaler_records(self._scaler)
         if new_scale is not None or all(id(each) in records and records[id(each)].stepped for each in self._optimizers):
             self._finish(new_scale)
 
     def scale(self, outputs: Any) -> Any:
-        records = _compat.scaler_records(self._scaler)
+        records = amp.scaler_records(self._scaler)
         if self._owed or any(flag for record in records.values() for flag in record.overflows):
             self._finish()
         self.outdated = set(records)

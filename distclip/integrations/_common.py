@@ -10,11 +10,10 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip import Clipper, ClipReport, _agc, _stepping
-from distclip._arguments import Source
-from distclip._layout.collect import Collection
-from distclip._layout.layout import Layout
+from distclip import Clipper, ClipReport
+from distclip._base.arguments import Source
 from distclip._rules import Rule
+from distclip._step import stepping
 
 
 @contextmanager
@@ -39,15 +38,11 @@ class LateClipper(Clipper):
         """Clip `model`, or only `part` of it."""
         self._model, self._sources = model, [model] if part is None else part
 
-    def _excluded(self, layout: Layout, exclude: list[Source]) -> set[tuple[int, int]]:
-        # `exclude` speaks of the whole model, whichever part this clipper has.
-        return _agc.excluded_keys(Collection([self._model, *self._sources]), exclude) if exclude else set()
-
 
 def clip_before_step(
     clipper: Clipper, optimizers: list[Optimizer], scaler: GradScaler | None, in_closure: bool = False
 ) -> ClipReport:
     """Unscale and clip now, and see to it that the framework's coming step is skipped on all ranks or on none."""
     report = clipper._unscale_and_clip(optimizers, scaler)
-    _stepping.guard_next_step(optimizers, report.finite, scaler is not None, in_closure)
+    stepping.guard_next_step(optimizers, report.finite, scaler is not None, in_closure)
     return clipper._checked(report)

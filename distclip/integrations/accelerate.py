@@ -11,10 +11,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 import distclip
-from distclip import Clipper, ClipReport, _arguments, _scaling, _stepping
-from distclip._arguments import Parameters
+from distclip import Clipper, ClipReport
+from distclip._base import arguments
+from distclip._base.arguments import Parameters
 from distclip._layout.layout import Layout
 from distclip._rules import Rule
+from distclip._step import scaling, stepping
 from distclip.integrations import _accelerator
 from distclip.integrations._common import clip_before_step, needs
 
@@ -34,11 +36,11 @@ def clip_grad_norm_(
         The norm before clipping. In the middle of accumulation nothing is measured or changed, and it is zero.
     """
     _accelerator.refuse_own_clippers(accelerator)
-    _arguments.limit("max_norm", max_norm)
+    arguments.limit("max_norm", max_norm)
     sources = _accelerator.with_fsdp1_models(accelerator, parameters)
     if not accelerator.sync_gradients:
         return torch.zeros((), device=accelerator.device)
-    if _scaling.active(accelerator.scaler) is None:
+    if scaling.active(accelerator.scaler) is None:
         return distclip.clip_grad_norm_(sources, max_norm, norm_type)
 
     layout = Layout(sources)
@@ -47,18 +49,18 @@ def clip_grad_norm_(
     optimizers = [
         optimizer
         for optimizer in _accelerator.prepared_optimizers(accelerator)
-        if any(id(param) in ours for param in _scaling.parameters_of(optimizer))
+        if any(id(param) in ours for param in scaling.parameters_of(optimizer))
     ]
     scaler = _accelerator.scaler_of(accelerator, optimizers, accelerator)
     assert scaler is not None
-    _scaling.unscale_(scaler, optimizers, layout.params, accelerator)
+    scaling.unscale_(scaler, optimizers, layout.params, accelerator)
     norm = distclip.clip_grad_norm_(sources, max_norm, norm_type)
-    fault = _scaling.local_fault(scaler, optimizers, layout.params, accelerator.device)[0]
+    fault = scaling.local_fault(scaler, optimizers, layout.params, accelerator.device)[0]
     overflow = ~(fault + norm.to(fault.device)).isfinite()
-    if _scaling.unmeasured(optimizers, layout.params):  # The norm's message did not speak for those.
+    if scaling.unmeasured(optimizers, layout.params):  # The norm's message did not speak for those.
         overflow = accelerator.reduce(overflow.float(), "sum") > 0
-    _scaling.record(scaler, optimizers, ~overflow, accelerator, stepped=False)
-    _stepping.guard_next_step(optimizers, ~overflow, scaled=True)
+    scaling.record(scaler, optimizers, ~overflow, accelerator, stepped=False)
+    stepping.guard_next_step(optimizers, ~overflow, scaled=True)
     return norm
 
 

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distclip import _scaling
-from distclip._arguments import Source
+from distclip._base.arguments import Source
 from distclip._layout.collect import Collection
+from distclip._report import tensors_of
 from distclip._rules import Rule
+from distclip._step import scaling
 from distclip.integrations._common import LateClipper, clip_before_step, needs
 
 with needs("lightning"):
@@ -64,8 +65,8 @@ class ClipCallback(Callback):
         model = pl_module if trainer.strategy.model is None else trainer.strategy.model
         self._clippers[index].aim_at(model, _clipped_part(model, optimizer))
         # Without a scaler, Lightning calls this hook from the closure, inside optimizer.step().
-        report = clip_before_step(self._clippers[index], [optimizer], _scaling.active(scaler), scaler is None)
-        values = {f"clip/{name}": value for name, value in vars(report).items() if value is not None}
+        report = clip_before_step(self._clippers[index], [optimizer], scaling.active(scaler), scaler is None)
+        values = {f"clip/{name}": value for name, value in tensors_of(report).items()}
         values["grad_norm"] = report.total_norm
         suffix = f"_{index}" if index else ""
         pl_module.log_dict({name + suffix: value.float() for name, value in values.items()})
@@ -84,11 +85,11 @@ class ClipCallback(Callback):
 
 def _clipped_part(model: nn.Module, optimizer: Optimizer) -> list[Source]:
     """The optimizer's parameters, behind the model if they are all of it: wrappers know things that tensors do not."""
-    params, whole = _scaling.parameters_of(optimizer), Collection([model])
+    params, whole = scaling.parameters_of(optimizer), Collection([model])
     ours = set(map(id, params))
     others = [param for param in whole.params if id(param) not in ours]
-    if whole.units and any(param.requires_grad or param.grad is not None for param in others):
+    if whole.flats and any(param.requires_grad or param.grad is not None for param in others):
         raise ValueError(
             "ClipCallback cannot clip one optimizer's share of an FSDP1 model; use one optimizer, or FSDP2."
         )
-    return [model, *params] if whole.units or not others else [*params]
+    return [model, *params] if whole.flats or not others else [*params]

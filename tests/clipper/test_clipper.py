@@ -12,11 +12,11 @@ from rule_oracles import RULES, Probe, assert_same_state
 
 
 def test_reports_hold_what_the_rule_has():
-    scale = pytest.approx(0.5)
-    assert Probe(Norm(1))(2).as_dict() == dict(total_norm=2, finite=True, clipped=True, scale=scale, threshold=1)
-    assert Probe(Norm(1, "inf"))(2).as_dict() == dict(total_norm=1, finite=True, clipped=False, scale=1, threshold=1)
+    scale, sound = pytest.approx(0.5), {"finite": True, "skipped": False}
+    assert Probe(Norm(1))(2).as_dict() == dict(sound, total_norm=2, clipped=True, scale=scale, threshold=1)
+    assert Probe(Norm(1, "inf"))(2).as_dict() == dict(sound, total_norm=1, clipped=False, scale=1, threshold=1)
     for rule in (Value(0.5), AGC(0.5)):
-        assert Probe(rule)(2).as_dict() == {"total_norm": 2, "finite": True, "clipped": True}
+        assert Probe(rule)(2).as_dict() == dict(sound, total_norm=2, clipped=True)
         assert Probe(rule)(0.9).as_dict()["clipped"] is False
     for rule in (Norm(None), Norm(math.inf)):
         probe = Probe(rule)

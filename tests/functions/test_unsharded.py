@@ -1,4 +1,4 @@
-"""With nothing sharded, the functions are torch's, bit for bit, apart from three deliberate differences."""
+"""With nothing sharded, the functions are torch's, bit for bit, apart from the deliberate differences."""
 
 import math
 import warnings
@@ -63,6 +63,7 @@ def bits(tensor):
 def outcome(call, params):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", r"\w+ is 0, which erases")  # a deliberate difference
         try:
             result = bits(call(params))
         except Exception as error:
@@ -73,6 +74,11 @@ def outcome(call, params):
 def scalable(params, device):
     """On CUDA, a foreach kernel's blocks race on a gradient that is listed twice, so torch has no one result."""
     return list(dict.fromkeys(params)) if device == "cuda" else params
+
+
+def measurable(specs, order):
+    """torch raises on an empty gradient under the inf norm, and distclip passes over it."""
+    return [spec for spec in specs if order != "inf" or 0 not in spec["shape"]]
 
 
 def assert_same(call, specs, device):
@@ -92,7 +98,9 @@ def assert_same(call, specs, device):
 )
 def test_norm_clipping_has_torchs_bits(device, specs, limit, order, strict, foreach):
     assert_same(
-        lambda api, params: api.clip_grad_norm_(scalable(params, device), limit, order, strict, foreach), specs, device
+        lambda api, params: api.clip_grad_norm_(scalable(params, device), limit, order, strict, foreach),
+        measurable(specs, order),
+        device,
     )
 
 
@@ -112,7 +120,7 @@ def test_the_two_halves_have_torchs_bits(device, specs, limit, order, foreach):
         api.clip_grads_with_norm_(scalable(params, device), limit, norm, foreach)
         return norm
 
-    assert_same(call, specs, device)
+    assert_same(call, measurable(specs, order), device)
 
 
 @on_each_device

@@ -1,14 +1,15 @@
 """The accelerators' kernels, run on CPU."""
 
 import math
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import random_layouts
-from distclip import AGC, Clipper, Norm, Value, _compat, _stepping
-from distclip._kernels import apply, exact, measure
+from distclip import AGC, Clipper, Norm, Value
+from distclip._base.kernels import unscale_
 from distclip._reduce.exchange import message_device_type
 from layouts import LAYOUTS
 from ranks import run
@@ -16,8 +17,7 @@ from steps import assert_skips_leave_no_trace
 
 
 def _accelerator_kernels():
-    for module in (apply, exact, measure):
-        module.on_host = lambda tensor: False
+    os.environ["DISTCLIP_KERNELS"] = "foreach"
     random_layouts.check_seeds(range(100, 112))
     for rule in (Norm(0.1), Value(0.1), AGC(0.1), AGC(0.1, unitwise=True)):
         model = LAYOUTS["fsdp_with_empty_shards_and_plain_tensors"]()
@@ -33,7 +33,7 @@ def test_the_accelerators_kernels_match_the_oracle_when_run_on_cpu():
 
 def test_the_float16_kernel_of_accelerators_keeps_a_small_factor(device):
     grads = [torch.full(shape, 60_000.0, dtype=torch.float16, device=device) for shape in [(), (70, 3)]]
-    _compat.unscale_kernel_(grads, torch.tensor(1e-8, device=device))
+    unscale_(grads, torch.tensor(1e-8, device=device))
     assert [grad.max().item() for grad in grads] == pytest.approx([6e-4] * 2, rel=1e-3)
 
 
@@ -48,12 +48,12 @@ def test_the_float16_kernel_of_accelerators_keeps_a_small_factor(device):
     ],
 )
 def test_a_message_goes_to_a_device_that_its_backend_serves(config, mesh_device, expected, monkeypatch):
-    monkeypatch.setattr("distclip._compat.group_named", lambda name: name)
+    monkeypatch.setattr("distclip._base.process_groups.group_named", lambda name: name)
     monkeypatch.setattr(dist, "get_backend_config", lambda group: config)
     assert message_device_type("0", mesh_device) == expected
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_verdict_handed_to_fused_kernels_skips_the_step(fused, monkeypatch):
-    monkeypatch.setattr(_stepping, "on_host", lambda tensor: False)  # CPU has fused kernels too.
+    monkeypatch.setenv("DISTCLIP_KERNELS", "foreach")  # CPU has fused kernels too.
     assert_skips_leave_no_trace(fused)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import Replicate, Shard
 import distclip
 from layouts import LAYOUTS, mesh
 from messages import collectives
+from models import batch, loss, wrapped
 from oracle import OPERATIONS, Model, local
 from ranks import gathered, run
 
@@ -35,12 +36,29 @@ def _count_messages():
         for rule in (distclip.ZClip(), distclip.Value(0.1), distclip.AGC(0.1)):
             clipper = distclip.Clipper(params, rule, **options)
             assert collectives(clipper.describe) == [], name
-            count = build.norm_messages + build.agc_messages * isinstance(rule, distclip.AGC)
+            # A stage or an expert rank learns in one more message whether another's tensors were clipped.
+            count = build.norm_messages + (isinstance(rule, distclip.AGC) and ("pipeline" in name or "experts" in name))
             assert len(collectives(clipper.clip)) == clipper.describe().count("all-reduce over") == count, name
 
 
 def test_calls_take_few_messages(backend):
     run(4, _count_messages, backend=backend)
+
+
+def _unitwise_rule():
+    model = wrapped("fsdp2")
+    for culprit in (None, 0, 1):
+        model.zero_grad()
+        (loss(model, batch(0, 0)) * 1e-9).backward()
+        if culprit == dist.get_rank():
+            local(model[0].weight.grad).detach()[0] = 100
+        clipper, reports = distclip.Clipper(model, distclip.AGC(0.1, unitwise=True)), []
+        assert collectives(lambda: reports.append(clipper.clip())) == ["c10d::allreduce_"]
+        assert reports[0].clipped == (culprit is not None)
+
+
+def test_one_message_tells_all_ranks_of_fsdp2_that_one_has_clipped_a_row(backend):
+    run(2, _unitwise_rule, backend=backend)
 
 
 def _flattened_group():

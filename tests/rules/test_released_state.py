@@ -116,7 +116,7 @@ def test_pickled_fixed_rules_keep_their_settings(name, kind, expected):
 
 
 def test_pickled_reports_keep_their_values():
-    reports, common = unpickled("reports"), {"total_norm": 2, "finite": True, "clipped": True}
+    reports, common = unpickled("reports"), {"total_norm": 2, "finite": True, "clipped": True, "skipped": False}
     assert all(type(report) is ClipReport and "total_norm" in repr(report) for report in reports.values())
     assert reports["norm"].as_dict() == common | {"scale": pytest.approx(0.5), "threshold": 1}
     assert reports["value"].as_dict() == common and reports["value"].scale is None

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from distclip._kernels import serving
+from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
-from distclip._layout.layout import Layout
-from distclip._reduce.gradients import misplaced_parameters
+from distclip._phases.survey import Survey
 from distclip._reduce.plan import Message
 
 
-def describe(title: str, layout: Layout, messages: dict[str, Sequence[Message]]) -> str:
+def describe(title: str, survey: Survey) -> str:
+    layout, messages = survey.layout, _messages(survey)
     rows = [("layout", "tensors", "elements", "on this rank")]
     for sharding, params in layout.buckets.items():
         for duplicate in (False, True):
@@ -25,11 +27,22 @@ def describe(title: str, layout: Layout, messages: dict[str, Sequence[Message]])
         lines.append("  ".join([label.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]))
     if layout.pipeline is not None:
         lines.append(f"one stage of a pipeline over {_ranks(layout.pipeline)}")
+    values = [piece.value.detach() for piece in layout.pieces(layout.params)]
+    lines.append(f"kernels: {serving(values)}")
     sent = [f"  all-reduce over {_ranks(m.axis)}, for {purpose}" for purpose, some in messages.items() for m in some]
     lines += [f"collectives in a step: {len(sent) or 'none'}", *sent]
     if misplaced := misplaced_parameters(layout.params):
         lines.append(f"  and before them, redistribution of {len(misplaced)} gradients placed unlike their parameters")
     return "\n".join(lines)
+
+
+def _messages(survey: Survey) -> dict[str, Sequence[Message]]:
+    """A rule whose verdict rests on what only some ranks know takes one more round, for them to agree."""
+    needs = survey.needs
+    everyone = (needs.rows and survey.rows_differ_in_a_stage()) or (bool(needs.clamps) and needs.bound is None)
+    is_local = everyone or needs.rows or needs.weight_norms or (needs.complete and needs.norms)
+    verdict = survey.later_plan(everyone)[0].messages if is_local else ()
+    return {"the norms" if survey.parts else "the norm": survey.plan.messages, "the verdict": verdict}
 
 
 def _label(sharding: Sharding) -> str:

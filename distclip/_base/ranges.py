@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from distclip import _compat
-
 
 def phase(name: str) -> AbstractContextManager[Any]:
     """Show as `distclip::<name>` in a trace. With no profiler running, no range is opened."""
-    if torch.compiler.is_compiling() or not _compat.is_profiling():
+    if torch.compiler.is_compiling() or not torch._C._autograd._profiler_enabled():
         return nullcontext()
     return torch.profiler.record_function(f"distclip::{name}")

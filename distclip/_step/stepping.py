@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distclip import _compat
-from distclip._kernels.dispatch import on_host
-from distclip._scaling import parameters_of
+from distclip._base import amp
+from distclip._kernels import on_host
+from distclip._step.scaling import parameters_of
 
 
 def optimizer_list(optimizers: Optimizer | Sequence[Optimizer]) -> list[Optimizer]:
@@ -38,7 +38,7 @@ def step_if(optimizer: Optimizer, finite: Tensor) -> None:
 
 def _skips_by_itself(optimizer: Optimizer, finite: Tensor) -> bool:
     """Whether to hand the verdict to a fused kernel, which spares the host a wait."""
-    if on_host(finite) or not _compat.takes_overflow_flag(optimizer):
+    if on_host(finite) or not amp.takes_overflow_flag(optimizer):
         return False
     # A skipped first step would leave state behind that was never filled: fused SGD's momentum is uninitialised.
     return all(
@@ -76,7 +76,7 @@ class StepGuard:
 
     def _release(self, optimizer: Optimizer, *_: Any) -> None:
         for param, grad in self._hidden:
-            _compat.restore_gradient(param, grad)
+            amp.restore_gradient(param, grad)
         if self._flagged:
             del vars(optimizer)["found_inf"]
         self._hidden, self._flagged = [], False
@@ -88,7 +88,7 @@ _GUARDS: weakref.WeakKeyDictionary[Optimizer, StepGuard] = weakref.WeakKeyDictio
 def guard_next_step(optimizers: list[Optimizer], finite: Tensor, scaled: bool, has_begun: bool = False) -> None:
     """Skip each optimizer's next step unless `finite`. `has_begun`: we are inside that step's closure."""
     for optimizer in optimizers:
-        if scaled and not _compat.scaler_always_steps(optimizer):
+        if scaled and not amp.scaler_always_steps(optimizer):
             continue  # The scaler will not call it, and the verdict would be left for a later step.
         if optimizer not in _GUARDS:
             _GUARDS[optimizer] = StepGuard(optimizer)

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip import _compat
-from distclip._kernels import apply, measure
-from distclip._reduce.gradients import local_gradients
+from distclip._base import amp, dtensor
+from distclip._kernels import Batch
+from distclip._layout.gradients import stored_gradients
 
 
 def active(scaler: GradScaler | None) -> GradScaler | None:
@@ -31,7 +31,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def unscale_(scaler: GradScaler, optimizers: Sequence[Optimizer], measured: list[Tensor], owner: object) -> None:
     """Unscale the optimizers' gradients and the `measured` ones, except those that are unscaled already."""
-    records = _compat.scaler_records(scaler)
+    records = amp.scaler_records(scaler)
     if any(id(optimizer) in records and records[id(optimizer)].stepped for optimizer in optimizers):
         raise RuntimeError("An optimizer has stepped since the last scaler.update(); step it once for each update.")
     due = {id(param): param for optimizer in optimizers for param in parameters_of(optimizer)}
@@ -42,7 +42,7 @@ def unscale_(scaler: GradScaler, optimizers: Sequence[Optimizer], measured: list
     for optimizer in optimizers:
         for param in parameters_of(optimizer) if id(optimizer) in records else ():
             due.pop(id(param), None)
-    apply.scale_(local_gradients(list(due.values())), _compat.loss_scale(scaler).reciprocal())
+    Batch(stored_gradients(list(due.values()))).scale_(amp.loss_scale(scaler).reciprocal())
 
 
 def unmeasured(optimizers: Sequence[Optimizer], measured: list[Tensor]) -> list[Tensor]:
@@ -54,24 +54,24 @@ def local_fault(
     scaler: GradScaler | None, optimizers: Sequence[Optimizer], measured: list[Tensor], device: torch.device
 ) -> Tensor:
     """A value that is not finite if this rank knows of an overflow that the norm of `measured` would not show."""
-    fault = measure.power(local_gradients(unmeasured(optimizers, measured)), math.inf, device)
-    records = {} if scaler is None else _compat.scaler_records(scaler)
+    fault = Batch(stored_gradients(unmeasured(optimizers, measured))).power(math.inf, device)
+    records = {} if scaler is None else amp.scaler_records(scaler)
     for optimizer in optimizers:
         for overflow in records[id(optimizer)].overflows if id(optimizer) in records else ():
-            fault = fault.masked_fill(_compat.local(overflow).to(device) > 0, math.inf)
+            fault = fault.masked_fill(dtensor.local(overflow).to(device) > 0, math.inf)
     return fault
 
 
 def record(scaler: GradScaler, optimizers: Sequence[Optimizer], finite: Tensor, owner: object, stepped: bool) -> None:
     # The owner's own record lets a stage that has no optimizer update its scale like the others.
     for key in (_key(owner), *map(id, optimizers)):
-        _compat.record_in_scaler(scaler, key, ~finite, stepped)
+        amp.record_in_scaler(scaler, key, ~finite, stepped)
 
 
 def forget(scaler: GradScaler, optimizers: Sequence[Optimizer], owner: object) -> None:
     """Drop the records of gradients that a later backward pass has replaced."""
     for key in (_key(owner), *map(id, optimizers)):
-        _compat.forget_in_scaler(scaler, key)
+        amp.forget_in_scaler(scaler, key)
 
 
 def _key(owner: object) -> Hashable:

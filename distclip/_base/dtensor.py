@@ -1,0 +1,118 @@
+"""DTensors: their placements, their local parts and their gradients."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor.placement_types import _StridedShard
+
+DDP_MARK = "_st_info"  # DDP turns a DTensor parameter into a plain one that carries its spec under this name.
+_ORDINARY = frozenset([Tensor, nn.Parameter, type(None)])
+
+
+def shard_of(placement: Placement) -> tuple[int, int] | None:
+    """The dimension that a placement cuts and the number of stripes it cuts it in, if it is a known shard."""
+    if isinstance(placement, _StridedShard):
+        return placement.dim, int(placement.split_factor)
+    return (placement.dim, 1) if type(placement) is Shard else None
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds, sharing its memory."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    part = tensor._local_tensor
+    return part.wait() if type(part) is AsyncCollectiveTensor else part
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes to a tensor. A DTensor and its local part each count their own."""
+    return 0 if tensor.is_inference() else tensor._version + local(tensor)._version
+
+
+def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
+    """Each parameter's local gradient, if all are dense and placed like their parameters, as they nearly always are.
+
+    On small tensors this loop is much of a call's cost, so it makes no function call for each.
+    """
+    if torch.compiler.is_compiling():
+        return None
+    kinds = set(map(type, params))
+    if not kinds <= _ORDINARY | {DTensor}:
+        return None
+    with quick_attributes():
+        grads: list[Any] = [param.grad for param in params]
+        if DTensor in kinds:
+            for place, (param, grad) in enumerate(zip(cast(list[Any], params), grads, strict=True)):
+                if type(param) is not DTensor or grad is None:
+                    continue
+                if type(grad) is not DTensor:
+                    return None
+                # FSDP2 gives a gradient its parameter's own spec, which spares the comparison.
+                ours, theirs = grad._spec, param._spec
+                if ours is not theirs and (ours.mesh is not theirs.mesh or ours.placements != theirs.placements):
+                    return None
+                grads[place] = grad._local_tensor
+    if not _ORDINARY.issuperset(map(type, grads)):
+        return None
+    is_dense = kinds == {DTensor} or {grad.layout for grad in grads if grad is not None} <= {torch.strided}
+    return grads if is_dense else None
+
+
+def dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
+    with quick_attributes():
+        return {tensor.dtype for tensor in tensors}
+
+
+def quick_attributes() -> AbstractContextManager[Any]:
+    """A DTensor has no `__torch_function__`, and looking for one triples the cost of reading an attribute."""
+    return nullcontext() if torch.compiler.is_compiling() else cast(Any, torch._C.DisableTorchFunctionSubclass())
+
+
+def runs_placed_alike(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Cut a list where the mesh or the placements change. Plain tensors make runs of their own."""
+    runs: list[list[Tensor]] = []
+    mesh, placements, compiling = None, None, torch.compiler.is_compiling()
+    for tensor in tensors:
+        if not isinstance(tensor, DTensor):
+            on, placed = None, None
+        elif compiling:
+            on, placed = tensor.device_mesh, tensor.placements
+        else:
+            spec = tensor._spec
+            on, placed = spec.mesh, spec.placements
+        if not runs or on is not mesh or placed != placements:
+            mesh, placements = on, placed
+            runs.append([])
+        runs[-1].append(tensor)
+    return runs
+
+
+def gradient_is_in_place(param: Tensor) -> bool:
+    """Whether the gradient, if there is one, has its parameter's mesh and placements."""
+    grad = param.grad
+    if not isinstance(grad, DTensor):
+        return grad is None or not isinstance(param, DTensor)
+    return isinstance(param, DTensor) and grad.placements == param.placements and grad.device_mesh == param.device_mesh
+
+
+def spec_under_ddp(param: Tensor) -> DTensorSpec | None:
+    return getattr(param, DDP_MARK, None)
+
+
+def ddp_may_hide_parameters() -> bool:
+    """DDP imports this module when it first wraps DTensors. Until then, no module need be searched."""
+    return "torch.distributed.tensor.parallel.ddp" in sys.modules
+
+
+def hidden_by_ddp(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters that DDP's first forward pass has unregistered, leaving DTensor views of them in the module."""
+    bases = {name: value._local_tensor._base for name, value in vars(module).items() if type(value) is DTensor}
+    return {name: base for name, base in bases.items() if base is not None and hasattr(base, DDP_MARK)}

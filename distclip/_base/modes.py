@@ -1,0 +1,30 @@
+"""The compiler, dispatch modes and autocast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.utils import _python_dispatch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def compile_time_constant(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    cast(Any, function)._dynamo_marked_constant = True
+    return function
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """Suspend fake-tensor and other dispatch modes, so that a mesh's ranks can be read."""
+    return _python_dispatch._disable_current_modes()
+
+
+@contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """Make tensors that outlive the call. One made under `inference_mode` could not be written outside it."""
+    with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,44 @@
+"""Process groups and meshes."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import device_mesh
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    return torch._C._distributed_c10d._resolve_process_group(cast(Any, name))
+
+
+def backends(group: dist.ProcessGroup) -> dict[str, str]:
+    """The name of the backend that serves each device type."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def traceable_all_reduce(tensor: Tensor, op: str, group_name: str) -> Tensor:
+    collectives = torch.ops._c10d_functional
+    return cast(Tensor, collectives.wait_tensor(collectives.all_reduce(tensor, op, group_name)))
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return cast(DeviceMesh, cast(Any, device_mesh)._mesh_resources.get_root_mesh(mesh))
+
+
+def flattened_meshes(root: DeviceMesh) -> list[DeviceMesh]:
+    if hasattr(root, "_flatten_mapping"):
+        return list(root._flatten_mapping.values())
+    return list(cast(Any, device_mesh)._mesh_resources.root_to_flatten_mapping.get(root, {}).values())
+
+
+def live_group(name: str) -> dist.ProcessGroup | None:
+    try:
+        return group_named(name) if dist.is_initialized() else None
+    except RuntimeError:
+        return None

@@ -1,0 +1,10 @@
+"""The protocol, the rules, their combinations and their saved state. Pickles of 0.1.0 look for the rules here."""
+
+from distclip._rules.agc import AGC
+from distclip._rules.autoclip import AutoClip
+from distclip._rules.norm import Norm
+from distclip._rules.rule import Rule
+from distclip._rules.value import Value
+from distclip._rules.zclip import ZClip
+
+__all__ = ["AGC", "AutoClip", "Norm", "Rule", "Value", "ZClip"]

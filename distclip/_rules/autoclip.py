@@ -1,0 +1,45 @@
+"""Clipping to a percentile of recent norms."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+import torch
+
+from distclip._phases.protocol import Decision, Stats
+from distclip._rules import settings
+from distclip._rules.norm import clip_to, newest, pushed
+from distclip._rules.rule import BuiltIn, State, zeros
+
+
+class AutoClip(BuiltIn):
+    """Clip to a percentile of recent norms, this step's included (Seetharaman et al., 2020).
+
+    Args:
+        percentile: From 0 to 100. It is interpolated linearly.
+        window: How many norms to keep.
+    """
+
+    _since_format_1 = True
+    _checks: ClassVar = {
+        "percentile": settings.such_that(lambda q: 0 <= q <= 100, "from 0 to 100"),
+        "window": settings.window(least=1),
+    }
+
+    def __init__(self, percentile: float = 10.0, *, window: int = 10_000) -> None:
+        self.percentile = percentile
+        self.window = window
+
+    def initial_state(self) -> State:
+        return {"history": zeros(self.window)}
+
+    def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
+        history = pushed(newest(state["history"], self.window), stats.total_norm)
+        # Interpolated by hand, because `quantile` may read a value on the host.
+        count = (history > 0).sum(dtype=torch.float64)
+        place = (count - 1).clamp(min=0) * (self.percentile / 100)
+        around = torch.stack([place.floor(), place.ceil()]) + self.window - count.clamp(min=1)
+        below, above = history.sort().values.index_select(0, around.long())
+        threshold = below.lerp(above, place.frac()).masked_fill(count == 0, math.inf)
+        return clip_to(threshold, stats.total_norm), {"history": history}

@@ -1,0 +1,62 @@
+"""Clipping by the global norm: the fixed rule, and the arithmetic that the adaptive ones share."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from distclip._base import arguments
+from distclip._phases.protocol import Decision, Needs, Stats, Unchanged
+from distclip._rules import settings
+from distclip._rules.rule import BuiltIn, State
+
+
+class Norm(BuiltIn):
+    """Clip the global norm to a fixed limit: above it, all gradients are scaled by `max_norm / (norm + 1e-6)`.
+
+    Args:
+        max_norm: The limit. With `None` or inf, the rule measures and guards, but scales nothing.
+        norm_type: The order of the norm: above 0, or inf.
+    """
+
+    _since_format_1 = True
+    _checks: ClassVar = {
+        "max_norm": settings.or_none(settings.above_zero),
+        "norm_type": lambda _, order: arguments.positive_order(order),
+    }
+
+    def __init__(self, max_norm: float | None, norm_type: float | str = 2.0) -> None:
+        self.max_norm = max_norm
+        self.norm_type = arguments.positive_order(norm_type)
+
+    def _needs(self) -> Needs:
+        return Needs(self.norm_type)
+
+    def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
+        threshold = torch.full_like(stats.total_norm, self.max_norm or math.inf)
+        if self.max_norm in (None, math.inf):
+            return Unchanged(torch.ones_like(threshold), threshold=threshold), state
+        return clip_to(threshold, stats.total_norm), state
+
+
+def clip_to(threshold: Tensor, norm: Tensor) -> Decision:
+    # A norm at its threshold is left alone: an adaptive threshold often equals it, and the 1e-6 would shrink it.
+    return Decision((threshold / (norm + 1e-6)).where(norm > threshold, 1), threshold=threshold)
+
+
+def informative(norm: Tensor) -> Tensor:
+    """A norm of zero would pull an adaptive threshold to zero for good, so it is left out like a non-finite one."""
+    return (norm > 0) & (norm < math.inf)
+
+
+def newest(norms: Tensor, length: int) -> Tensor:
+    """A window of norms, oldest first, at another length. No norm of zero enters one, so zero marks an empty place."""
+    return norms if len(norms) == length else torch.nn.functional.pad(norms, (length - len(norms), 0))
+
+
+def pushed(norms: Tensor, norm: Tensor) -> Tensor:
+    """The window with one more norm, if that is informative."""
+    return torch.where(informative(norm), torch.cat([norms[1:], norm.reshape(1)]), norms)

@@ -1,0 +1,128 @@
+"""The protocol that every rule follows, and what the built-in ones add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from distclip._phases.protocol import Decision, Needs, Stats
+from distclip._rules.settings import Check
+
+State: TypeAlias = dict[str, Tensor]
+
+_NEEDS = ("norms", "weight_norms")
+_SCALARS = (bool, int, float, str, type(None))
+
+
+class Rule:
+    """Subclass this to write a rule of your own. You write the arithmetic, and it is right on every layout.
+
+    A rule holds settings only. The `Clipper` keeps its state, so one rule can serve several.
+
+    Attributes:
+        needs: The vectors of `Stats` that `decide` reads, beside `numels`: any of `"norms"` and `"weight_norms"`.
+    """
+
+    needs: tuple[str, ...] = ()
+
+    def initial_state(self) -> dict[str, Tensor]:
+        """State that is the same on all ranks. Floating-point tensors reach `decide` as float64."""
+        return {}
+
+    def initial_tensor_state(self) -> dict[str, float]:
+        """State for each parameter. It reaches `decide` as a vector like `stats.numels`, and is saved by name."""
+        return {}
+
+    def decide(self, stats: Stats, state: dict[str, Tensor]) -> tuple[Decision, dict[str, Tensor]]:
+        """Return this step's `Decision` and the next state, with the same keys and shapes.
+
+        Use `torch.where` in place of `if`, so that the host does not wait for the device. If the norm is not finite,
+        both results are dropped.
+        """
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return described(self)
+
+
+class BuiltIn(Rule):
+    """Its settings are checked whenever they are assigned, and it may ask for more than the protocol shows."""
+
+    _checks: ClassVar[dict[str, Check]]
+    _since_format_1: ClassVar[bool] = False
+    _added_in_format_2: ClassVar[tuple[str, ...]] = ()  # state keys
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._checks:
+            value = self._checks[name](name, value)
+        elif type(self).__module__.startswith(__package__):
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}; it has {', '.join(self._checks)}.")
+        super().__setattr__(name, value)
+
+    def _needs(self) -> Needs:
+        return Needs()
+
+    def _settings(self) -> list[str]:
+        return [f"{name}={getattr(self, name)!r}" for name in self._checks if name != "exclude"]
+
+    def _signature(self) -> str:
+        return type(self).__name__
+
+    def _leaves(self) -> Iterator[tuple[str, Rule]]:
+        yield "", self
+
+
+def is_ours(rule: Rule) -> bool:
+    """Whether none of the protocol's methods is a user's, so that the rule's answers need no checking."""
+    kind = type(rule)
+    methods = (kind.decide, kind.initial_state, kind.initial_tensor_state)
+    return isinstance(rule, BuiltIn) and all(method.__module__.startswith(__package__) for method in methods)
+
+
+def checked_rule(rule: Rule, name: str = "rule") -> Rule:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"{name} must be an instance of distclip.Rule, such as Norm(1.0), not {rule!r}.")
+    if type(rule).decide is Rule.decide:
+        raise TypeError(f"{type(rule).__name__} has no decide method; define decide(self, stats, state).")
+    needs_of(rule)
+    return rule
+
+
+def needs_of(rule: Rule) -> Needs:
+    private = rule._needs() if isinstance(rule, BuiltIn) else Needs()
+    if is_ours(rule):
+        return private
+    names = rule.needs
+    if not isinstance(names, (tuple, list, set, frozenset)) or any(name not in _NEEDS for name in names):
+        raise ValueError(
+            f"{type(rule).__name__}.needs is {names!r}; make it a tuple of any of 'norms' and 'weight_norms', as in "
+            "('norms',). total_norm and numels are always there."
+        )
+    return private.joined(
+        Needs(norms="norms" in names, weight_norms="weight_norms" in names, shown=True, complete=True)
+    )
+
+
+def described(rule: Rule) -> str:
+    """The class and the scalar settings, which are the same on all ranks where a user's `repr` need not be."""
+    checks, settings = (rule._checks, rule._settings()) if isinstance(rule, BuiltIn) else ({}, [])
+    others = {name: value for name, value in vars(rule).items() if name not in checks and not name.startswith("_")}
+    settings += [f"{name}={value!r}" for name, value in others.items() if isinstance(value, _SCALARS)]
+    return f"{type(rule).__name__}({', '.join(settings)})"
+
+
+def signature(rule: Rule) -> str:
+    """What a saved state must have been saved with: the classes and the groups' names, but no setting."""
+    return rule._signature() if isinstance(rule, BuiltIn) else type(rule).__name__
+
+
+def leaves(rule: Rule) -> Iterator[tuple[str, Rule]]:
+    """The rules that combine no others, each with the prefix of its state's keys."""
+    return rule._leaves() if isinstance(rule, BuiltIn) else iter([("", rule)])
+
+
+def zeros(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device="cpu")

@@ -1,0 +1,131 @@
+"""The saved forms of a `Clipper`'s state. Every later release must load them.
+
+`torch.distributed.checkpoint` loads into the keys and shapes of today's `state_dict()`, so a rule that has been
+released can gain no key and change no shape. It replaces a tuple whole, so new numbers ride in `format`.
+
+Both forms have `format`, `rule` (see `signature`), `skipped` and `skipped_in_a_row`. The rules of format 1 put their
+tensors beside these, and AutoClip adds `window`, the length of its `history`. All others nest theirs under `state`,
+and under `tensors` by parameter name, so that no key of a user's can collide with ours.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distclip._base.modes import lasting_tensors
+from distclip._rules.rule import BuiltIn, Rule, State, is_ours, leaves, signature
+from distclip._rules.state import COUNTERS, RuleState
+
+FORMAT = 2
+
+
+def save(rule: Rule, state: RuleState) -> dict[str, Any]:
+    # Copies, because torch.distributed.checkpoint loads into the tensors that it is given.
+    counters, shared, by_tensor = map(_copies, (state.counters, state.shared, state.by_tensor))
+    saved: dict[str, Any] = {"format": (FORMAT,), "rule": signature(rule), **counters}
+    if (riders := _riders(rule)) is None:
+        named = {key: _copies(dict(zip(state.names, values, strict=True))) for key, values in by_tensor.items()}
+        return saved | {"state": shared, "tensors": named}
+    saved["format"] = (FORMAT, *(shared.pop(key).item() for key in riders)) if riders else 1
+    return saved | shared | ({"window": len(shared["history"])} if "history" in shared else {})
+
+
+def load(rule: Rule, saved: Mapping[str, Any]) -> RuleState:
+    extras, name = _format(saved), signature(rule)
+    if "rule" in saved and saved["rule"] != name:
+        raise ValueError(f"This state was saved with {saved['rule']}, not {name}; use that rule, or start afresh.")
+    blank = RuleState.initial(rule)
+    _require_keys(name, saved, save(rule, blank))
+    if (riders := _riders(rule)) is None:
+        shared, by_tensor = saved["state"], saved["tensors"]
+    else:
+        shared, by_tensor = _flat_values(saved, blank, riders, extras), {}
+    _require_keys(name, shared, blank.shared)
+    _require_keys(name, by_tensor, blank.by_tensor)
+    ours = tuple(prefix for prefix, leaf in leaves(rule) if is_ours(leaf))
+    with lasting_tensors():
+        counters = {key: _checked(key, saved[key], like, ours=True) for key, like in blank.counters.items()}
+        shared = {key: _checked(key, shared[key], like, key.startswith(ours)) for key, like in blank.shared.items()}
+        names, vectors = _vectors(by_tensor)
+    return RuleState(counters, shared, vectors, names, is_loaded=True)
+
+
+def from_pickle(rule: Rule, flat: State) -> RuleState:
+    """A pickle of 0.1.0 holds one flat dict, which lacks what the rule has gained since."""
+    blank = RuleState.initial(rule)
+    return RuleState({key: flat[key] for key in COUNTERS}, {key: flat.get(key, v) for key, v in blank.shared.items()})
+
+
+def _riders(rule: Rule) -> tuple[str, ...] | None:
+    """For a rule that is saved flat, the keys that it has gained since format 1."""
+    if not isinstance(rule, BuiltIn) or not rule._since_format_1:
+        return None
+    declarations = (type(rule).initial_state, type(rule).initial_tensor_state)
+    return (
+        rule._added_in_format_2 if all(method.__module__.startswith(__package__) for method in declarations) else None
+    )
+
+
+def _copies(tensors: State) -> State:
+    return {key: value.to("cpu", copy=True) for key, value in tensors.items()}
+
+
+def _format(saved: Any) -> tuple[Any, ...]:
+    """Check the version, and return what rides behind it."""
+    given = saved.get("format") if isinstance(saved, Mapping) else None
+    version, *extras = given if isinstance(given, (tuple, list)) and given else (given,)
+    if not isinstance(version, int) or version < 1:
+        raise ValueError("This is not a Clipper's state, as it has no format version; pass what state_dict() returned.")
+    if version > (1 if isinstance(given, int) else FORMAT):
+        raise ValueError(
+            f"This state has format {given}, which is newer than this release; upgrade distclip to load it."
+        )
+    return tuple(extras)
+
+
+def _flat_values(saved: Mapping[str, Any], blank: RuleState, riders: tuple[str, ...], extras: tuple[Any, ...]) -> State:
+    if saved["format"] != 1 and (len(extras) != len(riders) or not all(isinstance(x, float) for x in extras)):
+        raise _damaged(f"its format is {saved['format']}")
+    if "window" in saved and getattr(saved["history"], "shape", None) != (saved["window"],):
+        raise _damaged(f"history is not a tensor of shape ({saved['window']},)")
+    riding = {key: torch.tensor(x, dtype=torch.float64, device="cpu") for key, x in zip(riders, extras, strict=False)}
+    return {key: first if key in riders else saved[key] for key, first in blank.shared.items()} | riding
+
+
+def _require_keys(name: str, found: Any, expected: Mapping[str, Any]) -> None:
+    if not isinstance(found, Mapping):
+        raise _damaged(f"it holds a {type(found).__name__} in place of a dict")
+    if missing := expected.keys() - found.keys():
+        raise _damaged(f"it lacks {sorted(missing)}")
+    if unknown := found.keys() - expected.keys():
+        raise _damaged(f"{name} has no {sorted(map(str, unknown))}")
+
+
+def _checked(key: str, value: Any, like: Tensor, ours: bool) -> Tensor:
+    """A built-in rule's vectors are windows, which may have any length, and its numbers are finite and not negative."""
+    if not isinstance(value, Tensor) or (value.ndim != like.ndim if ours else value.shape != like.shape):
+        raise _damaged(f"{key} is not a tensor of shape {tuple(like.shape)}")
+    if value.is_floating_point() != like.is_floating_point() or (
+        ours and not ((value >= 0) & (value < math.inf)).all()
+    ):
+        raise _damaged(f"{key} holds values that no run produces")
+    return value.detach().to("cpu", like.dtype, copy=True)
+
+
+def _vectors(by_tensor: Mapping[str, Any]) -> tuple[tuple[str, ...], State]:
+    first: Any = next(iter(by_tensor.values()), {})
+    one, vectors = torch.zeros((), dtype=torch.float64, device="cpu"), {}
+    for key, named in by_tensor.items():
+        _require_keys(f"the state {key!r}", named, first if isinstance(first, Mapping) else {})
+        values = [_checked(f"{key} of {name}", named[name], one, ours=False) for name in first]
+        vectors[key] = torch.stack(values) if values else one.new_zeros(0)
+    return tuple(first), vectors
+
+
+def _damaged(cause: str) -> ValueError:
+    return ValueError(f"This Clipper state is truncated or damaged: {cause}. Load another checkpoint.")

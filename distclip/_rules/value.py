@@ -1,0 +1,25 @@
+"""Clipping by value."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from distclip._phases.protocol import Clamp, Decision, Needs, Stats
+from distclip._rules import settings
+from distclip._rules.rule import BuiltIn, State
+
+
+class Value(BuiltIn):
+    """Clamp every gradient element to `[-clip_value, clip_value]`."""
+
+    _since_format_1 = True
+    _checks: ClassVar = {"clip_value": settings.above_zero}
+
+    def __init__(self, clip_value: float) -> None:
+        self.clip_value = clip_value
+
+    def _needs(self) -> Needs:
+        return Needs(clamps=(None,), bound=self.clip_value)
+
+    def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
+        return Clamp(bound=self.clip_value), state

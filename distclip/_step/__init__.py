@@ -1,0 +1,1 @@
+"""The optimizer step around a clipping call: optimizer wrappers, loss scaling and skipping."""
