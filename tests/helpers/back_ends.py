@@ -79,20 +79,21 @@ class _Operations(TorchDispatchMode):
 
 
 @contextmanager
-def launches():
-    """Count the launches of each Triton kernel."""
-    counts, run = Counter(), Launcher._run
+def launches(run=True):
+    """Count the launches of each Triton kernel. Not to `run` them saves the interpreter's time, and spoils results."""
+    counts, launch = Counter(), Launcher._run
 
     def counted(self, name, *arguments):
         counts[name] += 1
-        run(self, name, *arguments)
+        if run:
+            launch(self, name, *arguments)
 
     with mock.patch.object(Launcher, "_run", counted):
         yield counts
 
 
 @contextmanager
-def work():
+def work(run=True):
     """Count launches and tensor operations. An operation that makes many tensors counts as many."""
-    with launches() as counts, _Operations(counts):
+    with launches(run) as counts, _Operations(counts):
         yield counts
