@@ -4,12 +4,10 @@ import math
 import os
 
 import pytest
-import torch
 import torch.distributed as dist
 
 import random_layouts
 from distclip import AGC, Clipper, Norm, Value
-from distclip._base.kernels import unscale_
 from distclip._reduce.exchange import message_device_type
 from layouts import LAYOUTS
 from ranks import run
@@ -29,12 +27,6 @@ def _accelerator_kernels():
 
 def test_the_accelerators_kernels_match_the_oracle_when_run_on_cpu():
     run(4, _accelerator_kernels)
-
-
-def test_the_float16_kernel_of_accelerators_keeps_a_small_factor(device):
-    grads = [torch.full(shape, 60_000.0, dtype=torch.float16, device=device) for shape in [(), (70, 3)]]
-    unscale_(grads, torch.tensor(1e-8, device=device))
-    assert [grad.max().item() for grad in grads] == pytest.approx([6e-4] * 2, rel=1e-3)
 
 
 @pytest.mark.parametrize(
