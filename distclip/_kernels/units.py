@@ -187,10 +187,12 @@ def _plain_parts(tensors: list[Tensor], forms: list[Form], firsts: list[int], fo
     parts: list[_Part] = []
     wholes, units, matrices, starts = [], [], [], []
     for tensor, form, first in zip(tensors, forms, firsts, strict=True):
-        if isinstance(form, Stretch):
-            tensor = tensor[form.offset : form.offset + form.length]
-        if not tensor.numel():
+        size = tensor.numel()
+        length = form.length if isinstance(form, Stretch) else size
+        if not length:
             continue
+        if isinstance(form, Stretch) and length != size:
+            tensor = tensor.narrow(0, form.offset, length)
         if form == 1 or (isinstance(form, Stretch) and form.rows == 1):
             wholes.append(tensor)
             units.append(first)

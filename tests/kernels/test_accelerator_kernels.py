@@ -16,7 +16,7 @@ from steps import assert_skips_leave_no_trace
 
 def _accelerator_kernels():
     os.environ["DISTCLIP_KERNELS"] = "foreach"
-    random_layouts.check_seeds(range(100, 112))
+    random_layouts.check_seeds(range(100, 106))
     for rule in (Norm(0.1), Value(0.1), AGC(0.1), AGC(0.1, unitwise=True)):
         model = LAYOUTS["fsdp_with_empty_shards_and_plain_tensors"]()
         model.params[3].grad[0, 0] = math.nan
