@@ -13,7 +13,7 @@ from distclip._functions import (
 from distclip._gradient_clipper import GradientClipper
 from distclip._layout.topology import Split, Topology
 from distclip._report import ClipReport
-from distclip._rules import AGC, AutoClip, Norm, Value, ZClip
+from distclip._rules import AGC, AutoClip, Norm, Rule, Value, ZClip
 
 __all__ = [
     "AGC",
@@ -22,6 +22,7 @@ __all__ = [
     "Clipper",
     "GradientClipper",
     "Norm",
+    "Rule",
     "Split",
     "Topology",
     "Value",

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 
 from distclip._base.arguments import Parameters
 from distclip._base.kernels import without_autocast
@@ -22,12 +21,13 @@ from distclip._layout.topology import Topology, checked_topology
 from distclip._phases.draft import Draft
 from distclip._phases.gradients import Gradients
 from distclip._phases.survey import Survey
-from distclip._report import ClipReport, report_on
+from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
 from distclip._rules.consult import consult
 from distclip._rules.rule import Rule, checked_rule, needs_of
 from distclip._rules.state import RuleState, capture_device, tensor_names
-from distclip._step import scaling, stepping
+from distclip._step.step import Step
+from distclip._step.wrappers import Optimizers
 
 
 class Clipper:
@@ -74,24 +74,35 @@ class Clipper:
         """How many calls were skipped, those before a loaded state included."""
         return self._current_state().counters["skipped"].clone()
 
-    def clip(self) -> ClipReport:
-        """Measure the global norm and clip. If the norm is not finite, gradients and the rule's state stay."""
-        return self._checked(self._unscale_and_clip([], None))
+    def clip(self, optimizers: Optimizers = (), scaler: GradScaler | None = None) -> ClipReport:
+        """Unscale and clip, for a loop that steps by itself.
 
-    def step(self, optimizers: Optimizer | Sequence[Optimizer], scaler: GradScaler | None = None) -> ClipReport:
+        If the report says `skipped`, the next `optimizer.step()` or `scaler.step(optimizer)` of each of `optimizers`
+        does nothing. Without them, nothing stops a step on NaN gradients. The scaler is not updated.
+        """
+        with Step(optimizers, scaler, self) as step:
+            if step.is_accumulating:
+                return idle_report(step.params)
+            report, survey = self._clip(step)
+            step.guard(report.skipped, report.finite)
+        return self._checked(report, survey, step)
+
+    def step(self, optimizers: Optimizers, scaler: GradScaler | None = None) -> ClipReport:
         """Unscale, clip, step the optimizers or skip them on all ranks together, and update the scaler.
 
         This replaces `scaler.unscale_`, the clipping call, `scaler.step` or `optimizer.step`, and `scaler.update`.
         Gradients that the caller has unscaled are not unscaled again. They are not zeroed.
+
+        Args:
+            optimizers: One or several, as you hold them. A stage without parameters passes `[]`.
+            scaler: The `GradScaler`. accelerate's, Fabric's and Lightning's optimizers bring their own.
         """
-        listed, scaler = stepping.optimizer_list(optimizers), scaling.active(scaler)
-        report = self._unscale_and_clip(listed, scaler)
-        for optimizer in listed:
-            stepping.step_if(optimizer, report.finite)
-        if scaler is not None:
-            scaling.record(scaler, listed, report.finite, self, stepped=True)
-            scaler.update()
-        return self._checked(report)
+        with Step(optimizers, scaler, self) as step:
+            if step.is_accumulating:
+                return idle_report(step.params)
+            report, survey = step.resumed() or self._clip(step)
+            step.take(report.skipped, report.finite, (report, survey), survey.layout.params)
+        return self._checked(report, survey, step)
 
     def state_dict(self) -> dict[str, Any]:
         """The rule's state and the count of skipped steps, on CPU.
@@ -127,31 +138,26 @@ class Clipper:
         return state
 
     @torch.no_grad()
-    def _unscale_and_clip(self, optimizers: list[Optimizer], scaler: GradScaler | None) -> ClipReport:
-        survey = self._survey([param for optimizer in optimizers for param in scaling.parameters_of(optimizer)])
-        layout, state = survey.layout, self._current_state()
+    def _clip(self, step: Step) -> tuple[ClipReport, Survey]:
+        survey, state = self._survey(step.params), self._current_state()
         state.ready_(self._rule, survey)
         checking.check_clipper(survey, self._rule, state, self._on_nonfinite)
-        grads = Gradients(layout, unshare=True)
-        if scaler is not None:
-            scaling.unscale_(scaler, optimizers, layout.params, self)
-        fault = scaling.local_fault(scaler, optimizers, layout.params, survey.device) if optimizers else None
-
         with without_autocast():
-            draft = Draft(survey, grads, fault)
+            grads = Gradients(survey.layout, unshare=True)
+            draft = Draft(survey, grads, fault=step.unscale_(survey.layout.params, survey.device))
+
             verdict, learned = consult(self._rule, draft, None, state.values())
             checking.check_answer(draft, verdict, {key: learned[key] for key in state.shared})
             skipped = draft.conclude()
             state.update_(learned, draft.finite, skipped)
+
             draft.apply_(~skipped)
+        return report_on(verdict, draft.total_norm, draft.finite, skipped, survey.layout.result_dtype()), survey
 
-        report = report_on(verdict, draft.total_norm, draft.finite, skipped, layout.result_dtype())
-        if scaler is not None:
-            scaling.record(scaler, optimizers, report.finite, self, stepped=False)
-        self._watchdog.see(layout, state.counters["skipped_in_a_row"], alerts.about_survey(survey))
-        return report
-
-    def _checked(self, report: ClipReport) -> ClipReport:
+    def _checked(self, report: ClipReport, survey: Survey, step: Step) -> ClipReport:
+        """Warn and raise only now, when this rank has sent its last message."""
+        in_a_row = self._current_state().counters["skipped_in_a_row"]
+        self._watchdog.see(survey.layout, in_a_row, [*alerts.about_survey(survey), *step.warnings])
         if self._on_nonfinite == "raise" and not report.finite:
             raise RuntimeError(
                 f"The gradient norm is non-finite ({report.total_norm.item()}), so nothing was clipped or stepped. "

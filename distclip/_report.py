@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from distclip._base import dtensor
 from distclip._kernels import wide
 from distclip._reduce.exchange import any_of
 from distclip._rules.consult import Verdict
+
+_UNSTATED: Any = None  # by a program that knows no other cause of a skip than the norm
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class ClipReport:
     clipped: Tensor
     scale: Tensor | None = None
     threshold: Tensor | None = None
-    skipped: Tensor = cast(Any, None)  # noqa: RUF009
+    skipped: Tensor = _UNSTATED
     groups: dict[str, ClipReport] | None = None
 
     def __post_init__(self) -> None:
@@ -76,3 +79,9 @@ def report_on(verdict: Verdict, norm: Tensor, finite: Tensor, skipped: Tensor, d
         skipped,
         groups or None,
     )
+
+
+def idle_report(params: list[Tensor]) -> ClipReport:
+    """For a call in the middle of accumulation, which measures and changes nothing."""
+    norm = torch.zeros((), device=dtensor.local(params[0]).device if params else "cpu")
+    return ClipReport(norm, norm == 0, norm != 0)

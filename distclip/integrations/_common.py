@@ -1,4 +1,4 @@
-"""What the integrations share. The frameworks step the optimizer themselves, so they get `Clipper.step` in halves."""
+"""What the integrations share."""
 
 from __future__ import annotations
 
@@ -7,13 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 
-from distclip import Clipper, ClipReport
-from distclip._base.arguments import Source
-from distclip._rules import Rule
-from distclip._step import stepping
+from distclip import Clipper, Rule
+from distclip._step.models import Source
 
 
 @contextmanager
@@ -35,14 +31,5 @@ class LateClipper(Clipper):
         super().__init__([], rule, **options)
 
     def aim_at(self, model: nn.Module, part: list[Source] | None = None) -> None:
-        """Clip `model`, or only `part` of it."""
+        """Clip `model`, or only `part` of it. A rule or a topology speaks of the whole model either way."""
         self._model, self._sources = model, [model] if part is None else part
-
-
-def clip_before_step(
-    clipper: Clipper, optimizers: list[Optimizer], scaler: GradScaler | None, in_closure: bool = False
-) -> ClipReport:
-    """Unscale and clip now, and see to it that the framework's coming step is skipped on all ranks or on none."""
-    report = clipper._unscale_and_clip(optimizers, scaler)
-    stepping.guard_next_step(optimizers, report.finite, scaler is not None, in_closure)
-    return clipper._checked(report)

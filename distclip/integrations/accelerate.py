@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,14 +13,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 import distclip
-from distclip import Clipper, ClipReport
-from distclip._base import arguments
-from distclip._base.arguments import Parameters
-from distclip._layout.layout import Layout
-from distclip._rules import Rule
-from distclip._step import scaling, stepping
+from distclip import Clipper, ClipReport, Rule
+from distclip._step.models import Parameters, Source, checked_limit, checked_parameters, overflow_here
+from distclip._step.step import Step
+from distclip._step.wrappers import Optimizers, parameters_of
 from distclip.integrations import _accelerator
-from distclip.integrations._common import clip_before_step, needs
+from distclip.integrations._common import needs
 
 with needs("accelerate"):
     from accelerate import Accelerator
@@ -32,36 +32,40 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Replace `accelerator.clip_grad_norm_`: unscale the optimizers of these parameters once, then clip.
 
+    An infinite `max_norm` only measures.
+
     Returns:
         The norm before clipping. In the middle of accumulation nothing is measured or changed, and it is zero.
     """
-    _accelerator.refuse_own_clippers(accelerator)
-    arguments.limit("max_norm", max_norm)
-    sources = _accelerator.with_fsdp1_models(accelerator, parameters)
+    _accelerator.refuse_other_engines(accelerator)
+    sources, limit = _accelerator.with_fsdp1_models(accelerator, parameters), checked_limit(max_norm)
     if not accelerator.sync_gradients:
         return torch.zeros((), device=accelerator.device)
-    if scaling.active(accelerator.scaler) is None:
-        return distclip.clip_grad_norm_(sources, max_norm, norm_type)
+    if accelerator.scaler is None or not accelerator.scaler.is_enabled():
+        return _clip(sources, limit, norm_type)
 
-    layout = Layout(sources)
-    layout.order(norm_type)
-    ours = set(map(id, layout.params))
-    optimizers = [
-        optimizer
-        for optimizer in _accelerator.prepared_optimizers(accelerator)
-        if any(id(param) in ours for param in scaling.parameters_of(optimizer))
-    ]
-    scaler = _accelerator.scaler_of(accelerator, optimizers, accelerator)
-    assert scaler is not None
-    scaling.unscale_(scaler, optimizers, layout.params, accelerator)
-    norm = distclip.clip_grad_norm_(sources, max_norm, norm_type)
-    fault = scaling.local_fault(scaler, optimizers, layout.params, accelerator.device)[0]
-    overflow = ~(fault + norm.to(fault.device)).isfinite()
-    if scaling.unmeasured(optimizers, layout.params):  # The norm's message did not speak for those.
-        overflow = accelerator.reduce(overflow.float(), "sum") > 0
-    scaling.record(scaler, optimizers, ~overflow, accelerator, stepped=False)
-    stepping.guard_next_step(optimizers, ~overflow, scaled=True)
+    params = checked_parameters(sources, norm_type)
+    with Step(_optimizers_of(accelerator, params), _accelerator.shared_scaler(accelerator), accelerator) as step:
+        fault = step.unscale_(params, accelerator.device)
+        norm = _clip(sources, limit, norm_type)
+        overflow, is_agreed = overflow_here(step, params, norm, fault)
+        if not is_agreed:  # Bare FSDP1 shards show no group, so the accelerator's carries the news.
+            overflow = accelerator.reduce(overflow.to(accelerator.device, torch.float32), "sum") > 0
+        step.guard(overflow, ~overflow)
+    for message in step.warnings:
+        warnings.warn(message, stacklevel=3)
     return norm
+
+
+def _clip(sources: list[Source], limit: float, norm_type: float | str) -> Tensor:
+    if limit == math.inf:
+        return distclip.total_grad_norm(sources, norm_type)
+    return distclip.clip_grad_norm_(sources, limit, norm_type)
+
+
+def _optimizers_of(accelerator: Accelerator, params: list[Tensor]) -> list[Optimizer]:
+    ours, prepared = set(map(id, params)), _accelerator.prepared_optimizers(accelerator)
+    return [optimizer for optimizer in prepared if not ours.isdisjoint(map(id, parameters_of(optimizer)))]
 
 
 class AcceleratorClipper:
@@ -78,12 +82,12 @@ class AcceleratorClipper:
         self,
         accelerator: Accelerator,
         parameters: Parameters,
-        optimizers: Optimizer | Sequence[Optimizer],
+        optimizers: Optimizers,
         rule: Rule,
         **options: Any,
     ) -> None:
-        _accelerator.refuse_own_clippers(accelerator)
-        self._accelerator, self._optimizers = accelerator, _accelerator.unwrapped(optimizers)
+        _accelerator.refuse_other_engines(accelerator)
+        self._accelerator, self._optimizers = accelerator, _accelerator.as_prepared(accelerator, optimizers)
         self.clipper = Clipper(_accelerator.with_fsdp1_models(accelerator, parameters), rule, **options)
         accelerator.register_for_checkpointing(self)
 
@@ -92,23 +96,18 @@ class AcceleratorClipper:
         return self.clipper.rule
 
     def clip(self) -> ClipReport | None:
-        """Unscale and clip, before your own `optimizer.step()`. `None` in the middle of accumulation."""
-        if not self._accelerator.sync_gradients:
-            return None
-        report = clip_before_step(self.clipper, self._optimizers, self._scaler())
-        _accelerator.report_skip(self._accelerator, self._optimizers, report.finite)
-        return report
+        """Unscale and clip, before `optimizer.step()` or in its closure. `None` in the middle of accumulation."""
+        return self._call(self.clipper.clip)
 
     def step(self) -> ClipReport | None:
         """Replace the clipping call and `optimizer.step()`. `None` in the middle of accumulation."""
-        if not self._accelerator.sync_gradients:
-            return None
-        report = self.clipper.step(self._optimizers, self._scaler())
-        _accelerator.report_skip(self._accelerator, self._optimizers, report.finite)
-        return report
+        return self._call(self.clipper.step)
 
-    def _scaler(self) -> GradScaler | None:
-        return _accelerator.scaler_of(self._accelerator, self._optimizers, self.clipper)
+    def _call(self, method: Callable[[Optimizers, GradScaler | None], ClipReport]) -> ClipReport | None:
+        accelerator = self._accelerator
+        if not accelerator.sync_gradients:
+            return None
+        return method(_accelerator.as_prepared(accelerator, self._optimizers), _accelerator.shared_scaler(accelerator))
 
     def state_dict(self) -> dict[str, Any]:
         return self.clipper.state_dict()

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from distclip._base.arguments import Source
-from distclip._layout.collect import Collection
+from distclip import Rule
 from distclip._report import tensors_of
-from distclip._rules import Rule
-from distclip._step import scaling
-from distclip.integrations._common import LateClipper, clip_before_step, needs
+from distclip._step.models import clipped_part
+from distclip._step.step import expect_closure
+from distclip._step.wrappers import held, refuse_engine
+from distclip.integrations._common import LateClipper, needs
 
 with needs("lightning"):
     from lightning.pytorch import Callback, LightningModule, Trainer
-    from lightning.pytorch.strategies import DeepSpeedStrategy
     from lightning.pytorch.utilities.model_helpers import is_overridden
 
 __all__ = ["ClipCallback"]
@@ -30,6 +29,8 @@ class ClipCallback(Callback):
     `clip/<field>`. The names of further optimizers end in `_1`, `_2` and so on.
     """
 
+    _has_clipped = False
+
     def __init__(self, rule: Rule, **options: Any) -> None:
         self._options = options
         self._clippers = [LateClipper(rule, **options)]
@@ -42,15 +43,19 @@ class ClipCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if isinstance(trainer.strategy, DeepSpeedStrategy):
-            raise ValueError("DeepSpeed keeps gradients out of .grad; use gradient_clip_val, not ClipCallback.")
+        refuse_engine(trainer.strategy)
         if trainer.gradient_clip_val:
             raise ValueError("gradient_clip_val beside ClipCallback would clip twice; remove gradient_clip_val.")
         if is_overridden("configure_gradient_clipping", pl_module):
             raise ValueError("configure_gradient_clipping beside ClipCallback may clip twice; remove that method.")
+        if self._has_clipped and not trainer.global_step:  # Another run, and not the same one going on.
+            self._clippers, self._has_clipped = [LateClipper(self.rule, **self._options)], False
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._ran_backward = False
+        # Without a scaler, Lightning calls `on_before_optimizer_step` from the closure, inside `optimizer.step()`.
+        for optimizer in trainer.optimizers:
+            expect_closure(held(optimizer))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._ran_backward = True
@@ -63,9 +68,8 @@ class ClipCallback(Callback):
         while len(self._clippers) <= index:
             self._clippers.append(LateClipper(self.rule, **self._options))
         model = pl_module if trainer.strategy.model is None else trainer.strategy.model
-        self._clippers[index].aim_at(model, _clipped_part(model, optimizer))
-        # Without a scaler, Lightning calls this hook from the closure, inside optimizer.step().
-        report = clip_before_step(self._clippers[index], [optimizer], scaling.active(scaler), scaler is None)
+        self._clippers[index].aim_at(model, clipped_part(model, optimizer))
+        report, self._has_clipped = self._clippers[index].clip(optimizer, scaler), True
         values = {f"clip/{name}": value for name, value in tensors_of(report).items()}
         values["grad_norm"] = report.total_norm
         suffix = f"_{index}" if index else ""
@@ -80,16 +84,4 @@ class ClipCallback(Callback):
         clippers = [LateClipper(self.rule, **self._options) for _ in state_dict["clippers"]]
         for clipper, saved in zip(clippers, state_dict["clippers"], strict=True):
             clipper.load_state_dict(saved)
-        self._clippers = clippers
-
-
-def _clipped_part(model: nn.Module, optimizer: Optimizer) -> list[Source]:
-    """The optimizer's parameters, behind the model if they are all of it: wrappers know things that tensors do not."""
-    params, whole = scaling.parameters_of(optimizer), Collection([model])
-    ours = set(map(id, params))
-    others = [param for param in whole.params if id(param) not in ours]
-    if whole.flats and any(param.requires_grad or param.grad is not None for param in others):
-        raise ValueError(
-            "ClipCallback cannot clip one optimizer's share of an FSDP1 model; use one optimizer, or FSDP2."
-        )
-    return [model, *params] if whole.flats or not others else [*params]
+        self._clippers, self._has_clipped = clippers, False

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distclip import ClipReport
-from distclip._rules import Rule
+from distclip import ClipReport, Rule
 from distclip.integrations import _accelerator
-from distclip.integrations._common import LateClipper, clip_before_step, needs
+from distclip.integrations._common import LateClipper, needs
 
 with needs("transformers"):
     from transformers import Trainer, TrainingArguments
@@ -31,8 +32,8 @@ def attach(trainer: Trainer, rule: Rule, **options: Any) -> None:
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
-    _accelerator.refuse_own_clippers(trainer.accelerator)
-    hooks = _Hooks(trainer, LateClipper(rule, **options))
+    _accelerator.refuse_other_engines(trainer.accelerator)
+    hooks = _Hooks(trainer, functools.partial(LateClipper, rule, **options))
     if isinstance(getattr(vars(trainer).get("_get_grad_norm"), "__self__", None), _Hooks):
         raise ValueError(
             "A rule is attached to this Trainer already; attach one, and assign its settings to change it."
@@ -54,13 +55,14 @@ class _Hooks:
         "_save_optimizer_and_scheduler",
         "_load_optimizer_and_scheduler",
         "log",
+        "_inner_training_loop",
     )
 
-    def __init__(self, trainer: Trainer, clipper: LateClipper) -> None:
+    def __init__(self, trainer: Trainer, new_clipper: Callable[[], LateClipper]) -> None:
         if missing := [name for name in self.REPLACED if not hasattr(trainer, name)]:
             raise RuntimeError(f"This release's Trainer has no {missing[0]} to hook into; install transformers 5.27.")
         self.trainer: Any = trainer
-        self.clipper = clipper
+        self.new_clipper, self.clipper = new_clipper, new_clipper()
         self.report: ClipReport | None = None
         self.original = {name: getattr(trainer, name) for name in self.REPLACED}
 
@@ -68,13 +70,16 @@ class _Hooks:
         """Turned off. The Trainer calls `_get_grad_norm` next, whatever its `max_grad_norm` is."""
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
-        accelerator, optimizers = self.trainer.accelerator, _accelerator.unwrapped(self.trainer.optimizer)
+        accelerator = self.trainer.accelerator
+        optimizers = _accelerator.as_prepared(accelerator, self.trainer.optimizer)
         self.clipper.aim_at(model)
-        self.report = clip_before_step(
-            self.clipper, optimizers, _accelerator.scaler_of(accelerator, optimizers, self.clipper)
-        )
-        _accelerator.report_skip(accelerator, optimizers, self.report.finite)
+        self.report = self.clipper.clip(optimizers, _accelerator.shared_scaler(accelerator))
         return self.report.total_norm
+
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Each run starts the rule afresh, before a checkpoint is loaded."""
+        self.clipper, self.report = self.new_clipper(), None
+        return self.original["_inner_training_loop"](batch_size, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.report is not None and "grad_norm" in logs:

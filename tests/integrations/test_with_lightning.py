@@ -231,3 +231,15 @@ def test_gradients_are_back_after_a_skipped_step():
 
     train(Looks(overflows=(0,)), Norm(LIMIT), range(2))
     assert seen == [[False] + [True] * 7, [True] * 8]
+
+
+@in_cpu_job
+def test_another_run_starts_the_rule_afresh_and_a_longer_one_goes_on():
+    callback, counts = ClipCallback(AutoClip()), []
+    settings = dict(accelerator="cpu", devices=1, max_epochs=1, barebones=True)
+    first, second = (lightning.Trainer(**settings) for _ in range(2))
+    for trainer, epochs in [(first, 1), (first, 2), (second, 1)]:
+        trainer.callbacks, trainer.fit_loop.max_epochs = [callback], epochs
+        trainer.fit(Task(), DataLoader([0, 1], batch_size=None))
+        counts.append(callback.state_dict()["clippers"][0]["history"].count_nonzero())
+    assert counts == [2, 4, 2]

@@ -147,3 +147,12 @@ def test_a_trainer_that_cannot_be_served_is_refused(tmp_path):
     trainer.accelerator.state.distributed_type = DistributedType.DEEPSPEED
     with pytest.raises(ValueError, match="DeepSpeed"):
         attach(trainer, Norm(1))
+
+
+@in_cpu_job
+def test_a_second_run_starts_the_rule_afresh(tmp_path):
+    trainer, watcher = build(tmp_path, AutoClip(100), max_steps=3)
+    trainer.train()
+    trainer.train()
+    first, *_, of_the_second_run = watcher.logs[:4]
+    assert of_the_second_run["clip/threshold"] == of_the_second_run["grad_norm"] < first["grad_norm"]

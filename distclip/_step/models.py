@@ -1,0 +1,71 @@
+"""What the integrations need to know of a framework's model and its gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from distclip._base import arguments, fsdp1
+from distclip._base.arguments import Parameters, Source
+from distclip._layout.collect import Collection
+from distclip._layout.layout import Layout
+from distclip._step.scaling import largest
+from distclip._step.step import Step
+from distclip._step.wrappers import parameters_of
+
+__all__ = [
+    "Parameters",
+    "Source",
+    "checked_limit",
+    "checked_parameters",
+    "clipped_part",
+    "overflow_here",
+    "with_fsdp1_models",
+]
+
+
+def with_fsdp1_models(models: Iterable[nn.Module], parameters: Parameters) -> list[Source]:
+    """Add each FSDP1 model whose trainable parameters are all there: only the wrapper knows its shards."""
+    sources = arguments.sources("parameters", parameters)
+    shards = {id(source) for source in sources if isinstance(source, Tensor) and fsdp1.is_shard(source)}
+    given, wrappers = set(map(id, sources)), []
+    for model in models if shards else ():
+        params = Collection([model]).params
+        if any(id(p) in shards for p in params) and all(id(p) in given or not p.requires_grad for p in params):
+            wrappers.append(model)
+    return [*wrappers, *sources] if wrappers else sources
+
+
+def clipped_part(model: nn.Module, optimizer: Optimizer) -> list[Source]:
+    """An optimizer's parameters, behind the model if they are all of it: wrappers know things that tensors do not."""
+    params, whole = parameters_of(optimizer), Collection([model])
+    ours = set(map(id, params))
+    others = [param for param in whole.params if id(param) not in ours]
+    if whole.flats and any(param.requires_grad or param.grad is not None for param in others):
+        raise ValueError(
+            "ClipCallback cannot clip one optimizer's share of an FSDP1 model; use one optimizer, or FSDP2."
+        )
+    return [model, *params] if whole.flats or not others else [*params]
+
+
+def checked_limit(max_norm: float) -> float:
+    return arguments.limit("max_norm", max_norm)
+
+
+def checked_parameters(sources: list[Source], norm_type: float | str) -> list[Tensor]:
+    """Check the arguments of a norm call before its gradients are unscaled."""
+    layout = Layout(sources)
+    layout.order(norm_type)
+    return layout.params
+
+
+def overflow_here(step: Step, measured: list[Tensor], norm: Tensor, fault: Tensor | None) -> tuple[Tensor, bool]:
+    """Whether this rank knows of an overflow, and whether the norm's message has spoken for all the optimizers hold."""
+    seen = set(map(id, measured))
+    others = [param for param in step.params if id(param) not in seen]
+    values = [norm, largest(others, norm.device), *([] if fault is None else [fault[0]])]
+    return ~torch.stack([(value < math.inf).to(norm.device) for value in values]).all(), not others

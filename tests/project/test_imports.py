@@ -1,0 +1,37 @@
+"""Imports point down the table in docs/development.md."""
+
+import ast
+import re
+
+import pytest
+
+from ranks import ROOT
+
+PACKAGE = ROOT / "distclip"
+LAYERS = ["integrations", "top", "_inspect", "_step", "_rules", "_phases", "_reduce", "_layout", "_kernels", "_base"]
+
+
+def layer(module):
+    first = [*module.split(".")[1:], "top"][0]
+    return first if (PACKAGE / first).is_dir() else "top"
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import, which this test would not see"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_imports_only_from_below(name):
+    allowed = {"integrations", "top", "_step"} if name == "integrations" else set(LAYERS[LAYERS.index(name) :])
+    paths = list(PACKAGE.glob("*.py") if name == "top" else (PACKAGE / name).rglob("*.py"))
+    ours = [(path.name, module) for path in paths for module in imports(path) if re.match(r"distclip\b", module)]
+    assert paths and [pair for pair in ours if layer(pair[1]) not in allowed] == []
+
+
+def test_every_folder_is_a_layer():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS) - {"top"}

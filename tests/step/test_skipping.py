@@ -1,0 +1,151 @@
+"""`Clipper.clip(optimizers)` guards the caller's own step, whatever the optimizer is."""
+
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.amp import GradScaler
+
+from distclip import Clipper, Norm
+from optimizers import NANS, ONES, Hookless, Masters, fail_once, weight, zero_layer
+
+KINDS = {
+    "plain": lambda layer: torch.optim.SGD(layer.parameters(), 1),
+    "fused": lambda layer: torch.optim.SGD(layer.parameters(), 1, fused=True),
+    "hookless": lambda layer: Hookless(torch.optim.SGD(layer.parameters(), 1, fused=True)),
+    "masters": lambda layer: Masters(layer.parameters()),
+}
+
+
+def backward(layer, inputs, scaler=None):
+    layer.zero_grad()
+    loss = layer(inputs).sum()
+    (scaler.scale(loss) if scaler else loss).backward()
+    return loss
+
+
+@pytest.mark.parametrize("kernels", ["auto", "foreach"])
+@pytest.mark.parametrize("how", ["step", "step with a closure", "scaler.step", "Clipper.step"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_skip_leaves_weights_and_gradients_and_ends_with_its_step(kind, how, kernels, monkeypatch):
+    monkeypatch.setenv("DISTCLIP_KERNELS", kernels)
+    layer, scaler = zero_layer()[0], GradScaler("cpu", init_scale=8, enabled=how == "scaler.step")
+    optimizer, clipper = KINDS[kind](layer), Clipper(layer, Norm(1))
+    for inputs, expected in [(NANS, 0), (ONES, -0.5), (NANS, -0.5)]:
+        backward(layer, inputs, scaler)
+        grad = layer.weight.grad
+        report = (clipper.step if how == "Clipper.step" else clipper.clip)(optimizer, scaler)
+        if how != "Clipper.step":
+            optimizer.step(lambda: None) if "closure" in how else scaler.step(optimizer)
+            scaler.update()
+        assert weight(layer) == expected and layer.weight.grad is grad and report.skipped == (inputs is NANS)
+    if kind in ("plain", "fused") or not scaler.is_enabled():  # By itself, torch's scaler cannot serve the others.
+        backward(layer, ONES, scaler)
+        scaler.step(optimizer)
+        assert weight(layer) == -1.5
+
+
+def test_a_verdict_ends_at_the_next_clipping_call_and_a_bare_clip_guards_nothing():
+    (layer, optimizer), other = zero_layer(), zero_layer()[1]
+    clipper = Clipper(layer, Norm(1))
+    backward(layer, NANS)
+    clipper.clip([optimizer, other])
+    backward(layer, ONES)
+    Clipper(layer, Norm(1)).step(optimizer)
+    optimizer.step()
+    assert weight(layer) == -1
+    backward(layer, NANS)
+    assert clipper.clip().skipped
+    optimizer.step()
+    assert layer.weight.isnan().all()
+
+
+def test_a_verdict_outlasts_an_exception_in_its_step(monkeypatch):
+    monkeypatch.setenv("DISTCLIP_KERNELS", "foreach")  # The fused optimizer is called, and told to do nothing.
+    layer, optimizer = zero_layer(fused=True)
+    backward(layer, NANS)
+    Clipper(layer, Norm(1)).clip(optimizer)
+    fail_once(optimizer)
+    with pytest.raises(torch.OutOfMemoryError):
+        optimizer.step()
+    optimizer.step()
+    assert weight(layer) == 0 and not hasattr(optimizer, "found_inf")
+
+
+@pytest.mark.parametrize("build", [KINDS["plain"], lambda layer: torch.optim.LBFGS(layer.parameters(), max_iter=1)])
+def test_a_clip_inside_a_closure_skips_that_step_and_returns_its_loss(build):
+    layer = zero_layer()[0]
+    optimizer, clipper, calls = build(layer), Clipper(layer, Norm(9)), []
+
+    def closure(inputs):
+        calls.append(backward(layer, inputs))
+        clipper.clip(optimizer)
+        return calls[-1]
+
+    moved = []
+    for inputs in (ONES, NANS, ONES):
+        before = weight(layer)
+        assert optimizer.step(lambda: closure(inputs)) is calls[-1]
+        moved.append(weight(layer) < before)
+    assert moved == [True, False, True] and len(calls) == 3
+
+
+def test_a_skip_that_comes_too_late_to_stop_the_first_step_raises():
+    layer, optimizer = zero_layer()
+    with pytest.raises(RuntimeError, match="inside the closure"):
+        optimizer.step(lambda: (backward(layer, NANS), Clipper(layer, Norm(1)).clip(optimizer)))
+    assert weight(layer) == 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scheduler_first", [True, False])
+def test_a_scheduler_works_beside_the_guard_without_a_warning(scheduler_first):
+    layer, optimizer = zero_layer()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) if scheduler_first else None
+    for inputs in (NANS, ONES):
+        backward(layer, inputs)
+        Clipper(layer, Norm(9)).clip(optimizer)
+        scheduler = scheduler or torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        optimizer.step()
+        scheduler.step()
+    assert weight(layer) == -0.5
+
+
+def test_float32_gradients_of_bfloat16_weights_survive_a_skip():
+    layer = nn.Linear(4, 1, bias=False).bfloat16()
+    if not hasattr(layer.weight, "grad_dtype"):
+        pytest.skip("this torch keeps gradients in their weights' dtype")
+    layer.weight.grad_dtype, optimizer = torch.float32, torch.optim.SGD(layer.parameters(), 1)
+    backward(layer, NANS.bfloat16())
+    Clipper(layer, Norm(1)).clip(optimizer)
+    optimizer.step()
+    assert layer.weight.isfinite().all() and layer.weight.grad.dtype == torch.float32
+
+
+def test_neither_guard_nor_watch_keeps_an_optimizer_or_a_gradient_alive():
+    (layer, optimizer), scaler = zero_layer(), GradScaler("cpu")
+    backward(layer, ONES, scaler)
+    Clipper(layer, Norm(1)).clip(optimizer, scaler)
+    alive = [weakref.ref(item) for item in (optimizer, layer.weight, layer.weight.grad)]
+    gc.disable()
+    try:
+        del layer, optimizer
+        assert [reference() for reference in alive] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_a_step_on_other_gradients_than_the_clipped_ones_warns_once():
+    (layer, own), (master, optimizer) = zero_layer(), zero_layer()
+    backward(layer, ONES), backward(master, ONES)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Clipper(layer, Norm(1)).step([own, optimizer])
+        Clipper(layer, Norm(1)).step(Masters(layer.parameters()))
+        assert not caught
+        clipper = Clipper(layer, Norm(1))
+        clipper.step(optimizer), clipper.step(optimizer)
+    assert [("holds none" in str(each.message), each.filename) for each in caught] == [(True, __file__)]

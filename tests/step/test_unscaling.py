@@ -1,0 +1,223 @@
+"""Each gradient is unscaled exactly once, or the call raises."""
+
+import copy
+import math
+import pickle
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.tensor import Shard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from distclip import AutoClip, Clipper, Norm, Split, Topology
+from models import mesh
+from optimizers import ONES, fail_once, weight, zero_layer
+from oracle import distribute, local
+from ranks import device, on_ranks
+
+
+def growing():
+    """Its scale doubles at each update, so a gradient that meets the wrong scale shows."""
+    return GradScaler("cpu", init_scale=8, growth_interval=1)
+
+
+def two_layers(scaler):
+    (a, first), (b, second) = zero_layer(), zero_layer()
+    scaler.scale(a(ONES).sum() + b(ONES).sum()).backward()
+    return a, b, first, second
+
+
+@pytest.mark.parametrize("holds_both", [True, False])
+@pytest.mark.filterwarnings("ignore:The optimizers step on gradients")
+def test_optimizers_may_step_one_by_one(holds_both):
+    scaler = growing()
+    a, b, first, second = two_layers(scaler)
+    clipper = Clipper([a, b] if holds_both else a, Norm(9))
+    for expected in (-1, -2):
+        for optimizer in (first, second):
+            clipper.step(optimizer, scaler)
+        assert (weight(a), weight(b)) == (expected, expected)
+        a.zero_grad(), b.zero_grad(set_to_none=False)
+        scaler.scale(a(ONES).sum() + b(ONES).sum()).backward()
+
+
+def test_several_clippers_share_a_scaler_and_skip_apart():
+    scaler = growing()
+    a, b, first, second = two_layers(scaler)
+    a.weight.grad[0, 0] = math.inf
+    reports = [Clipper(a, Norm(1)).clip(first, scaler), Clipper(b, Norm(1)).clip(second, scaler)]
+    assert [bool(report.skipped) for report in reports] == [True, False] and scaler.get_scale() == 8
+    scaler.step(first), scaler.step(second), scaler.update()
+    assert (weight(a), weight(b), scaler.get_scale()) == (0, -0.5, 4)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("given", ["one", "none", "one, then an update"])
+def test_the_scalers_own_step_does_not_unscale_what_a_clipper_has(given, fused):
+    (a, first), (b, second), scaler = zero_layer(fused=fused), zero_layer(fused=fused), growing()
+    scaler.scale(a(ONES).sum() + b(ONES).sum()).backward()
+    Clipper([a, b], Norm(9)).clip([] if given == "none" else first, scaler)
+    if "update" in given:
+        scaler.update()
+    scaler.step(first), scaler.step(second)
+    assert (weight(a), weight(b)) == (-1, -1)
+
+
+@pytest.mark.parametrize("by_the_user", [0, 1])
+def test_the_user_may_unscale_an_optimizer_that_the_call_is_not_given(by_the_user):
+    scaler = growing()
+    a, b, first, second = two_layers(scaler)
+    c = zero_layer()[0]
+    scaler.scale(c(ONES).sum()).backward()
+    scaler.unscale_([first, second][by_the_user])
+    assert Clipper([a, b, c], Norm(9)).step(first, scaler).total_norm.item() == pytest.approx(12**0.5)
+
+
+def test_an_unclipped_step_after_a_dropped_one_is_unscaled():
+    (layer, optimizer), scaler = zero_layer(), growing()
+    for clips in (True, False):
+        optimizer.zero_grad()
+        scaler.scale(layer(ONES).sum()).backward()
+        if clips:
+            Clipper(layer, Norm(9)).clip(optimizer, scaler)
+    scaler.step(optimizer)
+    assert weight(layer) == -1
+
+
+def test_gradients_that_change_without_a_trace_are_new_after_a_step():
+    """As when a CUDA graph replays the backward pass."""
+    scaler = growing()
+    a, b, *optimizers = two_layers(scaler)
+    clippers = [Clipper(a, Norm(9)), Clipper(b, Norm(9))]
+    for _ in range(3):
+        for layer, clipper, optimizer in zip((a, b), clippers, optimizers, strict=True):
+            layer.weight.grad.data.fill_(scaler.get_scale())
+            clipper.clip(optimizer, scaler)
+        scaler.step(optimizers[0]), scaler.step(optimizers[1]), scaler.update()
+    assert (weight(a), weight(b)) == (-3, -3)
+
+
+def test_an_edit_between_two_calls_is_followed_in_place_and_refused_otherwise():
+    (layer, optimizer), scaler = zero_layer(), growing()
+    clipper = Clipper(layer, Norm(9))
+    scaler.scale(layer(ONES).sum()).backward()
+    clipper.clip(optimizer, scaler)
+    layer.weight.grad.mul_(2)
+    assert clipper.clip(optimizer, scaler).total_norm == 4
+    layer.weight.grad = layer.weight.grad * 2
+    with pytest.raises(RuntimeError, match="in place, or before clipping"):
+        clipper.step(optimizer, scaler)
+    assert weight(layer) == 0 and layer.weight.grad.norm() == 8
+
+
+def test_a_retry_neither_clips_nor_learns_nor_steps_a_second_time():
+    scaler = growing()
+    a, b, first, second = two_layers(scaler)
+    clipper = Clipper([a, b], AutoClip(0, window=4))
+    fail_once(second)
+    with pytest.raises(torch.OutOfMemoryError):
+        clipper.step([first, second], scaler)
+    assert clipper.step([first, second], scaler).total_norm.item() == pytest.approx(8**0.5)
+    assert (weight(a), weight(b), scaler.get_scale()) == (-1, -1, 16)
+    assert clipper.state_dict()["history"].count_nonzero() == 1
+
+
+class Interrupt(TorchDispatchMode):
+    """Ctrl-C before the operation with this number."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.left = number
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.left -= 1
+        if self.left == -1:
+            raise KeyboardInterrupt
+        return function(*args, **kwargs or {})
+
+
+def test_ctrl_c_at_any_operation_never_leads_to_a_wrong_step():
+    outcomes = set()
+    for number in range(1000):
+        (layer, optimizer), scaler = zero_layer(), GradScaler("cpu", init_scale=8)
+        clipper = Clipper(layer, Norm(9))
+        scaler.scale(layer(ONES).sum()).backward()
+        with suppress(KeyboardInterrupt), Interrupt(number):
+            clipper.clip(optimizer, scaler)
+            break
+        try:
+            outcomes.add(clipper.step(optimizer, scaler).total_norm.item())
+        except RuntimeError as error:
+            outcomes.add("run the backward pass again" in str(error))
+            optimizer.zero_grad(set_to_none=False)
+            scaler.scale(layer(ONES).sum()).backward()
+            clipper.step(optimizer, scaler)
+        assert weight(layer) == -1
+    assert outcomes == {2.0, True}
+
+
+def test_gradients_that_share_memory_are_unscaled_once():
+    a, b, scaler = nn.Parameter(torch.zeros(4)), nn.Parameter(torch.zeros(4)), growing()
+    scaler.scale(((a.view(2, 2) + b.view(2, 2)) * torch.ones(2, 2)).sum()).backward()
+    assert a.grad.data_ptr() == b.grad.data_ptr()
+    Clipper(a, Norm(9)).step(torch.optim.SGD([a, b], 1), scaler)
+    assert a.tolist() == b.tolist() == [-1] * 4
+
+
+def test_a_scaler_and_an_optimizer_can_still_be_copied_and_pickled():
+    (layer, optimizer), scaler = zero_layer(), growing()
+    scaler.scale(layer(ONES).sum()).backward()
+    Clipper(layer, Norm(9)).clip(optimizer, scaler)
+    scaler.step(optimizer), scaler.update()
+    for copied in (copy.deepcopy, lambda item: pickle.loads(pickle.dumps(item))):
+        twin, its_optimizer, its_scaler = copied((layer, optimizer, scaler))
+        its_optimizer.zero_grad()
+        its_scaler.scale(twin(ONES).sum()).backward()
+        its_scaler.step(its_optimizer), its_scaler.update()
+        assert (weight(twin), weight(layer), its_scaler.get_scale(), scaler.get_scale()) == (-2, -1, 32, 16)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@on_ranks(1)
+def test_float16_weights_get_one_warning_unless_the_scaler_is_made_for_them(sharded):
+    import warnings
+
+    layer, scaler = nn.Linear(4, 1).half(), (ShardedGradScaler if sharded else GradScaler)("cpu", init_scale=8)
+    clipper, optimizer = Clipper(layer, Norm(9)), torch.optim.SGD(layer.parameters(), 0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            optimizer.zero_grad()
+            scaler.scale(layer(ONES.half()).float().sum()).backward()
+            assert clipper.step(optimizer, scaler).total_norm.item() == pytest.approx(5**0.5)
+    assert ["float16" in str(warning.message) for warning in caught] == [True] * (not sharded)
+
+
+@on_ranks(1)
+def test_a_sharded_scaler_serves_a_clipped_and_an_unclipped_optimizer():
+    scaler = ShardedGradScaler("cpu", init_scale=8, growth_interval=1)
+    a, b, first, second = two_layers(scaler)
+    Clipper(a, Norm(1)).clip(first, scaler)
+    scaler.step(first), scaler.step(second), scaler.update()
+    assert (weight(a), weight(b), scaler.get_scale()) == (-0.5, -1, 16)
+
+
+@on_ranks(2)
+def test_an_overflow_in_a_shard_that_only_the_optimizer_holds_skips_every_rank(backend):
+    for culprit, by_hand in [(0, False), (1, False), (1, True), (None, False)]:
+        dense, shard = nn.Parameter(torch.ones(4, device=device())), torch.ones(2, device=device())
+        table = nn.Parameter(shard if by_hand else distribute(torch.ones(4), mesh(dp=2), [Shard(0)]))
+        topology = Topology(splits=[Split(table, mesh(dp=2), 0)]) if by_hand else None
+        scaler = GradScaler(device().type, init_scale=8)
+        scaler.scale(dense.sum() + local(table).sum()).backward()
+        if torch.distributed.get_rank() == culprit:
+            local(table.grad).detach()[0] = math.inf
+        optimizer = torch.optim.SGD([dense, table], 1, foreach=False)
+        report = Clipper(dense, Norm(1), topology=topology).step(optimizer, scaler)
+        expected = (False, 8, 0.5, 0) if culprit is None else (True, 4, 1, 1)
+        found = (bool(report.skipped), scaler.get_scale(), dense[0].item(), local(table)[1].item())
+        assert found == pytest.approx(expected, abs=1e-5)
