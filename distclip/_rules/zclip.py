@@ -6,11 +6,15 @@ import math
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from distclip._phases.protocol import Decision, Stats
 from distclip._rules import settings
 from distclip._rules.norm import clip_to, informative
 from distclip._rules.rule import BuiltIn, State, zeros
+
+_MOMENTS = ("count", "mean", "variance")
+_STREAK = ("outliers", "outlier_mean", "outlier_variance")  # of the raw norms that have been outliers in a row
 
 
 class ZClip(BuiltIn):
@@ -25,15 +29,20 @@ class ZClip(BuiltIn):
         max_norm: A cap at all times, and the only limit during the warm-up. `None` lifts it.
         warmup_steps: How many norms give the first mean and variance.
         eps: Keeps the z-score finite where the norms do not vary.
+        patience: After this many outliers in a row, the averages become those norms' own mean and variance. `None` is
+            the paper's rule, which after a lasting rise clips every step for good.
     """
 
+    patience: int | None = 25  # A pickle of 0.1.0 has none of its own.
     _since_format_1 = True
+    _added_in_format_2 = _STREAK
     _checks: ClassVar = {
         "alpha": settings.such_that(lambda alpha: 0 < alpha < 1, "between 0 and 1"),
         "z_threshold": settings.such_that(lambda z: z > 0, "above 0"),
         "max_norm": settings.or_none(settings.above_zero),
         "warmup_steps": settings.count,
         "eps": settings.such_that(lambda eps: 0 <= eps < math.inf, "finite and 0 or more"),
+        "patience": settings.or_none(settings.count),
     }
 
     def __init__(
@@ -44,26 +53,42 @@ class ZClip(BuiltIn):
         max_norm: float | None = 1.0,
         warmup_steps: int = 25,
         eps: float = 1e-6,
+        patience: int | None = 25,
     ) -> None:
         self.alpha = alpha
         self.z_threshold = z_threshold
         self.max_norm = max_norm
         self.warmup_steps = warmup_steps
         self.eps = eps
+        self.patience = patience
 
     def initial_state(self) -> State:
-        return {name: zeros() for name in ("count", "mean", "variance")}
+        return {name: zeros() for name in (*_MOMENTS, *_STREAK)}
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         norm, count, mean, variance = stats.total_norm, state["count"], state["mean"], state["variance"]
         warm, counts = count >= self.warmup_steps, informative(norm)
         std = variance.sqrt()
         z = (norm - mean) / (std + self.eps)
-        target = torch.where(warm & (z > self.z_threshold), mean + self.z_threshold**2 * std / z, norm)
+        is_outlier = warm & (z > self.z_threshold)
+        target = torch.where(is_outlier, mean + self.z_threshold**2 * std / z, norm)
         # Warm-up is Welford's update, which ends at the mean and population variance of its norms.
         weight = (1 / (count + 1)).masked_fill(warm, 1 - self.alpha)
         new_mean = mean + weight * (target - mean)
         spread = (target - torch.where(warm, new_mean, mean)) * (target - new_mean)
-        updated = {"count": count + 1, "mean": new_mean, "variance": variance + weight * (spread - variance)}
+        moments = torch.stack([new_mean, variance + weight * (spread - variance)])
+
+        # One vector, since on an accelerator each operation costs a launch whatever its size.
+        before = torch.stack([state[name] for name in (*_MOMENTS, *_STREAK)])
+        streak = _with_one_more(*before[3:], norm).where(is_outlier, 0)
+        has_risen = streak[0] >= (self.patience or math.inf)
+        after = torch.cat([before[:1] + 1, streak[1:].where(has_risen, moments), streak.masked_fill(has_risen, 0)])
         threshold = target.where(warm & counts, math.inf).clamp(max=self.max_norm or math.inf)
-        return clip_to(threshold, norm), {name: value.where(counts, state[name]) for name, value in updated.items()}
+        return clip_to(threshold, norm), dict(zip((*_MOMENTS, *_STREAK), after.where(counts, before), strict=True))
+
+
+def _with_one_more(count: Tensor, mean: Tensor, variance: Tensor, norm: Tensor) -> Tensor:
+    """Welford's update of a count, a mean and a population variance."""
+    count, distance = count + 1, norm - mean
+    mean = mean + distance / count
+    return torch.stack([count, mean, variance + (distance * (norm - mean) - variance) / count])

@@ -26,8 +26,8 @@ def autoclip_oracle(norms, percentile, window):
         yield np.percentile(history[-window:], percentile) if history else math.inf
 
 
-def zclip_oracle(norms, alpha=0.97, z_threshold=2.5, max_norm=1.0, warmup_steps=25, eps=1e-6):
-    warmup, cap = [], math.inf if max_norm is None else max_norm
+def zclip_oracle(norms, alpha=0.97, z_threshold=2.5, max_norm=1.0, warmup_steps=25, eps=1e-6, patience=25):
+    warmup, outliers, cap = [], [], math.inf if max_norm is None else max_norm
     for norm in norms:
         if not 0 < norm < math.inf:
             yield cap
@@ -41,6 +41,9 @@ def zclip_oracle(norms, alpha=0.97, z_threshold=2.5, max_norm=1.0, warmup_steps=
             yield min(target, cap)
             mean = alpha * mean + (1 - alpha) * target
             variance = alpha * variance + (1 - alpha) * (target - mean) ** 2
+            outliers = [*outliers, norm] if z > z_threshold else []
+            if len(outliers) == patience:
+                mean, variance, outliers = np.mean(outliers), np.var(outliers), []
 
 
 def spiky(steps=400):
@@ -53,6 +56,7 @@ FIXTURE_NORMS = [1.0, 1.2, 0.9, math.nan, 1.1, 0.8, 1.0, 9.0, 1.05, math.inf]
 SERIES = {
     "spikes": spiky(),
     "constant": [0.5] * 200 + [0.75] * 100,
+    "rise": [*spiky(60), *[5 * norm for norm in spiky(15)], 0.0, math.nan, *[5 * norm for norm in spiky(150)]],
     "zeros": [0.0] * 40 + spiky(60) + [0.0] * 150 + spiky(60),
     "non-finite": [math.nan, *spiky(10), math.inf, *spiky(100), math.nan, *spiky(100)],
 }

@@ -3,6 +3,8 @@
 import math
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
 from distclip import AGC, AutoClip, Clipper, Norm, Value, ZClip
 from rule_oracles import RULES, SERIES, Probe, assert_follows, autoclip_oracle, spiky, zclip_oracle
@@ -16,7 +18,10 @@ def test_autoclip_follows_its_oracle(series, percentile, window, device):
 
 
 @pytest.mark.parametrize("series", SERIES)
-@pytest.mark.parametrize("settings", [{}, {"max_norm": None}, {"alpha": 0.8, "z_threshold": 1.5, "warmup_steps": 3}])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"max_norm": None}, {"alpha": 0.8, "z_threshold": 1.5, "warmup_steps": 3, "patience": 4}, {"patience": None}],
+)
 def test_zclip_follows_its_oracle(series, settings, device):
     assert_follows(ZClip(**settings), SERIES[series], zclip_oracle(SERIES[series], **settings), device)
 
@@ -54,6 +59,7 @@ def test_a_schedule_may_assign_limits():
         lambda: AutoClip(window=0),
         lambda: AutoClip(window=2.5),
         lambda: ZClip(alpha=1),
+        lambda: ZClip(patience=0),
         lambda: ZClip(z_threshold=0),
         lambda: ZClip(max_norm=0),
         lambda: ZClip(warmup_steps=0),
@@ -63,3 +69,22 @@ def test_a_schedule_may_assign_limits():
 def test_bad_settings_are_refused(build):
     with pytest.raises(ValueError, match=r"must be|pass"):
         build()
+
+
+@pytest.mark.parametrize(("patience", "recovers"), [({}, True), ({"patience": None}, False)])
+def test_zclip_recovers_from_a_lasting_rise(patience, recovers):
+    probe, noise = Probe(ZClip(max_norm=None, **patience)), torch.randn(500).mul(0.1).add(1).tolist()
+    clipped = [bool(probe((1 if step < 100 else 3) * norm).clipped) for step, norm in enumerate(noise)]
+    assert sum(clipped[-200:]) < 20 if recovers else all(clipped[-200:])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_run_of_outliers_goes_on_through_a_distributed_checkpoint(tmp_path):
+    norms = SERIES["rise"]
+    saving, loading = Probe(ZClip(max_norm=None)), Probe(ZClip(max_norm=None))
+    for norm in norms[:70]:
+        saving(norm)
+    dcp.save({"clipper": saving.clipper}, checkpoint_id=tmp_path)
+    dcp.load({"clipper": loading.clipper}, checkpoint_id=tmp_path)
+    expected = list(zclip_oracle(norms, max_norm=None))[70:]
+    assert [loading(norm).threshold.item() for norm in norms[70:]] == pytest.approx(expected, rel=1e-9)
