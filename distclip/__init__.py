@@ -12,18 +12,24 @@ from distclip._functions import (
 )
 from distclip._gradient_clipper import GradientClipper
 from distclip._layout.topology import Split, Topology
+from distclip._phases.protocol import Decision, Stats
 from distclip._report import ClipReport
-from distclip._rules import AGC, AutoClip, Norm, Rule, Value, ZClip
+from distclip._rules import AGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes, Value, ZClip
 
 __all__ = [
     "AGC",
     "AutoClip",
+    "Chain",
     "ClipReport",
     "Clipper",
+    "Decision",
     "GradientClipper",
+    "Groups",
     "Norm",
     "Rule",
+    "SkipSpikes",
     "Split",
+    "Stats",
     "Topology",
     "Value",
     "ZClip",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -35,12 +35,12 @@ class Clipper:
 
     Args:
         parameters: A tensor, a module, or an iterable of them. Modules are read anew on each call.
-        rule: A `Norm`, `Value`, `AGC`, `AutoClip` or `ZClip`.
+        rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own.
         topology: Pipelines, hand-cut tensors, private experts and tied weights.
         on_nonfinite: `"skip"` reports a NaN or inf norm and changes nothing. `"raise"` raises on every rank.
     """
 
-    _model: nn.Module | None = None  # the whole, where an integration clips a part of it
+    _models: Sequence[nn.Module] = ()  # what an integration knows the parameters to lie in
 
     def __init__(
         self,
@@ -109,7 +109,8 @@ class Clipper:
 
         It is the same on every rank, except that a pipeline stage has state for its own tensors only.
         """
-        return saved.save(self._rule, self._named(self._current_state()))
+        state = self._current_state()
+        return saved.save(self._rule, state if state.names else self._named(state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a saved state. The rule's settings stay as configured."""
@@ -124,7 +125,7 @@ class Clipper:
 
     def _survey(self, stepped: list[Tensor]) -> Survey:
         check_switch()
-        layout = Layout(self._sources, self._topology, stepped=stepped, within=self._model)
+        layout = Layout(self._sources, self._topology, stepped=stepped, within=self._models)
         return Survey(layout, needs_of(self._rule))
 
     def _current_state(self) -> RuleState:

@@ -76,8 +76,8 @@ class Watchdog:
         is_news, self._skips_reported = count >= MANY_SKIPS and not self._skips_reported, count >= MANY_SKIPS
         if is_news:
             message = (
-                f"The gradient norm was not finite in {count} steps in a row, and all were skipped: the model is not "
-                "learning. Look for NaN in the data and the weights, or lower the learning rate."
+                f"{count} steps in a row were skipped, so the model is not learning. Where the norm is not finite, "
+                "look for NaN in the data and the weights, or lower the learning rate; else raise the threshold."
             )
             alerts.warn([message], RuntimeWarning)
 

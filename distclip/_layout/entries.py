@@ -89,8 +89,8 @@ class Entries:
 
     def names(self) -> list[str | None]:
         """The name of each entry in the module that holds it."""
-        names = self._layout.collection.names()
-        return [names.get(key) for key in self.keys()]
+        homes = self._layout.homes()
+        return [homes[key][1] if key in homes else None for key in self.keys()]
 
 
 def _row_count(piece: Piece) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,7 +60,8 @@ class Layout:
         keep_repeats: Count a plain tensor as often as it is listed, as torch does.
         stepped: The optimizers' parameters. Those that the sources lack are `watched`: not clipped, but an overflow in
             one must reach every rank.
-        within: The whole model, where the sources are a part of it. A topology or a rule may speak of all of it.
+        within: The whole models, where the sources are a part of them. They name the parameters, and a topology or a
+            rule may speak of all of theirs.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Layout:
         *,
         keep_repeats: bool = False,
         stepped: list[Tensor] | None = None,
-        within: nn.Module | None = None,
+        within: Sequence[nn.Module] = (),
     ) -> None:
         checked_topology(topology)
         self.sources, self.topology, self._within = sources, topology, within
@@ -139,14 +140,21 @@ class Layout:
                 for position, original in enumerate(originals[id(param)]):
                     yield Piece(param, position, original)
 
+    def homes(self) -> dict[Key, tuple[int, str]]:
+        """As `Collection.homes`, also for bare tensors that lie within the models."""
+        homes = self.collection.homes()
+        if self._within and len(homes) < len(self.params):
+            return homes | Collection([*self._within]).homes()
+        return homes
+
     def select(self, name: str, entries: list[Source]) -> set[Key]:
         """Find the entries of a topology or a rule."""
         if not entries:
             return set()
         if self._others is None:
             self._others = {id(param) for param in self.watched}
-            if self._within is not None:
-                self._others |= Collection([self._within]).ids
+            if self._within:
+                self._others |= Collection([*self._within]).ids
         return self.collection.select(name, entries, self._others)
 
     def _fsdp1_shardings(self) -> dict[int, Sharding]:

@@ -2,9 +2,12 @@
 
 from distclip._rules.agc import AGC
 from distclip._rules.autoclip import AutoClip
+from distclip._rules.chain import Chain
+from distclip._rules.groups import Groups
 from distclip._rules.norm import Norm
 from distclip._rules.rule import Rule
+from distclip._rules.spikes import SkipSpikes
 from distclip._rules.value import Value
 from distclip._rules.zclip import ZClip
 
-__all__ = ["AGC", "AutoClip", "Norm", "Rule", "Value", "ZClip"]
+__all__ = ["AGC", "AutoClip", "Chain", "Groups", "Norm", "Rule", "SkipSpikes", "Value", "ZClip"]

@@ -72,7 +72,7 @@ def _checked_decision(name: str, decision: Decision, stats: View) -> Decision:
 
 
 def _without_nonfinite_factors(decision: Decision, norm: Tensor, stats: View) -> Decision:
-    """A division by a zero norm leaves that gradient alone. Any other factor that is not finite skips the step."""
+    """A zero gradient gets 1, which mends a division by its norm. Any other factor that is not finite skips the step."""
     if decision.scale is None:
         return decision
     broken, zero = ~(decision.scale.abs() < math.inf), norm == 0
@@ -81,7 +81,7 @@ def _without_nonfinite_factors(decision: Decision, norm: Tensor, stats: View) ->
     skip = (broken & ~zero).any()
     return dataclasses.replace(
         decision,
-        scale=decision.scale.masked_fill(broken, 1),
+        scale=decision.scale.masked_fill(broken | zero, 1),
         skip=skip if decision.skip is None else skip | decision.skip,
     )
 

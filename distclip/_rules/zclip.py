@@ -80,15 +80,16 @@ class ZClip(BuiltIn):
 
         # One vector, since on an accelerator each operation costs a launch whatever its size.
         before = torch.stack([state[name] for name in (*_MOMENTS, *_STREAK)])
-        streak = _with_one_more(*before[3:], norm).where(is_outlier, 0)
+        streak = _with_one_more(before[3:], norm).where(is_outlier, 0)
         has_risen = streak[0] >= (self.patience or math.inf)
         after = torch.cat([before[:1] + 1, streak[1:].where(has_risen, moments), streak.masked_fill(has_risen, 0)])
         threshold = target.where(warm & counts, math.inf).clamp(max=self.max_norm or math.inf)
         return clip_to(threshold, norm), dict(zip((*_MOMENTS, *_STREAK), after.where(counts, before), strict=True))
 
 
-def _with_one_more(count: Tensor, mean: Tensor, variance: Tensor, norm: Tensor) -> Tensor:
+def _with_one_more(moments: Tensor, norm: Tensor) -> Tensor:
     """Welford's update of a count, a mean and a population variance."""
+    count, mean, variance = moments
     count, distance = count + 1, norm - mean
     mean = mean + distance / count
     return torch.stack([count, mean, variance + (distance * (norm - mean) - variance) / count])

@@ -115,7 +115,7 @@ class Watch:
         if self.holds and new_scale is None:
             self.is_owed = True
             return
-        update(new_scale)
+        update() if new_scale is None else update(new_scale)
         self.is_owed, self.backs_off, self.expected = False, False, weakref.WeakSet()
 
     def _scale(self, scaler: GradScaler, scale: Callable[..., Any], outputs: Any) -> Any:

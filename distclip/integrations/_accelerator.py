@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
@@ -19,6 +20,10 @@ def refuse_other_engines(accelerator: Any) -> None:
 
 def with_fsdp1_models(accelerator: Any, parameters: Parameters) -> list[Source]:
     return models.with_fsdp1_models(accelerator._models, parameters)
+
+
+def prepared_models(accelerator: Any) -> list[nn.Module]:
+    return list(accelerator._models)
 
 
 def prepared_optimizers(accelerator: Any) -> list[Optimizer]:

@@ -18,7 +18,7 @@ from distclip._step.models import Parameters, Source, checked_limit, checked_par
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers, parameters_of
 from distclip.integrations import _accelerator
-from distclip.integrations._common import needs
+from distclip.integrations._common import needs, refuse_state_that_one_rank_cannot_save
 
 with needs("accelerate"):
     from accelerate import Accelerator
@@ -89,6 +89,8 @@ class AcceleratorClipper:
         _accelerator.refuse_other_engines(accelerator)
         self._accelerator, self._optimizers = accelerator, _accelerator.as_prepared(accelerator, optimizers)
         self.clipper = Clipper(_accelerator.with_fsdp1_models(accelerator, parameters), rule, **options)
+        self.clipper._models = _accelerator.prepared_models(accelerator)
+        refuse_state_that_one_rank_cannot_save(self.clipper)
         accelerator.register_for_checkpointing(self)
 
     @property

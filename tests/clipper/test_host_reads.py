@@ -15,15 +15,18 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import distclip
-from distclip import AGC, AutoClip, Clipper, Norm, Value, ZClip
+from distclip import AGC, AutoClip, Chain, Clipper, Groups, Norm, SkipSpikes, Value, ZClip
 from marks import needs_gpu
 from models import batch, loss, wrapped
+from own_rules import Damp
 from ranks import run
 
 
 def every_call(model, **options):
     """Each public way to clip or measure, ready to be called again and again."""
     rules = [Norm(0.1), Value(0.1), AGC(0.1), AGC(0.1, unitwise=True), AutoClip(window=5), ZClip()]
+    halves = {"first": (next(model.parameters()), Chain(Damp(), Value(0.1), Norm(0.1)))}
+    rules += [Chain(SkipSpikes(), Damp(), AGC(0.1, unitwise=True), Norm(0.1)), Groups(halves, rest=ZClip())]
     return [
         *[lambda order=order: distclip.clip_grad_norm_(model, 0.1, order, **options) for order in (1, 2, 3, math.inf)],
         lambda: distclip.clip_grad_norm_(model, 0.1, precise=True, **options),

@@ -14,10 +14,25 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import distclip
+from distclip import AGC, Chain, Groups, Norm, SkipSpikes, Value
+from own_rules import Damp, Reference, SkipLarge
 from ranks import device, gathered
 
 ORDERS = {"l2": 2.0, "l1": 1.0, "l3": 3.0, "l0.5": 0.5, "inf": math.inf}
-OPERATIONS = [*ORDERS, "value", "agc", "unit-agc", "total", "named", "Norm", "Value", "AGC"]
+OPERATIONS = [
+    *ORDERS,
+    "value",
+    "agc",
+    "unit-agc",
+    "total",
+    "named",
+    "Norm",
+    "Value",
+    "AGC",
+    "own rule",
+    "Chain",
+    "Groups",
+]
 TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-9}
 
 
@@ -129,13 +144,15 @@ class Model:
     def assert_unchanged(self, snapshot):
         torch.testing.assert_close(self.snapshot(), snapshot, rtol=0, atol=0, equal_nan=True)
 
-    def assert_gradients(self, expected_of):
+    def assert_gradients(self, expected_of, slack=0):
         for weight in self.weights:
             for param, numbers in weight.held:
                 if param.grad is not None and numbers.numel():
                     found, expected = local(param.grad).cpu().double(), expected_of(weight).flatten()[numbers]
                     tiny = 2**-24 if param.dtype == torch.float16 else 0  # the spacing of its subnormals
-                    torch.testing.assert_close(found, expected, rtol=TOLERANCE.get(param.dtype, 3e-5), atol=tiny)
+                    torch.testing.assert_close(
+                        found, expected, rtol=TOLERANCE.get(param.dtype, 3e-5) + slack, atol=tiny * (1 + bool(slack))
+                    )
 
     def assert_norm(self, found, order=2.0):
         assert type(found) is torch.Tensor and found.shape == ()
@@ -159,6 +176,8 @@ class Model:
         elif operation == "total":
             self.assert_norm(distclip.total_grad_norm(self.params, **options))
             self.assert_gradients(lambda weight: weight.grad.double())
+        elif operation in ("own rule", "Chain", "Groups"):
+            self._check_combination(operation)
         elif operation == "named":
             self._check_named(options)
         elif operation in ("value", "Value"):
@@ -183,15 +202,45 @@ class Model:
             self.assert_gradients(lambda weight: agc(weight.value, weight.grad, clip, unitwise))
         dist.barrier()
 
-    def _clip(self, rule):
+    def _clip(self, rule, named=False):
+        given = nn.ParameterList(self.params) if named else self.params
         with warnings.catch_warnings():
             if all(param.grad is None for param in self.params):
                 warnings.filterwarnings("ignore", "None of this Clipper's parameters")
-            return distclip.Clipper(self.params, rule, topology=self.topology()).clip()
+            return distclip.Clipper(given, rule, topology=self.topology()).clip()
 
     def _check_report(self, report):
         self.assert_norm(report.total_norm)
         assert report.finite and bool(report.clipped) == (self.norm() > 0)
+
+    def _check_combination(self, operation):
+        total, largest = self.norm() or 1.0, self.norm(math.inf) or 1.0
+        members = {name: range(start, len(self.weights), 3) for start, name in enumerate(["first", "second"])}
+        first, second = ([p for i in members[name] for p, _ in self.weights[i].held] for name in members)
+        inside = {"second": (second, Chain(Damp(), Norm(total / 30))), "first": (first, Norm(total / 5))}
+        rule = {
+            "own rule": Damp(),
+            "Chain": Chain(
+                SkipSpikes(), Damp(), Norm(total / 9), Value(largest / 20), AGC(0.05, unitwise=True), Damp()
+            ),
+            "Groups": Chain(Groups(inside, rest=AGC(0.3)), Norm(total / 10)),
+        }[operation]
+        sizes = sorted(norm_of([weight.grad]) for weight in self.weights)
+        if operation == "own rule" and sizes[-1]:  # Only the largest tensor's ranks see the reason.
+            report = self._clip(Chain(SkipLarge(0.999 * sizes[-1]), Norm(total / 2)))
+            assert report.skipped and report.finite and not report.clipped
+        report = self._clip(rule, named=True)
+        self._check_report(report) if operation == "Groups" else self.assert_norm(report.total_norm)
+        for name, own in members.items() if operation == "Groups" else ():
+            wanted = norm_of([torch.zeros(1), *(self.weights[index].grad for index in own)])
+            assert math.isclose(report.groups[name].total_norm.item(), wanted, rel_tol=1e-5)
+        values, grads = (
+            {i: getattr(w, side).double().numpy() for i, w in enumerate(self.weights)} for side in ("value", "grad")
+        )
+        expected, places = Reference(rule, members)(values, grads), {id(w): i for i, w in enumerate(self.weights)}
+        # After a write, later rules measure what 16 bits have rounded.
+        rounds = operation == "Chain" and any(weight.grad.element_size() == 2 for weight in self.weights)
+        self.assert_gradients(lambda weight: torch.as_tensor(expected[places[id(weight)]]), slack=2**-5 * rounds)
 
     def _check_named(self, options):
         module = nn.ParameterList(self.params)

@@ -151,8 +151,8 @@ def test_a_trainer_that_cannot_be_served_is_refused(tmp_path):
 
 @in_cpu_job
 def test_a_second_run_starts_the_rule_afresh(tmp_path):
-    trainer, watcher = build(tmp_path, AutoClip(100), max_steps=3)
+    trainer, watcher = build(tmp_path, AutoClip(50), max_steps=3)
     trainer.train()
     trainer.train()
-    first, *_, of_the_second_run = watcher.logs[:4]
-    assert of_the_second_run["clip/threshold"] == of_the_second_run["grad_norm"] < first["grad_norm"]
+    is_alone_in_its_window = [log["clip/threshold"] == log["grad_norm"] for log in watcher.logs]
+    assert is_alone_in_its_window[:2] == is_alone_in_its_window[3:5] == [True, False]

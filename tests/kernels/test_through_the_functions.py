@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import distclip
 import random_layouts
 from back_ends import interpreted, launches, needs_triton, work
-from distclip import AGC, AutoClip, Clipper, Norm, Value, ZClip
+from distclip import AGC, AutoClip, Chain, Clipper, Groups, Norm, SkipSpikes, Value, ZClip
 from models import fsdp1, mesh, weights
 from oracle import agc, norm_of
 from ranks import device, on_ranks
@@ -61,6 +61,8 @@ CALLS = [  # the call, what one process would get, and the kernels that must ser
     (clipped_by(Value(0.2)), by_value, {"read", "clamp"}),
     (clipped_by(AGC(0.4)), by_ratio(False), {"read_units", "scale_units"}),
     (clipped_by(AGC(0.4, unitwise=True)), by_ratio(True), {"read_units", "scale_units"}),
+    (clipped_by(Chain(SkipSpikes(), Norm(0.6), Norm(0.3))), by_norm(2), {"read", "scale"}),
+    (clipped_by(Groups({}, rest=Norm(0.3))), by_norm(2), {"read_units", "scale_units"}),
     (clipped_by(AutoClip()), unchanged, {"read", "scale"}),
     (clipped_by(ZClip(max_norm=0.3)), by_norm(2), {"read", "scale"}),
 ]
