@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 from torch.utils import _python_dispatch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -28,3 +29,14 @@ def lasting_tensors() -> Iterator[None]:
     """Make tensors that outlive the call. One made under `inference_mode` could not be written outside it."""
     with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def mode_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Leave `inference_mode` for an ordinary sparse tensor, whose values cannot even be read in it."""
+    return nullcontext() if tensor.is_inference() else lasting_tensors()
+
+
+def without_cpu_autocast() -> AbstractContextManager[Any]:
+    """It refuses to join tensors of the other 16-bit type. An accelerator's stays, since it decides torch's bits."""
+    is_on = not torch.compiler.is_compiling() and torch.is_autocast_enabled("cpu")
+    return torch.autocast("cpu", enabled=False) if is_on else nullcontext()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distclip._base import dtensor
-from distclip._base.modes import lasting_tensors
+from distclip._base.modes import lasting_tensors, mode_of
 from distclip._kernels import overlapping
 
 
@@ -17,13 +17,17 @@ def misplaced_parameters(params: list[Tensor]) -> list[Tensor]:
 def local_tensor(tensor: Tensor) -> Tensor:
     """The part that this rank holds, sharing its memory. A sparse tensor is coalesced in place."""
     if tensor.is_sparse and not tensor.is_coalesced():
-        tensor.copy_(tensor.coalesce())
+        with mode_of(tensor):
+            tensor.copy_(tensor.coalesce())
     return dtensor.local(tensor)
 
 
 def dense_values(tensor: Tensor) -> Tensor:
     """The elements that a local tensor stores."""
-    return tensor if tensor.layout == torch.strided else tensor.values()
+    if tensor.layout == torch.strided:
+        return tensor
+    with mode_of(tensor):
+        return tensor.values()
 
 
 def each_gradient(params: list[Tensor]) -> list[Tensor | None]:
