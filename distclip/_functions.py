@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._base import arguments
-from distclip._base.arguments import Parameters
+from distclip._base import arguments, dtensor
+from distclip._base.arguments import Parameters, Source
 from distclip._base.kernels import without_autocast
+from distclip._base.modes import without_cpu_autocast
 from distclip._base.ranges import phase
 from distclip._inspect import alerts
 from distclip._inspect.checking import check
@@ -96,6 +98,11 @@ def clamp_layout_(layout: Layout, clip_value: float, foreach: bool | None = None
         with phase("apply"):
             if grads.exist() or not may_be_empty:
                 grads.all().clamp_(bound)
+    except RuntimeError:
+        if layout.is_plain:
+            raise
+        # An expanded gradient cannot be written. Clamping twice does no harm, so no ordinary call need look for one.
+        Gradients(layout, foreach, unshare=True).all().clamp_(bound)
     finally:  # These may explain why no gradient was found.
         alerts.warn([*alerts.about_layout(layout), *alerts.about_limit("clip_value", _is(clip_value, 0))])
 
@@ -203,10 +210,7 @@ def get_total_norm(
     Bare tensors do not show FSDP1 shards, pipelines or missing gradients, and all ranks must pass tensors of the same
     layouts. For the gradients of a model, use `total_grad_norm`.
     """
-    sources, strict = (
-        arguments.sources("tensors", tensors, may_be_empty=True),
-        arguments.flag("error_if_nonfinite", error_if_nonfinite),
-    )
+    sources, strict = _own_part("tensors", tensors), arguments.flag("error_if_nonfinite", error_if_nonfinite)
     given = [source for source in sources if isinstance(source, Tensor)]
     if len(given) < len(sources):
         raise TypeError("get_total_norm takes tensors; for the gradients of a module, use total_grad_norm.")
@@ -226,13 +230,11 @@ def clip_grads_with_norm_(
     parameters: Parameters, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """Scale all gradients by `min(1, max_norm / (total_norm + 1e-6))`. This is local, on every layout."""
-    limit, sources = (
-        arguments.limit("max_norm", max_norm),
-        arguments.sources("parameters", parameters, may_be_empty=True),
-    )
+    limit, sources = arguments.limit("max_norm", max_norm), _own_part("parameters", parameters)
     if not isinstance(total_norm, Tensor):
         raise TypeError(f"total_norm must be a tensor, as total_grad_norm returns, not {type(total_norm).__name__}.")
     collection = Collection(sources)
+    collection.require_wrappers()
     exact = not collection.is_sharded()
     params = collection.params if exact else unique(collection.params)
     _check_kernels(params, foreach)
@@ -246,6 +248,11 @@ def clip_grads_with_norm_(
     alerts.warn([*found, *alerts.about_limit("max_norm", _is(max_norm, 0))])
 
 
+def _own_part(name: str, given: Parameters) -> list[Source]:
+    """For a call that takes no topology. Among several ranks, this one may be a stage or an expert that has nothing."""
+    return arguments.sources(name, given, may_be_empty=torch.compiler.is_compiling() or dist.is_initialized())
+
+
 def _layout(
     parameters: Parameters, topology: Topology | None, foreach: bool | None, keep_repeats: bool = False
 ) -> Layout:
@@ -257,7 +264,8 @@ def _layout(
 def _check_kernels(params: list[Tensor], foreach: bool | None) -> None:
     check_switch()
     if arguments.flag("foreach", foreach):
-        require_foreach(params)
+        with dtensor.quick_attributes():
+            require_foreach([param for param in params if not param.is_meta or param.grad is not None])
 
 
 def _is_exact(layout: Layout, precise: bool) -> bool:
@@ -270,7 +278,8 @@ def _is(limit: float, value: float) -> bool:
 
 def _norm(layout: Layout, grads: Gradients, order: float, exact: bool, strict: bool) -> Tensor:
     if exact or (order <= 0 and grads.exist()):
-        norm = grads.norm_of_norms(order)
+        with without_cpu_autocast():
+            norm = grads.norm_of_norms(order)
     else:
         order = order if order > 0 else 2.0
         norm = total_norm(measure(Survey(layout, Needs(order)), grads).total, order)

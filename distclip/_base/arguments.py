@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -9,18 +10,24 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from distclip._base import dtensor
+
 Source: TypeAlias = Tensor | nn.Module
 Parameters: TypeAlias = Source | Iterable[Source]
 
-_UNORDERED: tuple[type[Any], ...] = (set, frozenset, type(iter(set())))
+SETS: tuple[type[Any], ...] = (set, frozenset, type(iter(set())))
 
 
 class Unordered(list[Source]):
     """What a `set` held. Its order follows addresses, so it differs from rank to rank."""
 
 
-class Spent(list[Source]):
-    """The nothing that an iterator gave."""
+class Empty(list[Source]):
+    """The nothing that an iterator gave. A stage without parameters gives it too."""
+
+
+class Spent(Empty):
+    """The nothing that an iterator gave because it had been read before."""
 
 
 def number(name: str, value: Any) -> float:
@@ -59,7 +66,7 @@ def flag(name: str, value: Any) -> bool:
 def sources(name: str, given: Parameters, *, may_be_empty: bool = False) -> list[Source]:
     """Turn a tensor, a module or an iterable of them into a list, reading a generator once.
 
-    With `may_be_empty`, only a generator that had run to its end before the call counts as `Spent`.
+    With `may_be_empty`, an iterator that gives nothing is marked only if it had been read before.
     """
     if isinstance(given, (Tensor, nn.Module)):
         return [given]
@@ -68,11 +75,15 @@ def sources(name: str, given: Parameters, *, may_be_empty: bool = False) -> list
         raise TypeError(f"{name} must be a tensor, a module or an iterable of them, not {type(given).__name__}.{cure}")
     if torch.compiler.is_compiling():
         entries = list(given)
-    elif isinstance(given, (Unordered, *_UNORDERED)):
-        entries = Unordered(given)
+    elif isinstance(given, (Unordered, Empty)):
+        entries = type(given)(given)
+    elif isinstance(given, Iterator):
+        has_ended, hidden = _has_ended(given), dtensor.hidden_from(given)
+        entries = [*given, *hidden] or (Spent() if has_ended else [] if may_be_empty else Empty())
     else:
-        suspect = _has_ended(given) if may_be_empty else isinstance(given, Iterator)
-        entries = list(given) or (Spent() if suspect or isinstance(given, Spent) else [])
+        entries = list(given)
+    if not torch.compiler.is_compiling() and isinstance(given, SETS) and entries:
+        entries = Unordered(entries)
     for kind in set(map(type, entries)):
         if not issubclass(kind, (Tensor, nn.Module)):
             raise TypeError(
@@ -89,5 +100,9 @@ def unordered(name: str, purpose: str) -> TypeError:
     )
 
 
-def _has_ended(given: object) -> bool:
-    return inspect.isgenerator(given) and inspect.getgeneratorstate(given) == inspect.GEN_CLOSED
+def _has_ended(given: Iterator[Any], depth: int = 4) -> bool:
+    """A built-in iterator lets go of its source at the end, and one such as `filter` holds the iterator it reads."""
+    if inspect.isgenerator(given) and inspect.getgeneratorstate(given) == inspect.GEN_CLOSED:
+        return True
+    held = [part for part in gc.get_referents(given) if not isinstance(part, type)]
+    return not held or any(depth and isinstance(part, Iterator) and _has_ended(part, depth - 1) for part in held)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
@@ -114,5 +115,22 @@ def ddp_may_hide_parameters() -> bool:
 
 def hidden_by_ddp(module: nn.Module) -> dict[str, Tensor]:
     """The parameters that DDP's first forward pass has unregistered, leaving DTensor views of them in the module."""
-    bases = {name: value._local_tensor._base for name, value in vars(module).items() if type(value) is DTensor}
-    return {name: base for name, base in bases.items() if base is not None and hasattr(base, DDP_MARK)}
+    views = [(name, value) for name, value in vars(module).items() if type(value) is DTensor]
+    return {name: param for name, view in views if (param := behind_ddps_view(view)) is not view}
+
+
+def behind_ddps_view(tensor: Tensor) -> Tensor:
+    """The parameter that gets the gradient, if this is such a view. Otherwise, the tensor itself."""
+    base = tensor._local_tensor._base if type(tensor) is DTensor else None
+    return base if base is not None and hasattr(base, DDP_MARK) else tensor
+
+
+def hidden_from(given: object) -> list[Tensor]:
+    """What an unread `module.parameters()` will leave out, because DDP has unregistered it."""
+    if not (ddp_may_hide_parameters() and inspect.isgenerator(given)):
+        return []
+    if given.gi_code is not nn.Module.parameters.__code__ or inspect.getgeneratorstate(given) != inspect.GEN_CREATED:
+        return []
+    call = inspect.getgeneratorlocals(given)
+    inside = call["self"].modules() if call["recurse"] else [call["self"]]
+    return [param for module in inside for param in hidden_by_ddp(module).values()]

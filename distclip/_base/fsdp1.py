@@ -44,6 +44,16 @@ class Flat(NamedTuple):
                 if (param := module._parameters.get(name)) is not None:
                     yield param
 
+    def unlisted(self, listed: set[int]) -> list[Tensor]:
+        """The holders that a list of parameters has neither themselves nor as views, given its ids."""
+        if self.flat._params is None:
+            return [] if id(self.flat) in listed else [self.flat]
+        return [
+            holder
+            for holder, (name, module, _) in zip(self.holders, self.flat._param_infos, strict=True)
+            if id(holder) not in listed and id(module._parameters.get(name)) not in listed
+        ]
+
     def originals(self) -> list[list[Original]]:
         """The originals inside each holder."""
         flat, found = self.flat, []
@@ -83,7 +93,6 @@ def is_shard(tensor: Tensor) -> bool:
 
 def flats_behind(module: nn.Module) -> list[Tensor]:
     """The flat parameters that FSDP1 has moved this module's own into, leaving views of them in the module."""
-    if vars(module).get(MODULE_MARK, True):
-        return []
-    bases = (value._base for value in vars(module).values() if isinstance(value, Tensor))
+    held = module._parameters if vars(module)[MODULE_MARK] else vars(module)
+    bases = (value._base for value in held.values() if isinstance(value, Tensor) and not is_shard(value))
     return [base for base in bases if base is not None and is_shard(base)]

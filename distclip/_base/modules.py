@@ -6,7 +6,12 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-_USUAL = (nn.Module.parameters, nn.Module.named_parameters, FullyShardedDataParallel.named_parameters)
+_USUAL = (
+    nn.Module.parameters,
+    nn.Module.named_parameters,
+    FullyShardedDataParallel.named_parameters,
+    ActivationWrapper.named_parameters,
+)
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -29,10 +34,9 @@ def wrapped_child(module: nn.Module) -> str | None:
 
 
 def lists_its_own_parameters(module: nn.Module) -> bool:
-    """Whether the user's class has its own idea of `parameters()`. FSDP1's only changes the names."""
-    return any(
-        getattr(getattr(module, name), "__func__", None) not in _USUAL for name in ("parameters", "named_parameters")
-    )
+    """Whether the user's class has its own idea of `parameters()`. torch's wrappers only change the names."""
+    listers = module.parameters, module.named_parameters
+    return all(map(callable, listers)) and any(getattr(lister, "__func__", None) not in _USUAL for lister in listers)
 
 
 def is_joining(module: nn.parallel.DistributedDataParallel) -> bool:

@@ -4,20 +4,21 @@ have made them errors."""
 from __future__ import annotations
 
 import inspect
+import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
-from distclip._base import fsdp2
-from distclip._base.arguments import Source, Spent
+from distclip._base import dtensor, fsdp2
+from distclip._base.arguments import Empty, Source, Spent
 from distclip._kernels import deferred_warnings
 from distclip._layout.collect import MAIN_GRAD, Collection
 from distclip._layout.layout import Layout
 from distclip._phases.survey import Survey
 
-_NOT_THE_USERS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).with_name("utils")))
+_NOT_THE_USERS = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).with_name('utils')}{os.sep}")
 
 
 def warn(messages: Iterable[str], category: type[Warning] = UserWarning) -> None:
@@ -34,7 +35,8 @@ def about_layout(layout: Layout, others: Iterable[tuple[str, list[Source]]] = ()
     if torch.compiler.is_compiling():
         return []
     # A stage or an expert rank may well have no parameters.
-    lists = [*others] if layout.is_scattered else [("parameters", layout.sources), *others]
+    may_be_empty = layout.is_scattered and not isinstance(layout.sources, Spent)
+    lists = [*others] if may_be_empty else [("parameters", layout.sources), *others]
     if layout.topology is not None:
         lists += [("duplicates", layout.topology._duplicates)]
         lists += [("Split", split._sources) for split in layout.topology._splits]
@@ -51,7 +53,7 @@ def about_spent(lists: Iterable[tuple[str, list[Source]]]) -> list[str]:
         f"`{name}` is an empty generator or a spent iterator, so no parameter was taken from it. "
         "An iterator can be read only once; pass the model, or a list."
         for name, sources in lists
-        if isinstance(sources, Spent)
+        if isinstance(sources, Empty)
     ]
 
 
@@ -79,8 +81,8 @@ def about_limit(name: str, is_zero: bool) -> list[str]:
 
 def _has_another_gradient(param: torch.Tensor) -> bool:
     kept = getattr(param, MAIN_GRAD, None)
-    return (
-        isinstance(kept, torch.Tensor)
-        and kept is not param.grad
-        and (param.grad is None or kept.data_ptr() != param.grad.data_ptr())
-    )
+    if not isinstance(kept, torch.Tensor) or kept is param.grad:
+        return False
+    if param.grad is None or torch.strided != param.grad.layout or torch.strided != kept.layout:
+        return True
+    return dtensor.local(kept).data_ptr() != dtensor.local(param.grad).data_ptr()

@@ -30,9 +30,9 @@ def unique(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def lasting_sources(name: str, given: Parameters, *, may_be_empty: bool = False) -> list[Source]:
-    """Sources to keep. FSDP2 forgets some of its stand-ins, so they are traced while it still knows them."""
+    """Sources to keep. FSDP2 forgets the stand-ins on a smaller mesh, so they are traced while it still knows them."""
     sources = arguments.sources(name, given, may_be_empty=may_be_empty)
-    if sharded := fsdp2.trace([source for source in sources if isinstance(source, Tensor)]).sharded:
+    if sharded := fsdp2.trace([source for source in sources if isinstance(source, DTensor)]).sharded:
         sources[:] = [sharded.get(id(source), source) for source in sources]
     return sources
 
@@ -44,6 +44,8 @@ class _Walk:
         self.params: list[Tensor] = []
         self.flats: list[Flat] = []
         self.flats_outside: list[Tensor] = []  # what holds the parameters of modules that no wrapper here contains
+        self.unlisted: list[Tensor] = []  # what a module's own `parameters()` leaves out
+        self._hidden: list[Tensor] = []
         self._seen: set[int] = set()
         self._under_ddp = dtensor.ddp_may_hide_parameters()
         for source in sources:
@@ -65,12 +67,14 @@ class _Walk:
         self.params.extend(root.parameters())
 
     def _follow(self, root: nn.Module) -> None:
-        listed, inside = list(root.parameters()), _Walk([])
+        listed, inside = _Walk(arguments.sources(f"{type(root).__name__}.parameters()", root.parameters())), _Walk([])
         inside._visit(root)
-        ids = set(map(id, listed))
-        self.params += listed + [param for param in inside.params if _is_hidden(param, ids)]
-        self.flats += [flat for flat in inside.flats if not ids.isdisjoint(map(id, flat.registered()))]
+        ids = set(map(id, listed.params + inside._hidden))
+        self.params += listed.params + inside._hidden
+        self.flats += inside.flats
         self.flats_outside += inside.flats_outside
+        self.unlisted += [param for param in inside.params if id(param) not in ids]
+        self.unlisted += [holder for flat in inside.flats for holder in flat.unlisted(ids)]
 
     def _visit(self, module: nn.Module, wrapped: bool = False) -> None:
         self._seen.add(id(module))
@@ -80,18 +84,15 @@ class _Walk:
                 self.flats.append(flat)
         elif not wrapped and fsdp1.MODULE_MARK in module.__dict__:
             self.flats_outside += fsdp1.flats_behind(module)
-        if self._under_ddp:
-            self.params += dtensor.hidden_by_ddp(module).values()
+        if self._under_ddp and (hidden := dtensor.hidden_by_ddp(module)):
+            self.params += hidden.values()
+            self._hidden += hidden.values()
         for param in modules.own_parameters(module).values():
             if param is not None:
                 self.params.append(param)
         for child in modules.children(module).values():
             if child is not None and id(child) not in self._seen:
                 self._visit(child, wrapped)
-
-
-def _is_hidden(param: Tensor, listed: set[int]) -> bool:
-    return id(param) not in listed and dtensor.spec_under_ddp(param) is not None
 
 
 class Collection:
@@ -102,10 +103,14 @@ class Collection:
         self.modules: list[nn.Module] = []
         self.params = cast(list[Tensor], sources)
         self.lacks_a_wrapper = False
+        self._unlisted: set[int] = set()
         self.kinds = set(map(type, sources))
         if any(issubclass(kind, nn.Module) for kind in self.kinds):
             self.modules = [source for source in sources if isinstance(source, nn.Module)]
             self._read_modules(sources)
+            self.kinds = set(map(type, self.params))
+        if DTensor in self.kinds and _may_hold_ddps_views():
+            self.params = list(map(dtensor.behind_ddps_view, self.params))
             self.kinds = set(map(type, self.params))
         self._sharded, self.fsdp2_groups = fsdp2.trace(self.params)
         if self._sharded:
@@ -118,11 +123,22 @@ class Collection:
         self.params, self.flats = walk.params, walk.flats
         if self.flats:
             registered = {id(param) for flat in self.flats for param in flat.registered()}
+            left_out = set(map(id, walk.unlisted)) - set(map(id, self.params))
             self.params = [param for param in self.params if id(param) not in registered]
-            self.params += [holder for flat in self.flats for holder in flat.holders]
+            self.params += [holder for flat in self.flats for holder in flat.holders if id(holder) not in left_out]
+        if walk.unlisted:
+            sharded = fsdp2.trace(walk.unlisted).sharded
+            self._unlisted = {id(sharded.get(id(param), param)) for param in walk.unlisted}
         if walk.flats_outside:
             self.lacks_a_wrapper = not {id(flat.flat) for flat in self.flats} >= set(map(id, walk.flats_outside))
         self.params = unique(self.params)
+
+    def require_wrappers(self, lost_shards: bool = False) -> None:
+        if self.lacks_a_wrapper or lost_shards:
+            raise ValueError(
+                "FSDP1 shards look like whole tensors; pass the module that FullyShardedDataParallel returned, "
+                "not its parameters or a module inside it."
+            )
 
     def has_dtensors(self) -> bool:
         return dtensor.DDP_MARK in self.marks or any(issubclass(kind, DTensor) for kind in self.kinds)
@@ -169,10 +185,11 @@ class Collection:
     def _named(self, root: nn.Module) -> Iterator[tuple[Key, str]]:
         under_ddp = dtensor.ddp_may_hide_parameters()
         for prefix, module in _unwrapped_modules(root, "", set()):
-            own = (dtensor.hidden_by_ddp(module) if under_ddp else {}) | modules.own_parameters(module)
-            keys = {
-                name: self._key(param) for name, param in own.items() if not (param is None or fsdp1.is_shard(param))
-            }
+            own = [
+                *(dtensor.hidden_by_ddp(module).items() if under_ddp else ()),
+                *modules.own_parameters(module).items(),
+            ]
+            keys = {name: self._key(param) for name, param in own if not (param is None or fsdp1.is_shard(param))}
             for name, key in (keys | self._flattened.get(id(module), {})).items():
                 yield key, prefix + name
         if modules.lists_its_own_parameters(root):
@@ -186,6 +203,8 @@ class Collection:
         """Find the user's entries among the parameters. `also` holds the ids of others that they may name."""
         held = {id(param) for param in self.params} if torch.compiler.is_compiling() else self.ids
         found = [[entry] if isinstance(entry, Tensor) else _Walk([entry]).params for entry in entries]
+        if _may_hold_ddps_views():
+            found = [list(map(dtensor.behind_ddps_view, params)) for params in found]
         sharded = fsdp2.trace([param for params in found for param in params if id(param) not in held]).sharded
         chosen: set[Key] = set()
         for entry, params in zip(entries, found, strict=True):
@@ -193,7 +212,8 @@ class Collection:
             keys = self._originals_in(entry) if self.flats else set()
             known = [param for param in params if id(param) in held or (also and id(param) in also)]
             in_flats = [param for param in params if keys and fsdp1.is_shard(param)]
-            if {id(param) for param in [*known, *in_flats]} != {id(param) for param in params}:
+            unlisted = [param for param in params if id(param) in self._unlisted] if self._unlisted else []
+            if {id(param) for param in [*known, *in_flats, *unlisted]} != {id(param) for param in params}:
                 what = f"a tensor of shape {tuple(entry.shape)}" if isinstance(entry, Tensor) else type(entry).__name__
                 raise ValueError(
                     f"{name} holds {what}, which is not among the parameters being clipped. Wrapping a model replaces "
@@ -206,6 +226,10 @@ class Collection:
         if isinstance(entry, Tensor):
             return {(id(entry), position) for position in range(len(self.originals.get(id(entry), ())))}
         return {key for module in entry.modules() for key in self._flattened.get(id(module), {}).values()}
+
+
+def _may_hold_ddps_views() -> bool:
+    return not torch.compiler.is_compiling() and dtensor.ddp_may_hide_parameters()
 
 
 def marks_on(params: list[Tensor]) -> set[str]:

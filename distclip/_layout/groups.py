@@ -56,9 +56,11 @@ class Sharding(NamedTuple):
     def turn(self) -> tuple[object, ...]:
         """A key that sorts shardings alike on all ranks, for tensors that come in no agreed order."""
         axes = [*(cut.axis for cut in self.cuts), *self.copies, *self.private]
-        groups = [(axis.size, sorted(min(axis.siblings or [frozenset()], key=sorted))) for axis in axes]
+        groups = [(axis.size, sorted(map(sorted, axis.siblings or ()))) for axis in axes]
         dims = [(cut.dim is None, cut.dim or 0, cut.stripes or 0) for cut in self.cuts]
-        return groups, dims, len(self.private), sorted(self.home or ())
+        # Two meshes may have the same ranks. torch numbers their groups in an order that all ranks share.
+        ages = [int(axis.name) if axis.siblings and axis.name.isdigit() else -1 for axis in axes]
+        return groups, dims, len(self.private), sorted(self.home or ()), ages
 
 
 PLAIN = Sharding()

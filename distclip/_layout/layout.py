@@ -86,7 +86,8 @@ class Layout:
         self._others: set[int] | None = None
 
         known = self._fsdp1_shardings()
-        self._refuse_lost_shards(known)
+        shards = filter(fsdp1.is_shard, self.params) if fsdp1.MARK in collection.marks else ()
+        collection.require_wrappers(lost_shards=any(id(shard) not in known for shard in shards))
         if dtensor.DDP_MARK in collection.marks or (self.watched and dtensor.DDP_MARK in marks_on(self.watched)):
             known |= {id(p): _own_sharding(p) for p in self.params + self.watched if dtensor.spec_under_ddp(p)}
         if topology is not None:
@@ -177,16 +178,6 @@ class Layout:
                 seen[groups] = Sharding(tuple(Cut(axis, None) for axis in shards), tuple(copies))
             known.update(dict.fromkeys(map(id, flat.holders), seen[groups]))
         return known
-
-    def _refuse_lost_shards(self, wrapped: dict[int, Sharding]) -> None:
-        has_shards = fsdp1.MARK in self.collection.marks
-        if self.collection.lacks_a_wrapper or (
-            has_shards and any(id(param) not in wrapped for param in filter(fsdp1.is_shard, self.params))
-        ):
-            raise ValueError(
-                "FSDP1 shards look like whole tensors; pass the module that FullyShardedDataParallel returned, "
-                "not its parameters or a module inside it."
-            )
 
     def _declare(self, topology: Topology, known: dict[int, Sharding]) -> None:
         topology._require_groups()

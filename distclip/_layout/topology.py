@@ -56,6 +56,10 @@ class Split(_OnAGroup):
             raise TypeError(f"A Split's dim must be an integer or None, not {dim!r}.")
         self._dim = None if dim is None else operator.index(dim)
 
+    def _turn(self) -> tuple[bool, int, int]:
+        """A key that is the same on all ranks."""
+        return self._dim is None, self._dim or 0, self._axis.size
+
     def __repr__(self) -> str:
         return f"Split({len(self._sources)} entries, ranks {sorted(self._axis.members)}, dim={self._dim})"
 
@@ -89,8 +93,11 @@ class Topology(_OnAGroup):
                 )
             if split._dim is None and split._axis.size > 1:
                 private.setdefault(split._axis.members, split._axis)
-        if len(private) > 1 and isinstance(splits, (set, frozenset)):
-            raise arguments.unordered("splits", "all ranks must visit its groups in one order")
+        if isinstance(splits, arguments.SETS):
+            self._splits.sort(key=Split._turn)
+            kinds = {(split._turn(), split._axis.members) for split in self._splits if split._axis.size > 1}
+            if len(private) > 1 or len(kinds) > len({turn for turn, _ in kinds}):
+                raise arguments.unordered("splits", "all ranks must visit its groups in one order")
         self._private = tuple(private.values())
 
     def _require_groups(self) -> None:
