@@ -265,7 +265,11 @@ def _check_kernels(params: list[Tensor], foreach: bool | None) -> None:
     check_switch()
     if arguments.flag("foreach", foreach):
         with dtensor.quick_attributes():
-            require_foreach([param for param in params if not param.is_meta or param.grad is not None])
+            require_foreach([param for param in params if not _is_idle_on_meta(param)])
+
+
+def _is_idle_on_meta(param: Tensor) -> bool:
+    return isinstance(param, nn.Parameter) and param.is_meta and param.grad is None
 
 
 def _is_exact(layout: Layout, precise: bool) -> bool:
