@@ -1,5 +1,6 @@
 """Gradient clipping for PyTorch that gives one process's result, however the model is split over processes."""
 
+from distclip._audit import Audit, audit
 from distclip._clipper import Clipper
 from distclip._functions import (
     clip_grad_agc_,
@@ -18,6 +19,7 @@ from distclip._rules import AGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes
 
 __all__ = [
     "AGC",
+    "Audit",
     "AutoClip",
     "Chain",
     "ClipReport",
@@ -33,6 +35,7 @@ __all__ = [
     "Topology",
     "Value",
     "ZClip",
+    "audit",
     "clip_grad_agc_",
     "clip_grad_norm_",
     "clip_grad_value_",

@@ -38,6 +38,10 @@ with joined() as device:
             schedule.step(inputs)
         else:
             schedule.step(target=targets)
+        if step == 0:  # A clipping call cannot notice a forgotten topology. An audit does.
+            audit = distclip.audit(part, topology=topology)
+            if not audit.ok:
+                raise SystemExit(str(audit))
         distclip.clip_grad_norm_(part, MAX_NORM, topology=topology)
         optimizer.step()
 

@@ -13,7 +13,7 @@ from distclip._layout.groups import unknown_placement
 def put_in_place_(misplaced: list[Tensor]) -> None:
     """Redistribute the gradients of these parameters, in `.grad`."""
     for param in misplaced:
-        _check_gradient(param)
+        check_gradient(param)
     with lasting_tensors():
         for param in misplaced:
             assert isinstance(param.grad, DTensor)
@@ -51,7 +51,7 @@ def _redistribute(tensor: DTensor, placements: list[Placement]) -> DTensor:
     return tensor.redistribute(mesh, placements)
 
 
-def _check_gradient(param: Tensor) -> None:
+def check_gradient(param: Tensor) -> None:
     grad = param.grad
     if not isinstance(grad, DTensor) or (isinstance(param, DTensor) and grad.device_mesh != param.device_mesh):
         raise ValueError(

@@ -1,0 +1,103 @@
+"""`audit`: check a layout against the values that the ranks really hold."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+
+import torch.distributed as dist
+
+from distclip._base import arguments
+from distclip._base.arguments import Parameters
+from distclip._base.modes import lasting_tensors
+from distclip._inspect import alerts
+from distclip._inspect.audit.agreement import Refusal, agreement
+from distclip._inspect.audit.statements import Reading, Schedule
+from distclip._inspect.audit.verdict import Verdict, verdict
+from distclip._inspect.audit.wording import rank_list
+from distclip._layout.groups import Axis, Group, group_axis, user_axis
+from distclip._layout.layout import Layout
+from distclip._layout.topology import Topology
+from distclip._reduce.exchange import this_rank
+from distclip._reduce.leader import ask_leader
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What `audit` found. `str()` gives a report. Everything but `norm` is the same on all ranks.
+
+    Attributes:
+        true_norm: The L2 norm of the gradients, with copies counted once and all other tensors each.
+        norm: The precise norm that distclip gives this rank with the topology. NaN if a clipping call would hang.
+        findings: A text for each fault, with its parameters, its ranks and its cure.
+    """
+
+    true_norm: float
+    norm: float
+    findings: list[str]
+    _remarks: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the gradients could be judged, and nothing was found."""
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        count = len(self.findings)
+        title = "distclip audit: " + ("ok." if self.ok else f"{count} finding{'s' * (count > 1)}.")
+        items = [f"{place}. " + finding.replace("\n", "\n   - ") for place, finding in enumerate(self.findings, 1)]
+        return "\n".join([" ".join([title, *self._remarks]), *items])
+
+
+def audit(parameters: Parameters, *, topology: Topology | None = None, group: Group | None = None) -> Audit:
+    """Check that clipping with this topology counts every gradient once. No value is changed.
+
+    All ranks of `group` call it, once, after a backward pass. They send fingerprints of their weights and gradients to
+    the first rank, and wait for its verdict.
+
+    Args:
+        parameters: What you pass to the clipping call. A module gives the findings its parameters' names.
+        topology: What you pass to the clipping call.
+        group: A `ProcessGroup` or a 1-D `DeviceMesh` of all the ranks that train this model. By default, all ranks.
+    """
+    if group is not None:
+        axis: Axis | None = user_axis("the audit's group", group)
+    else:
+        axis = group_axis(dist.group.WORLD) if dist.is_initialized() and dist.group.WORLD is not None else None
+    with lasting_tensors():
+        try:
+            reading = _read(parameters, topology, axis)
+            schedule: Schedule | Refusal = reading.schedule()
+        except Exception as error:
+            if axis is not None and axis.size > 1:
+                _tell_others(Refusal.of(error), axis)
+            raise
+        against = ask_leader((this_rank(), schedule), agreement, axis)
+        norm, found = None, Verdict(math.nan, [], [])
+        if not against.gradients:
+            reading.read_misplaced()
+            norm = None if against.norm else reading.norm()
+            found = ask_leader(reading.statement(norm), verdict, axis)
+    alerts.warn(alerts.about_layout(reading.layout))
+    findings = [*against.gradients, *against.norm, *found.findings]
+    return Audit(found.true_norm, math.nan if norm is None else norm, findings, found.remarks)
+
+
+def _read(parameters: Parameters, topology: Topology | None, axis: Axis | None) -> Reading:
+    reading = Reading(Layout(arguments.sources("parameters", parameters), topology, keep_repeats=True))
+    if axis is not None and (beyond := reading.spanned() - axis.members):
+        raise ValueError(
+            f"A part of this model is on {rank_list(beyond)}, outside the audit's group; "
+            "pass a group of all the ranks that train it."
+        )
+    return reading
+
+
+def _tell_others(refusal: Refusal, axis: Axis) -> None:
+    """They would wait for this rank. It has an error of its own, which says more than the one that comes back."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        ask_leader((this_rank(), refusal), agreement, axis)

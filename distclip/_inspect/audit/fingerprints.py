@@ -1,0 +1,174 @@
+"""A few numbers that stand for a tensor.
+
+They depend on each element's place in the whole tensor and add up over shards, so they are the same however the tensor
+is sharded. The distance between two tensors' projections estimates that between the tensors.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distclip._kernels import wide
+from distclip._layout.groups import Cut
+from distclip._layout.layout import Piece
+
+_BINS, _PROJECTIONS = 2048, 8
+# The share of a norm by which copies may differ. Mixed precision leaves 16-bit values in wider tensors.
+_TOLERANCE = 1e-3
+_NARROW = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
+
+
+class Fingerprint(NamedTuple):
+    square: float = 0.0  # the sum of |x|²
+    total: complex = 0.0
+    projections: tuple[float, ...] = (0.0,) * _PROJECTIONS
+    tolerance: float = max(_NARROW.values())
+
+    def is_near(self, other: Fingerprint) -> bool:
+        one, two = math.sqrt(self.square), math.sqrt(other.square)
+        allowed = max(self.tolerance, other.tolerance) * max(one, two)
+        return abs(one - two) <= allowed and math.dist(self.projections, other.projections) <= allowed
+
+    def is_constant(self, numel: int) -> bool:
+        return abs(self.total) >= (1 - 1e-12) * math.sqrt(numel * self.square)
+
+    def direction(self) -> float:
+        """A key that sorts copies side by side."""
+        return self.projections[0] / math.sqrt(self.square) if self.square else 0.0
+
+
+def joined(parts: Sequence[Fingerprint]) -> Fingerprint:
+    if len(parts) == 1:
+        return parts[0]
+    squares, totals, projections, tolerances = zip(*parts, strict=True)
+    return Fingerprint(sum(squares), sum(totals), tuple(map(sum, zip(*projections, strict=True))), min(tolerances))
+
+
+def fingerprint(local: Tensor | None, piece: Piece, cuts: Sequence[Cut], finite: bool = False) -> Fingerprint:
+    """Of a piece's weights or gradient. With `finite`, NaN and inf count as zero."""
+    if local is None or local.is_meta or not local.numel():
+        return Fingerprint()
+    device = wide(local.device)
+    bins = torch.zeros(_BINS, dtype=torch.float64, device=device)
+    sums = bins.new_zeros(3 + len(_NARROW))
+    for values, numbers in _chunks(local.detach(), piece, cuts, device):
+        values = values.to(device).flatten()
+        if values.is_complex():
+            parts = torch.view_as_real(values.resolve_conj()).double()
+            numbers = torch.stack([numbers, ~numbers], 1).flatten()
+        else:
+            parts = values.double().unsqueeze(1)
+        parts = parts.nan_to_num(0.0, 0.0, 0.0) if finite else parts
+        flat = parts.flatten()
+        bins.index_add_(0, _bins_of_(numbers), flat)
+        sums[: parts.shape[1]] += parts.sum(0)
+        sums[2:] += torch.stack([flat.dot(flat), *[(flat.to(dtype) != flat).any().double() for dtype in _NARROW]])
+    real, imaginary, square, *rest = torch.cat([sums, bins @ _directions().to(device)]).tolist()
+    fitting = [share for share, misfits in zip(_NARROW.values(), rest, strict=False) if not misfits]
+    total = complex(real, imaginary) if imaginary else real
+    return Fingerprint(square, total, tuple(rest[len(_NARROW) :]), max([_TOLERANCE, *fitting]))
+
+
+@functools.cache
+def _directions() -> Tensor:
+    """A unit vector for each bin. They sum to zero, or a large tensor's mean would drown all else."""
+    half = torch.randn(
+        _BINS // 2, _PROJECTIONS, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0)
+    )
+    return torch.nn.functional.normalize(torch.cat([half, -half]))
+
+
+def _bins_of_(numbers: Tensor) -> Tensor:
+    """Scramble element numbers, in place. The products wrap around."""
+    numbers.add_(1).mul_(0x5851F42D4C957F2D)
+    numbers.bitwise_xor_(numbers >> 32).mul_(0x2545F4914F6CDD1D)
+    return numbers.bitwise_right_shift_(40).bitwise_and_(_BINS - 1)
+
+
+def _chunks(local: Tensor, piece: Piece, cuts: Sequence[Cut], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Small views of the elements, each with their numbers in the whole tensor."""
+    if local.layout != torch.strided:
+        yield from _sparse_chunks(local, device)
+        return
+    if piece.original is not None:
+        strides, runs = [1], [[range(piece.original.start, piece.original.start + len(local))]]
+    else:
+        strides, runs = _strides(piece.shape), _runs(piece.shape, cuts)
+        if [sum(map(len, along)) for along in runs] != list(local.shape):  # Its shards were given sizes by hand.
+            first = functools.reduce(lambda code, cut: code * cut.axis.size + cut.axis.position, cuts, 0) << 40
+            strides, runs, local = [1, *_strides(local.shape)], [[range(first, first + 1)]], local.unsqueeze(0)
+            runs += [[range(size)] for size in local.shape[1:]]
+    limit = _chunk_size(local)
+    placed = [list(zip(itertools.accumulate(map(len, along), initial=0), along, strict=False)) for along in runs]
+    for box in itertools.product(*placed):
+        block = local[tuple(slice(start, start + len(run)) for start, run in box)]
+        first = sum(run.start * stride for (_, run), stride in zip(box, strides, strict=True))
+        for values, number in _split(block, first, strides, limit):
+            numbers = torch.full((), number, dtype=torch.int64, device=device)
+            for size, stride in zip(values.shape, strides, strict=True):
+                numbers = numbers.unsqueeze(-1) + torch.arange(0, size * stride, stride, device=device)
+            yield values, numbers.flatten()
+
+
+def _sparse_chunks(local: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    sparse = local.to_sparse_coo().coalesce()
+    values, indices = sparse.values(), sparse.indices()
+    width = math.prod(values.shape[1:])
+    rows = max(_chunk_size(values) // width, 1)
+    for start in range(0, len(values), rows):
+        some = values[start : start + rows]
+        firsts = torch.zeros(len(some), dtype=torch.int64, device=device)
+        for along, stride in zip(indices, _strides(local.shape), strict=False):
+            firsts += along[start : start + rows].to(device) * stride
+        yield some, (firsts.unsqueeze(1) + torch.arange(width, device=device)).flatten()
+
+
+def _chunk_size(local: Tensor) -> int:
+    """An element takes some 40 bytes while it is read."""
+    return min(max(local.numel() // 256, 2**13), 2**21)
+
+
+def _split(block: Tensor, first: int, strides: list[int], limit: int) -> Iterator[tuple[Tensor, int]]:
+    if block.numel() <= limit:
+        yield block, first
+        return
+    dim = next(dim for dim, size in enumerate(block.shape) if size > 1)
+    size = block.shape[dim]
+    step = max(limit // (block.numel() // size), 1)
+    for start in range(0, size, step):
+        yield from _split(
+            block.narrow(dim, start, min(step, size - start)), first + start * strides[dim], strides, limit
+        )
+
+
+def _strides(shape: torch.Size) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def _runs(shape: torch.Size, cuts: Sequence[Cut]) -> list[list[range]]:
+    """For each dimension, the indices that this rank's shard holds."""
+    runs = [[range(size)] for size in shape]
+    for axis, dim, stripes in cuts:
+        if dim is not None and stripes is not None:
+            held = range(sum(map(len, runs[dim])))
+            kept = [_share(_share(held, stripes, stripe), axis.size, axis.position) for stripe in range(stripes)]
+            starts = list(itertools.accumulate(map(len, runs[dim]), initial=0))
+            runs[dim] = [
+                found
+                for part in kept
+                for start, run in zip(starts, runs[dim], strict=False)
+                if (found := run[max(part.start - start, 0) : max(part.stop - start, 0)])
+            ]
+    return runs
+
+
+def _share(indices: range, count: int, position: int) -> range:
+    size = -(-len(indices) // count)
+    return indices[position * size : (position + 1) * size]
