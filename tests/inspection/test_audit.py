@@ -126,7 +126,7 @@ def unsynchronised_replicas():
     model = Model()
     dense, odd = model.hold(model.weight(8, 8), mesh(tp=4), [Shard(0)]), dist.get_rank() == 2
     for on, placements in ((None, ()), (mesh(tp=4), [Replicate()])):
-        gain = model.hold(Weight(torch.ones(6), torch.arange(6.0).roll(odd)), on, placements)
+        gain = model.hold(Weight(torch.ones(6), torch.arange(6.0).roll(int(odd))), on, placements)
         result = audited(named(dense=dense, gain=gain))
         # Only a plain tensor might be an expert.
         assert_finds(result, "gain", "rank 2", "sequence parallelism", without=["pipeline", *["Split"] * bool(on)])
