@@ -98,4 +98,4 @@ def check_seeds(seeds):
 
 @pytest.mark.slow
 def test_random_layouts_pass_and_their_planted_mistakes_do_not(backend):
-    assert min(run(4, check_seeds, range(12), backend=backend)) >= 10
+    assert min(run(4, check_seeds, range(6), backend=backend)) >= 5

@@ -151,9 +151,10 @@ class Reading:
                 prints = self._weights.get(piece.key, blank), self._grads.get(piece.key, blank)
                 marks = id(param) in layout.duplicates, listed[id(param)]
                 records.append(Record(names.get(piece.key), place, tuple(piece.shape), spread, *prints, *marks))
-        stages = (None, 0) if layout.pipeline is None else (_ranks(layout.pipeline.members), layout.pipeline.position)
-        private = tuple(_ranks(axis.members) for axis in layout.private)
-        return Statement(exchange.this_rank(), records, norm, *stages, private, frozenset(outside - {None}))
+        axis = layout.pipeline
+        pipeline, stage = (None, 0) if axis is None else (_ranks(axis.members), axis.position)
+        private = tuple(_ranks(group.members) for group in layout.private)
+        return Statement(exchange.this_rank(), records, norm, pipeline, stage, private, frozenset(outside - {None}))
 
     def _names(self) -> dict[Key, str]:
         homes = self.layout.collection.homes()
