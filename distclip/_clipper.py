@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from distclip._base.arguments import Parameters
+from distclip._base.arguments import Parameters, Source, flag, whole_number
 from distclip._base.kernels import without_autocast
 from distclip._inspect import alerts, checking
 from distclip._inspect.describe import describe
+from distclip._inspect.history import LONGEST, History
+from distclip._inspect.names import about_nonfinite
+from distclip._inspect.own_norm import OwnNorm
+from distclip._inspect.tally import Tally
 from distclip._inspect.watchdog import Watchdog
 from distclip._kernels import check_switch
-from distclip._layout.collect import lasting_sources
+from distclip._layout.collect import Collection, lasting_sources
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology, checked_topology
 from distclip._phases.draft import Draft
@@ -23,7 +28,7 @@ from distclip._phases.gradients import Gradients
 from distclip._phases.survey import Survey
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
-from distclip._rules.consult import consult
+from distclip._rules.consult import Verdict, consult
 from distclip._rules.rule import Rule, checked_rule, needs_of
 from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._step.step import Step
@@ -38,9 +43,13 @@ class Clipper:
         rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own.
         topology: Pipelines, hand-cut tensors, private experts and tied weights.
         on_nonfinite: `"skip"` reports a NaN or inf norm and changes nothing. `"raise"` raises on every rank.
+        history: Keep each parameter's norm for this many calls, in `history`.
+        by_rank: Also keep the norm of what this rank computed before the reduction. It needs modules and a history.
     """
 
     _models: Sequence[nn.Module] = ()  # what an integration knows the parameters to lie in
+    _history: History | None = None
+    _own_norm: OwnNorm | None = None
 
     def __init__(
         self,
@@ -49,20 +58,30 @@ class Clipper:
         *,
         topology: Topology | None = None,
         on_nonfinite: Literal["skip", "raise"] = "skip",
+        history: int = 0,
+        by_rank: bool = False,
     ) -> None:
         if on_nonfinite not in ("skip", "raise"):
             raise ValueError(f"on_nonfinite must be 'skip' or 'raise', not {on_nonfinite!r}.")
         self._rule, self._topology, self._on_nonfinite = checked_rule(rule), checked_topology(topology), on_nonfinite
-        self._sources = lasting_sources("parameters", parameters)
-        self._watchdog = Watchdog()
+        length, by_rank = whole_number("history", history, 0, LONGEST), flag("by_rank", by_rank)
+        if by_rank and not length:
+            raise ValueError("by_rank keeps its norms in the history; also pass a length, such as history=1000.")
+        self._history = History(length, type(rule).__name__, by_rank) if length else None
+        self._own_norm = OwnNorm() if by_rank else None
+        self._watchdog, self._tally = Watchdog(), Tally()
+        self._aim(self._models, lasting_sources("parameters", parameters))
         self._state: RuleState | None = None  # made at first use, since settings and devices may change until then
         if (device := capture_device(self._sources)) is not None:
             self._current_state().move_(device)
+            self._tally.move_(device)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+        vars(self).update({"_tally": Tally()} | attributes)
         if isinstance(attributes["_state"], dict):
             self._state = saved.from_pickle(self._rule, attributes["_state"])
+        with suppress(AttributeError):  # A model that holds its clipper is not whole yet. The first call attaches.
+            self._aim(self._models, self._sources)
 
     @property
     def rule(self) -> Rule:
@@ -73,6 +92,20 @@ class Clipper:
     def skipped_steps(self) -> Tensor:
         """How many calls were skipped, those before a loaded state included."""
         return self._current_state().counters["skipped"].clone()
+
+    @property
+    def history(self) -> History | None:
+        """The last calls, if a `history` was asked for. It is no part of the saved state."""
+        return self._history
+
+    def metrics(self) -> dict[str, float]:
+        """Sum up the calls since the last `metrics()`. It is local, and waits for the device once.
+
+        Returns:
+            `steps`, `mean_norm` and `largest_norm` (of the finite norms, and NaN if there is none), `clipped_fraction`
+            (of all calls) and the count `skipped`.
+        """
+        return self._tally.take_()
 
     def clip(self, optimizers: Optimizers = (), scaler: GradScaler | None = None) -> ClipReport:
         """Unscale and clip, for a loop that steps by itself.
@@ -121,12 +154,21 @@ class Clipper:
 
     def describe(self) -> str:
         """The layouts that this rank finds, the kernels that serve, and the collectives of a step. It sends nothing."""
-        return describe(f"Clipper with {self._rule}", self._survey([]))
+        return describe(f"Clipper with {self._rule}", self._survey([]), needs_of(self._rule))
+
+    def _aim(self, models: Sequence[nn.Module], sources: list[Source]) -> None:
+        """Clip `sources` from now on. Bare parameters among them may lie within `models`."""
+        if self._own_norm is not None:
+            if not models and any(isinstance(source, Tensor) for source in sources):
+                raise ValueError("by_rank watches the model's passes; pass modules in place of their parameters.")
+            self._own_norm.attach(models, sources, Collection(sources))
+        self._models, self._sources = models, sources
 
     def _survey(self, stepped: list[Tensor]) -> Survey:
         check_switch()
         layout = Layout(self._sources, self._topology, stepped=stepped, within=self._models)
-        return Survey(layout, needs_of(self._rule))
+        needs = needs_of(self._rule)
+        return Survey(layout, needs if self._history is None else needs._replace(norms=True, shown=True))
 
     def _current_state(self) -> RuleState:
         if self._state is None:
@@ -142,7 +184,8 @@ class Clipper:
     def _clip(self, step: Step) -> tuple[ClipReport, Survey]:
         survey, state = self._survey(step.params), self._current_state()
         state.ready_(self._rule, survey)
-        checking.check_clipper(survey, self._rule, state, self._on_nonfinite)
+        self._ready_to_record(survey)
+        checking.check_clipper(survey, self._rule, state, self._settings())
         with without_autocast():
             grads = Gradients(survey.layout, unshare=True)
             draft = Draft(survey, grads, fault=step.unscale_(survey.layout.params, survey.device))
@@ -153,7 +196,28 @@ class Clipper:
             state.update_(learned, draft.finite, skipped)
 
             draft.apply_(~skipped)
-        return report_on(verdict, draft.total_norm, draft.finite, skipped, survey.layout.result_dtype()), survey
+            report = report_on(verdict, draft.total_norm, draft.finite, skipped, survey.layout.result_dtype())
+            self._record(step, draft, verdict, report)
+        return report, survey
+
+    def _settings(self) -> str:
+        """Those that ranks must share, beside the rule's."""
+        kept = ", with a history" * (self._history is not None) + " by rank" * (self._own_norm is not None)
+        return f"on_nonfinite={self._on_nonfinite}{kept}"
+
+    def _ready_to_record(self, survey: Survey) -> None:
+        self._tally.move_(survey.device)
+        if self._history is not None:
+            self._history._ring.ready_(survey, [*survey.layout.collection.modules, *self._models])
+        if self._own_norm is not None:
+            self._own_norm.note_missed(survey.layout.collection)
+            self._own_norm.attach(self._models, self._sources, survey.layout.collection)
+
+    def _record(self, step: Step, draft: Draft, verdict: Verdict, report: ClipReport) -> None:
+        self._tally.add_(draft.total_norm, report.finite, report.clipped, report.skipped)
+        if self._history is not None:
+            own = None if self._own_norm is None else self._own_norm.take_(step.unscaling(), draft.survey.device)
+            self._history._record(draft, verdict, report.clipped, report.skipped, own)
 
     def _checked(self, report: ClipReport, survey: Survey, step: Step) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
@@ -162,6 +226,7 @@ class Clipper:
         if self._on_nonfinite == "raise" and not report.finite:
             raise RuntimeError(
                 f"The gradient norm is non-finite ({report.total_norm.item()}), so nothing was clipped or stepped. "
+                f"{about_nonfinite(survey.layout)} "
                 "Pass on_nonfinite='skip' to skip such steps and go on."
             )
         return report

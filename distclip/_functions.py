@@ -16,6 +16,7 @@ from distclip._base.modes import without_cpu_autocast
 from distclip._base.ranges import phase
 from distclip._inspect import alerts
 from distclip._inspect.checking import check
+from distclip._inspect.names import about_nonfinite
 from distclip._kernels import Batch, check_switch, require_foreach
 from distclip._layout.collect import Collection, unique
 from distclip._layout.gradients import stored_gradients, unshare_
@@ -291,6 +292,7 @@ def _norm(layout: Layout, grads: Gradients, order: float, exact: bool, strict: b
     if strict and not math.isfinite(value := norm.item()):
         raise RuntimeError(
             f"The total norm of order {order} is non-finite ({value}), so the gradients were left as they are. "
+            f"{about_nonfinite(layout, grads.themselves)} "
             "Skip this step, or pass error_if_nonfinite=False to scale by that norm anyway."
         )
     return norm if exact else norm.to(layout.result_dtype())

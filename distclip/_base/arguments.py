@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import gc
 import inspect
+import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -61,6 +63,15 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, (str, bytes)):
         raise TypeError(f"{name} is the string {value!r}, and even 'false' would count as true; pass True or False.")
     return bool(value)
+
+
+def whole_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if not least <= (whole := operator.index(value)) <= most:
+        span = f"of {least:,} or more" if most == math.inf else f"from {least:,} to {most:,}"
+        raise ValueError(f"{name} is {whole:,}; pass a number {span}.")
+    return whole
 
 
 def sources(name: str, given: Parameters, *, may_be_empty: bool = False) -> list[Source]:

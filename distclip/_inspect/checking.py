@@ -35,10 +35,10 @@ def check(layout: Layout, operation: str, *, excluded: Collection[Key] = (), **s
         _agree(layout, call, {}, lists_of(layout, excluded, {}))
 
 
-def check_clipper(survey: Survey, rule: Rule, state: RuleState, on_nonfinite: str) -> None:
+def check_clipper(survey: Survey, rule: Rule, state: RuleState, settings: str) -> None:
     if _is_on():
         groups = dict(zip(survey.entries.keys(), zip(*survey.labels, strict=True), strict=False))
-        call = f"Clipper(rule={described(rule)}, on_nonfinite={on_nonfinite})"
+        call = f"Clipper(rule={described(rule)}, {settings})"
         _agree(survey.layout, call, _numbers(state.shared), lists_of(survey.layout, survey.excluded(), groups))
 
 

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from distclip._kernels import serving
 from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
+from distclip._phases.protocol import Needs
 from distclip._phases.survey import Survey
 from distclip._reduce.plan import Message
 
 
-def describe(title: str, survey: Survey) -> str:
-    layout, messages = survey.layout, _messages(survey)
+def describe(title: str, survey: Survey, needs: Needs) -> str:
+    """`needs` are the rule's own, to which the survey may have added."""
+    layout, messages = survey.layout, _messages(survey, needs)
     rows = [("layout", "tensors", "elements", "on this rank")]
     for sharding, params in layout.buckets.items():
         for duplicate in (False, True):
@@ -36,9 +38,8 @@ def describe(title: str, survey: Survey) -> str:
     return "\n".join(lines)
 
 
-def _messages(survey: Survey) -> dict[str, Sequence[Message]]:
+def _messages(survey: Survey, needs: Needs) -> dict[str, Sequence[Message]]:
     """A rule whose verdict rests on what only some ranks know takes one more round, for them to agree."""
-    needs = survey.needs
     everyone = (needs.rows and survey.rows_differ_in_a_stage()) or (bool(needs.clamps) and needs.bound is None)
     is_local = everyone or needs.rows or needs.weight_norms or (needs.complete and needs.norms)
     verdict = survey.later_plan(everyone)[0].messages if is_local else ()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distclip._base import dtensor
 from distclip._inspect import alerts
+from distclip._inspect.names import about_nonfinite
 from distclip._kernels import capturing
 from distclip._layout.layout import Layout
 
@@ -39,7 +40,7 @@ class Watchdog:
         if new := [message for message in [*messages, *self._about_optimizers(layout)] if message not in self._said]:
             self._said |= set(new)
             alerts.warn(new)
-        self._see_skips(in_a_row)
+        self._see_skips(layout, in_a_row)
 
     def _about_gradients(self, layout: Layout) -> list[str]:
         if self._gradients_settled:
@@ -69,7 +70,7 @@ class Watchdog:
             "With master weights, give the Clipper the masters, and clip after their gradients are copied."
         ]
 
-    def _see_skips(self, in_a_row: Tensor) -> None:
+    def _see_skips(self, layout: Layout, in_a_row: Tensor) -> None:
         count = self._earlier_count(in_a_row)
         if count is None:
             return
@@ -77,7 +78,8 @@ class Watchdog:
         if is_news:
             message = (
                 f"{count} steps in a row were skipped, so the model is not learning. Where the norm is not finite, "
-                "look for NaN in the data and the weights, or lower the learning rate; else raise the threshold."
+                "look for NaN in the data and the weights, or lower the learning rate; else raise the threshold. "
+                + about_nonfinite(layout)
             )
             alerts.warn([message], RuntimeWarning)
 

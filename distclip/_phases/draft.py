@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from distclip._base.ranges import phase
+from distclip._kernels import segment_sums
 from distclip._phases import measure
 from distclip._phases.apply import Write, apply_, product
 from distclip._phases.gradients import Gradients
@@ -135,6 +136,16 @@ class Draft:
             with phase("apply"):
                 apply_(self.survey, self._grads, self.writes[self._written :], allowed)
             self._written = len(self.writes)
+
+    def factors(self) -> Tensor | None:
+        """What each entry's norm is multiplied by, unless all get one factor. Of rows, only this rank's count."""
+        survey, factor = self.survey, product(self.survey, self.writes)
+        if by_row := [write.factor for write in self.writes if write.rows and write.factor is not None]:
+            before, counts = self.measured.vectors["rows"].square(), tuple(survey.entries.row_counts)
+            after = before * torch.stack(by_row).prod(0).square()
+            ratio = (segment_sums(after, counts) / segment_sums(before, counts)).sqrt().nan_to_num(1.0)
+            return ratio if factor is None else ratio * factor
+        return factor if factor is not None and factor.ndim else None
 
     def _skipped(self) -> Tensor:
         return any_of([~self.finite, *[outcome.skip for outcome in self._outcomes if outcome.skip is not None]])

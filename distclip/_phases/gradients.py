@@ -34,7 +34,7 @@ class Gradients:
         unshare: bool = False,
         themselves: bool = False,
     ) -> None:
-        self._layout, self.foreach, self._exact = layout, foreach, exact
+        self._layout, self.foreach, self._exact, self.themselves = layout, foreach, exact, themselves
         self._params = [param for params in layout.buckets.values() for param in params]
         self._count = len(self._params)
         self._params += layout.watched

@@ -48,15 +48,15 @@ class RuleState:
     def move_(self, device: torch.device) -> None:
         for part in (self.counters, self.shared, self.by_tensor):
             for key, value in part.items():
-                if value.device.type != device.type or device.index not in (None, value.device.index):
-                    _refuse_capture()
+                if not is_on(value, device):
+                    refuse_capture()
                     with lasting_tensors():
                         part[key] = value.to(device)
 
     def rename_(self, rule: Rule, names: tuple[str, ...]) -> None:
         if names == self.names:
             return
-        _refuse_capture()
+        refuse_capture()
         places = {name: place for place, name in enumerate(self.names)}
         if self.is_loaded and (missing := [name for name in names if name not in places]):
             raise ValueError(
@@ -139,9 +139,13 @@ def _widened(value: Tensor | float) -> Tensor:
     return value.detach().to("cpu", torch.float64 if value.is_floating_point() else value.dtype, copy=True)
 
 
-def _refuse_capture() -> None:
+def is_on(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.device.type == device.type and device.index in (None, tensor.device.index)
+
+
+def refuse_capture() -> None:
     if capturing():
         raise RuntimeError(
-            "The rule's state is not on the device yet, and a graph that made it would reset it in every replay; "
+            "The Clipper's state is not on the device yet, and a graph that made it would reset it in every replay; "
             "call clip() once before the capture."
         )

@@ -87,6 +87,10 @@ class Step:
             )
         return overflow_found_by_the_user(self.scaler, everyone, device)
 
+    def unscaling(self) -> Tensor | None:
+        """After `unscale_`, the factor that undoes the loss scale, whoever has applied it."""
+        return None if self.scaler is None else watch_of(self.scaler).ledger.last_factor()
+
     def guard(self, skipped: Tensor, finite: Tensor) -> None:
         """See to it that the caller's next step of each optimizer does nothing if `skipped`."""
         for one in self.held:

@@ -113,6 +113,9 @@ class Ledger:
         passes, is_repeat = self.passes() if stamped else 0, self._is_repeat(scaler, [optimizer])
         return not all(self._is_scaled(param, passes, is_repeat) for param in stamped)
 
+    def last_factor(self) -> Tensor | None:
+        return None if self._last is None else self._last.factor
+
     def last_owner(self) -> object | None:
         return None if self._last is None else self._last.owner()
 
