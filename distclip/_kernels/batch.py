@@ -13,6 +13,7 @@ from distclip._kernels import choice
 from distclip._kernels.cpu import Cpu
 from distclip._kernels.devices import wide
 from distclip._kernels.foreach import Foreach
+from distclip._kernels.memory import overlapping
 
 
 class Batch:
@@ -61,6 +62,13 @@ class Batch:
                 group.exact_clamp_(bound)
             else:
                 group.clamp_(bound, only_if)
+
+    def overlaps(self) -> bool:
+        """Whether `overlapping` would name a tensor. It costs little beside a read, which looks at the same facts."""
+        groups = self._groups()
+        if len(groups) == 1:
+            return groups[0].overlaps()
+        return bool(overlapping([piece for group in groups for piece in group.pieces()]))
 
     def norm(self, order: float) -> Tensor:
         """What `torch.nn.utils.get_total_norm` gives, except that the inf norm takes empty tensors."""

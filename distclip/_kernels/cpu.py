@@ -19,17 +19,17 @@ _UNSCALED = (torch.float32, torch.bfloat16, torch.float16)
 class Cpu(Foreach):
     def power(self, order: float) -> Tensor:
         with without_autocast():
-            return cpu_sums.power(self._pieces(), order).view(1)
+            return cpu_sums.power(self.pieces(), order).view(1)
 
     def excess(self, bound: float) -> Tensor:
         with without_autocast():
-            return torch.tensor(cpu_sums.exceeds(self._pieces(), reachable(bound, self.dtype)), device=self.device)
+            return torch.tensor(cpu_sums.exceeds(self.pieces(), reachable(bound, self.dtype)), device=self.device)
 
     def scale_(self, factor: Tensor) -> None:
         if factor.item() == 1:
             return
         if self.dtype in _UNSCALED:
-            self._multiply_by_size_(self._pieces(), self._as_factors(factor))
+            self._multiply_by_size_(self.pieces(), self._as_factors(factor))
         else:
             super().scale_(factor)
 

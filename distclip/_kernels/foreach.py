@@ -25,7 +25,7 @@ class Foreach:
     # All tensors as one
 
     def power(self, order: float) -> Tensor:
-        filled = [tensor for tensor in self._pieces() if tensor.numel()]
+        filled = [tensor for tensor in self.pieces() if tensor.numel()]
         if not filled:
             return torch.zeros(1, dtype=torch.float64, device=wide(self.device))
         each = self._powers(filled, order)
@@ -39,17 +39,20 @@ class Foreach:
 
     def scale_(self, factor: Tensor) -> None:
         """A factor of 1 changes nothing, and a small one does not vanish in float16."""
-        self._scale_(self._pieces(), factor)
+        self._scale_(self.pieces(), factor)
 
     def clamp_(self, bound: float, only_if: Tensor | None) -> None:
         bound = reachable(bound, self.dtype)
         if only_if is None:
-            self._clamp_(self._pieces(), bound)
+            self._clamp_(self.pieces(), bound)
             return
         high = torch.full_like(only_if, bound, dtype=self.dtype).masked_fill(~only_if, math.inf).to(self.device)
         low = -high
-        for tensor in self._pieces():
+        for tensor in self.pieces():
             tensor.clamp_(low, high)
+
+    def overlaps(self) -> bool:
+        return bool(overlapping(self.pieces()))
 
     # With torch's bits
 
@@ -96,7 +99,7 @@ class Foreach:
         for tensor, part in zip(self._real(self.tensors), parts, strict=True):
             tensor.mul_(part.view(-1, *[1] * (tensor.ndim - 1)))
 
-    def _pieces(self) -> list[Tensor]:
+    def pieces(self) -> list[Tensor]:
         """The same elements in fewer tensors."""
         if self._joined is None:
             self._joined = joined_neighbours(self.tensors) if self.ordinary and not tracing() else self.tensors

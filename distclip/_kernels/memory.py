@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from operator import add, le
+from itertools import groupby, pairwise
+from operator import add, attrgetter, le
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from distclip._base.kernels import view_bases
 
 _ORDINARY = frozenset({Tensor, nn.Parameter})
+_NBYTES = attrgetter("nbytes")
 
 
 class Footprint(NamedTuple):
@@ -51,7 +53,7 @@ def overlapping(tensors: list[Tensor]) -> list[int]:
         return []
     if all_ordinary(tensors) and all(map(Tensor.is_contiguous, tensors)):
         try:
-            if _still_disjoint(tuple(map(Tensor.data_ptr, tensors)), tuple([tensor.nbytes for tensor in tensors])):
+            if _still_disjoint(tuple(map(Tensor.data_ptr, tensors)), tuple(map(_NBYTES, tensors))):
                 return []
         except RuntimeError:  # Inside `torch.func`, a tensor has no address.
             return []
@@ -82,21 +84,35 @@ def joined_neighbours(tensors: list[Tensor]) -> list[Tensor]:
     # Where gradients are views at all, these two nearly always are. Otherwise, spare the loop.
     if all(base is None for base in view_bases([tensors[0], tensors[-1]])):
         return tensors
-    firsts: list[Tensor] = []
-    ends: list[int] = []
-    buffer, end = None, 0
-    for tensor, base in zip(tensors, view_bases(tensors), strict=True):
-        start, dense = tensor.data_ptr(), tensor.is_contiguous()
-        if base is None or base is not buffer or start != end or not dense:
-            firsts.append(tensor)
-            ends.append(end)
-            buffer = base if dense else None
-        end = start + tensor.nbytes
-    return [_extended(first, stop - first.data_ptr()) for first, stop in zip(firsts, [*ends[1:], end], strict=True)]
+    addresses, lengths = tuple(map(Tensor.data_ptr, tensors)), tuple(map(_NBYTES, tensors))
+    joined = []
+    for start, stop in _runs(addresses, lengths, tuple(map(Tensor.is_contiguous, tensors))):
+        first, last = view_bases([tensors[start], tensors[stop - 1]])
+        if stop - start == 1:
+            joined.append(tensors[start])
+        elif first is last and first is not None:
+            joined.append(_extended(tensors[start], addresses[stop - 1] + lengths[stop - 1] - addresses[start]))
+        else:  # An allocator has put several buffers side by side.
+            run = tensors[start:stop]
+            for base, pairs in groupby(zip(view_bases(run), run, strict=True), lambda pair: id(pair[0])):
+                views = [view for _, view in pairs]
+                joined += views if base == id(None) else [_extended(views[0], sum(map(_NBYTES, views)))]
+    return joined
+
+
+@functools.lru_cache(maxsize=8)
+def _runs(addresses: tuple[int, ...], lengths: tuple[int, ...], dense: tuple[bool, ...]) -> list[tuple[int, int]]:
+    """The ranges of tensors that follow one another in memory. It is all in the numbers, so they are the key."""
+    starts = [
+        place
+        for place, address in enumerate(addresses)
+        if not (place and dense[place] and dense[place - 1] and address == addresses[place - 1] + lengths[place - 1])
+    ]
+    return list(pairwise([*starts, len(addresses)]))
 
 
 def _extended(tensor: Tensor, nbytes: int) -> Tensor:
-    return tensor if nbytes == tensor.nbytes else tensor.as_strided((nbytes // tensor.element_size(),), (1,))
+    return tensor.as_strided((nbytes // tensor.element_size(),), (1,))
 
 
 def _address_space(tensor: Tensor) -> tuple[str, int] | None:

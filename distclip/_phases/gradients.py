@@ -46,9 +46,9 @@ class Gradients:
         else:
             self._settle()
         self._stored = self._stored_in(self._each)
-        if unshare and unshare_(self._params, self._stored):
+        if unshare and (layout.watched or self.all().overlaps()) and unshare_(self._params, self._stored):
             self._settle()
-            self._stored = self._stored_in(self._each)
+            self._stored, self._batch = self._stored_in(self._each), None
 
     def _settle(self) -> None:
         ready = dtensor.ready_gradients(self._params)

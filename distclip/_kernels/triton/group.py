@@ -56,6 +56,10 @@ class Triton(Foreach):
         if rest is not None:
             rest.clamp_(bound, only_if)
 
+    def overlaps(self) -> bool:
+        launcher, rest = self._split()
+        return super().overlaps() if launcher is None or rest is not None else launcher.overlaps
+
     def exact_scale_(self, factor: Tensor) -> None:
         if factor.ndim == 0 and (launcher := self._exact(factor.dtype)):
             launcher.scale_(factor, exact=True)
