@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter, is_
 from typing import Any, cast
 
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 DDP_MARK = "_st_info"  # DDP turns a DTensor parameter into a plain one that carries its spec under this name.
 _ORDINARY = frozenset([Tensor, nn.Parameter, type(None)])
+_GRAD, _SPEC, _LOCAL = map(attrgetter, ("grad", "_spec", "_local_tensor"))
 
 
 def shard_of(placement: Placement) -> tuple[int, int] | None:
@@ -41,7 +43,7 @@ def version(tensor: Tensor) -> int:
 def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
     """Each parameter's local gradient, if all are dense and placed like their parameters, as they nearly always are.
 
-    On small tensors this loop is much of a call's cost, so it makes no function call for each.
+    On small tensors this is much of a call's cost, so it makes no function call for each.
     """
     if torch.compiler.is_compiling():
         return None
@@ -49,14 +51,16 @@ def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
     if not kinds <= _ORDINARY | {DTensor}:
         return None
     with quick_attributes():
-        grads: list[Any] = [param.grad for param in params]
-        if DTensor in kinds:
+        grads: list[Any] = list(map(_GRAD, params))
+        # FSDP2 gives a gradient its parameter's own spec, which spares the comparison.
+        if kinds == set(map(type, grads)) == {DTensor} and all(map(is_, map(_SPEC, params), map(_SPEC, grads))):
+            grads = list(map(_LOCAL, grads))
+        elif DTensor in kinds:
             for place, (param, grad) in enumerate(zip(cast(list[Any], params), grads, strict=True)):
                 if type(param) is not DTensor or grad is None:
                     continue
                 if type(grad) is not DTensor:
                     return None
-                # FSDP2 gives a gradient its parameter's own spec, which spares the comparison.
                 ours, theirs = grad._spec, param._spec
                 if ours is not theirs and (ours.mesh is not theirs.mesh or ours.placements != theirs.placements):
                     return None
@@ -77,23 +81,14 @@ def quick_attributes() -> AbstractContextManager[Any]:
     return nullcontext() if torch.compiler.is_compiling() else cast(Any, torch._C.DisableTorchFunctionSubclass())
 
 
-def runs_placed_alike(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """Cut a list where the mesh or the placements change. Plain tensors make runs of their own."""
-    runs: list[list[Tensor]] = []
-    mesh, placements, compiling = None, None, torch.compiler.is_compiling()
-    for tensor in tensors:
-        if not isinstance(tensor, DTensor):
-            on, placed = None, None
-        elif compiling:
-            on, placed = tensor.device_mesh, tensor.placements
-        else:
-            spec = tensor._spec
-            on, placed = spec.mesh, spec.placements
-        if not runs or on is not mesh or placed != placements:
-            mesh, placements = on, placed
-            runs.append([])
-        runs[-1].append(tensor)
-    return runs
+def kinds_of_placement(tensors: list[Tensor]) -> list[int]:
+    """A key for each tensor. Equal keys mean the same mesh and placements, and torch lets many tensors share a spec."""
+    if torch.compiler.is_compiling():
+        return list(range(len(tensors)))
+    try:
+        return list(map(id, map(_SPEC, tensors)))
+    except AttributeError:
+        return [id(tensor._spec) if isinstance(tensor, DTensor) else 0 for tensor in tensors]
 
 
 def gradient_is_in_place(param: Tensor) -> bool:

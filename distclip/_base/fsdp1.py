@@ -75,15 +75,13 @@ def flat_of(wrapper: FullyShardedDataParallel) -> Flat | None:
     handle: Any = wrapper._handle
     if handle is None:
         return None
-    flat, sharded = handle.flat_param, handle.uses_sharded_strategy
+    flat, group, device_type = handle.flat_param, handle.process_group, handle.device.type
+    shards, copies = (group, vars(wrapper).get("_inter_node_pg")) if handle.uses_sharded_strategy else (None, group)
+    originals, size, grad, extensions = flat._params, flat._sharded_size, flat.grad, flat._param_extensions
+    is_sharded_now = flat.shape == size and (grad is None or grad.shape == size)
+    over_dtensors = extensions.count(None) < len(extensions)
     return Flat(
-        holders=[flat] if flat._params is None else flat._params,
-        shard_group=handle.process_group if sharded else None,
-        replica_group=vars(wrapper).get("_inter_node_pg") if sharded else handle.process_group,
-        device_type=handle.device.type,
-        over_dtensors=flat._param_extensions.count(None) < len(flat._param_extensions),
-        is_sharded_now=all(part is None or part.shape == flat._sharded_size for part in (flat, flat.grad)),
-        flat=flat,
+        [flat] if originals is None else originals, shards, copies, device_type, over_dtensors, is_sharded_now, flat
     )
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +26,19 @@ _OWNERS: dict[int, int] = {}  # the id of a group, by the id of each parameter t
 _STRANGERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # storages that are not FSDP2's
 
 
+class _Search:
+    """What the latest search found of the process as a whole."""
+
+    newest: object = None  # the module that was sharded last
+    has_dtensor_stand_ins = True  # as under tensor parallelism, or an integer `reshard_after_forward`
+
+
 class Traced(NamedTuple):
     sharded: dict[int, Tensor]  # by the id of its stand-in
     groups: list[Any]
 
 
-def trace(params: list[Tensor]) -> Traced:
+def trace(params: list[Tensor], only_dtensors: bool = False) -> Traced:
     """Find the stand-ins among these parameters, and the groups that own any of them."""
     if torch.compiler.is_compiling():
         if _any_stand_in(tuple(id(param) for param in params if isinstance(param, nn.Parameter))):
@@ -39,9 +46,15 @@ def trace(params: list[Tensor]) -> Traced:
         return Traced({}, [])
     if not _composable_state._module_state_mapping:
         return Traced({}, [])
+    if only_dtensors and not _Search.has_dtensor_stand_ins and _Search.newest is _newest_module():
+        # None can be a stand-in, which spares a look at FSDP2's record of each.
+        owners = [_GROUPS.get(hint or 0) for hint in set(map(_OWNERS.get, map(id, params)))]
+        if None not in owners:
+            return Traced({}, owners)
     traced, unknown = _look_up(params)
-    if unknown:
+    if unknown or (only_dtensors and _Search.newest is not _newest_module() and traced.groups):
         groups = list(_all_groups())
+        _Search.newest, _Search.has_dtensor_stand_ins = _newest_module(), any(map(_makes_dtensor_stand_ins, groups))
         _OWNERS.clear()
         for group in groups:
             _GROUPS[id(group)] = group
@@ -54,14 +67,23 @@ def trace(params: list[Tensor]) -> Traced:
 
 def awaits_reduction(groups: list[Any]) -> bool:
     """Whether a backward pass has left gradients that are not yet in the sharded parameters' `.grad`."""
-    for group in groups:
-        if group._partial_reduce_output is not None:
-            return True
-        for param in group.fsdp_params:
-            unsharded = getattr(param, "_unsharded_param", None)
-            if unsharded is not None and (unsharded.grad is not None or param.unsharded_accumulated_grad is not None):
-                return True
-    return False
+    with quick_attributes():
+        return any(map(_awaits_reduction, groups))
+
+
+def _awaits_reduction(group: Any) -> bool:
+    if group._partial_reduce_output is not None:
+        return True
+    # A pass without reduction reaches all the parameters that it uses. So where one has its gradient and nothing is
+    # pending for it, the others need no look.
+    last = group.fsdp_params[-1]
+    is_settled = group.reduce_grads and last.sharded_param.grad is not None and not _is_pending(last)
+    return not is_settled and any(map(_is_pending, group.fsdp_params))
+
+
+def _is_pending(param: Any) -> bool:
+    unsharded = getattr(param, "_unsharded_param", None)
+    return unsharded is not None and (unsharded.grad is not None or param.unsharded_accumulated_grad is not None)
 
 
 def _look_up(params: list[Tensor]) -> tuple[Traced, list[Tensor]]:
@@ -98,6 +120,19 @@ def _all_groups() -> Iterator[Any]:
         )
 
 
+def _newest_module() -> object:
+    return next(reversed(cast(Any, _composable_state._module_state_mapping).data), None)
+
+
+def _makes_dtensor_stand_ins(group: Any) -> bool:
+    return _smaller_mesh(group) is not None or any(param.is_dtensor for param in group.fsdp_params)
+
+
+def _smaller_mesh(group: Any) -> Any:
+    after = group.post_forward_mesh_info
+    return None if after is None or after.mesh is group.mesh_info.mesh else after.mesh
+
+
 def _sharded_ids(group: Any) -> Iterator[int]:
     return map(id, map(_SHARDED, group.fsdp_params))
 
@@ -113,11 +148,7 @@ def _stand_ins(group: Any) -> dict[int, Tensor]:
 
 def _refuse_outdated_shards(params: list[Tensor], groups: list[Any]) -> None:
     """With an integer `reshard_after_forward`, each forward pass makes new stand-ins and FSDP2 forgets the old."""
-    smaller = {
-        id(group.post_forward_mesh_info.mesh)
-        for group in groups
-        if group.post_forward_mesh_info is not None and group.post_forward_mesh_info.mesh is not group.mesh_info.mesh
-    }
+    smaller = {id(mesh) for mesh in map(_smaller_mesh, groups) if mesh is not None}
     if any(isinstance(param, DTensor) and id(param.device_mesh) in smaller for param in params):
         raise ValueError(
             "These parameters were taken from an FSDP2 module after a forward pass had resharded it to a smaller mesh, "

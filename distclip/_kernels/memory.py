@@ -66,13 +66,31 @@ def overlapping(tensors: list[Tensor]) -> list[int]:
             found.append(place)
         else:
             extents.append((space, tensor.data_ptr(), place, span * tensor.element_size()))
+    clusters: list[list[int]] = []  # of tensors whose spans meet
     last, end = None, 0
     for space, start, place, length in sorted(extents):
-        if space == last and start < end:
-            found.append(place)
-        else:
-            last, end = space, start + length
+        if space != last or start >= end:
+            clusters.append([])
+            last, end = space, start
+        clusters[-1].append(place)
+        end = max(end, start + length)
+    for places in clusters:
+        if len(places) > 1 and not _are_columns_apart([tensors[place] for place in places]):
+            found += places[1:]
     return sorted(found)
+
+
+def _are_columns_apart(tensors: list[Tensor]) -> bool:
+    """Whether tensors interleave without touching, as slices of one matrix's columns do. The first starts first."""
+    periods, starts, lengths = set(), [], []
+    for tensor in tensors:
+        *inner, (stride, _) = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1) or [
+            (1, 1)
+        ]
+        periods.add(period := stride * tensor.element_size())
+        starts.append((tensor.data_ptr() - tensors[0].data_ptr()) % period)
+        lengths.append((1 + sum(s * (n - 1) for s, n in inner)) * tensor.element_size())
+    return len(periods) == 1 and max(map(add, starts, lengths)) <= min(periods) and disjoint(starts, lengths)
 
 
 def joined_neighbours(tensors: list[Tensor]) -> list[Tensor]:

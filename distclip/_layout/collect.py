@@ -112,7 +112,7 @@ class Collection:
         if DTensor in self.kinds and _may_hold_ddps_views():
             self.params = list(map(dtensor.behind_ddps_view, self.params))
             self.kinds = set(map(type, self.params))
-        self._sharded, self.fsdp2_groups = fsdp2.trace(self.params)
+        self._sharded, self.fsdp2_groups = fsdp2.trace(self.params, self.kinds == {DTensor})
         if self._sharded:
             self.params = [self._sharded.get(id(param), param) for param in self.params]
             self.kinds = set(map(type, self.params))
@@ -123,7 +123,7 @@ class Collection:
         self.params, self.flats = walk.params, walk.flats
         if self.flats:
             registered = {id(param) for flat in self.flats for param in flat.registered()}
-            left_out = set(map(id, walk.unlisted)) - set(map(id, self.params))
+            left_out = set(map(id, walk.unlisted)).difference(map(id, self.params)) if walk.unlisted else set()
             self.params = [param for param in self.params if id(param) not in registered]
             self.params += [holder for flat in self.flats for holder in flat.holders if id(holder) not in left_out]
         if walk.unlisted:

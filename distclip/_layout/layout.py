@@ -93,8 +93,12 @@ class Layout:
         if topology is not None:
             self._declare(topology, known)
         # No bucket is empty: a rank without parameters must not add a slot that its peers lack.
-        self.buckets = {PLAIN: self.params} if self.is_plain and self.params else _sort(self.params, known)
-        self.watched_buckets = _sort(self.watched, known)
+        self.buckets, self._samples = {PLAIN: self.params}, self.params
+        if not (self.is_plain and self.params):
+            self.buckets, samples = _sort(self.params, known)
+            if collection.kinds == {DTensor} and not known:  # Those that share a spec share a dtype.
+                self._samples = samples
+        self.watched_buckets = _sort(self.watched, known)[0] if self.watched else {}
         if len(self.buckets) > 1 and self.is_unordered:
             self.buckets = {key: self.buckets[key] for key in sorted(self.buckets, key=Sharding.turn)}
             if len({repr(key.turn()) for key in self.buckets}) < len(self.buckets):
@@ -117,7 +121,7 @@ class Layout:
             raise arguments.unordered("parameters", purpose)
 
     def result_dtype(self) -> torch.dtype:
-        dtypes = dtensor.dtypes(self.params)
+        dtypes = dtensor.dtypes(self._samples)
         return torch.float64 if torch.float64 in dtypes or torch.complex128 in dtypes else torch.float32
 
     def order(self, norm_type: float | str) -> float:
@@ -125,7 +129,7 @@ class Layout:
         return arguments.number("norm_type", norm_type) if self.is_plain else arguments.positive_order(norm_type)
 
     def require_real(self, keys: set[Key] | None = None) -> None:
-        if any(dtype.is_complex for dtype in dtensor.dtypes(self.params)) and any(
+        if any(dtype.is_complex for dtype in dtensor.dtypes(self._samples)) and any(
             param.is_complex() and param.requires_grad and (keys is None or (id(param), 0) in keys)
             for param in self.params
         ):
@@ -189,7 +193,7 @@ class Layout:
         declared: set[tuple[int, frozenset[int]]] = set()
         for split in splits:
             for holder in self._holders(repr(split), split._sources):
-                if (holder, split._axis.members) in declared:
+                if (holder, split._axis.members) in declared and split._axis.size > 1:
                     raise ValueError(f"A parameter is split twice over the group of {split}; list it in one Split.")
                 declared.add((holder, split._axis.members))
                 if (param := by_id.get(holder)) is not None:
@@ -228,17 +232,24 @@ def _own_sharding(param: Tensor) -> Sharding:
     return PLAIN if spec is None else dtensor_sharding(spec.mesh, spec.placements)
 
 
-def _sort(params: list[Tensor], known: dict[int, Sharding]) -> dict[Sharding, list[Tensor]]:
+def _sort(params: list[Tensor], known: dict[int, Sharding]) -> tuple[dict[Sharding, list[Tensor]], list[Tensor]]:
+    """The buckets, and one tensor of each kind. Most calls have a handful of kinds, and only those are looked at."""
+    kinds = dtensor.kinds_of_placement(params)
+    if known and not torch.compiler.is_compiling():
+        kinds = [
+            id(known[id(param)]) if id(param) in known else kind for param, kind in zip(params, kinds, strict=True)
+        ]
     buckets: dict[Sharding, list[Tensor]] = {}
-    bucket: list[Tensor] = []
-    last = None
-    # Neighbours are nearly always laid out alike, and comparing them is cheaper than a look-up for each.
-    for run in [[param] for param in params] if known else dtensor.runs_placed_alike(params):
-        sharding = known[id(run[0])] if known and id(run[0]) in known else _own_sharding(run[0])
-        if sharding is not last:
-            last, bucket = sharding, buckets.setdefault(sharding, [])
-        bucket.extend(run)
-    return buckets
+    samples = dict(zip(kinds, params, strict=True))
+    homes = {
+        kind: buckets.setdefault(known[id(param)] if known and id(param) in known else _own_sharding(param), [])
+        for kind, param in samples.items()
+    }
+    if len(buckets) == 1:
+        return dict.fromkeys(buckets, params), [*samples.values()]
+    for kind, param in zip(kinds, params, strict=True):
+        homes[kind].append(param)
+    return buckets, [*samples.values()]
 
 
 def _refuse_second_split(axis: Axis, sharding: Sharding, what: str) -> None:

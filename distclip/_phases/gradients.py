@@ -35,7 +35,9 @@ class Gradients:
         themselves: bool = False,
     ) -> None:
         self._layout, self.foreach, self._exact, self.themselves = layout, foreach, exact, themselves
-        self._params = [param for params in layout.buckets.values() for param in params]
+        self._params: list[Tensor] = []
+        for params in layout.buckets.values():
+            self._params += params
         self._count = len(self._params)
         self._params += layout.watched
         self._batch: Batch | None = None

@@ -72,7 +72,7 @@ def _checked_decision(name: str, decision: Decision, stats: View) -> Decision:
 
 
 def _without_nonfinite_factors(decision: Decision, norm: Tensor, stats: View) -> Decision:
-    """A zero gradient gets 1, which mends a division by its norm. Any other factor that is not finite skips the step."""
+    """A zero gradient gets 1, which mends a division by its norm. Any other such factor skips the step."""
     if decision.scale is None:
         return decision
     broken, zero = ~(decision.scale.abs() < math.inf), norm == 0

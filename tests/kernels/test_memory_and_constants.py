@@ -32,6 +32,9 @@ def test_views_side_by_side_do_not_overlap_and_one_more_element_does():
     assert overlapping([*tensors, buffer[11:12]]) == overlapping([*tensors, tensors[4]]) == [5]
     assert overlapping([*tensors, buffer.view(torch.int16)[-1:]]) == [5]
     assert overlapping([torch.zeros(1).expand(2)]) == [0]
+    matrix = torch.zeros(4, 6)
+    assert overlapping([matrix[:, :2], matrix[1:, 2:5].t(), matrix[:, 5]]) == []
+    assert overlapping([matrix[:, :3], matrix[2:, 2:]]) == [1]
 
 
 def test_tensors_without_memory_do_not_overlap():
