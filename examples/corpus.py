@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -10,43 +9,26 @@ from pydoc_data.topics import topics
 import torch
 from torch import Tensor
 
-# UTF-32's marks come first, because one of them begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def read_text(path: Path | None = None, at_least: int = 1) -> str:
     """A file's text as editors save it, or Python's own language reference. A `ValueError` is one line for the user."""
     if path is None:
         return "\n".join(topics[name] for name in sorted(topics))
+    import charset_normalizer  # Only here, so that the framework examples run without the demo's extra.
+
     try:
-        text = _decode(path.read_bytes())
+        # The default threshold refuses short texts that are rich in symbols.
+        found = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1.0).best()
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from None
-    if text is None:
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8.")
-    text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+    if found is None or "\0" in str(found):
+        raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252; save it as UTF-8.")
+    text = unicodedata.normalize("NFC", str(found).replace("\r\n", "\n").replace("\r", "\n"))
     if len(text) < at_least:
         raise ValueError(f"{path} is too short: it has {len(text)} characters, and training needs {at_least}.")
     return text
-
-
-def _decode(data: bytes) -> str | None:
-    encodings = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data:  # UTF-16 without a mark: each ASCII character has a zero on the same side.
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return None if "\0" in text else text
-    return None
 
 
 def encode(text: str) -> tuple[Tensor, int]:

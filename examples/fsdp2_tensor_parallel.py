@@ -19,11 +19,12 @@ with joined() as device:
 
     def batch(step: int, replica: int) -> tuple[Tensor, Tensor]:
         inputs = torch.randn(4, 6, 16, generator=torch.Generator().manual_seed(1000 * step + replica)).to(device)
-        return inputs, 3 * inputs[..., :3]
+        return inputs, 3 * inputs[..., :3].flatten(0, 1)
 
     torch.manual_seed(0)
-    layers = nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16), nn.Linear(16, 3)
-    twin = nn.Sequential(*layers).to(device)
+    layers = nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)
+    # On a 3-D input the last layer would return a view, which FSDP2 warns of.
+    twin = nn.Sequential(*layers, nn.Flatten(0, 1), nn.Linear(16, 3)).to(device)
     plan = {  # The last layer is left out, so it lands on a smaller mesh than the rest.
         "0": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "1": SequenceParallel(),

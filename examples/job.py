@@ -12,11 +12,13 @@ import torch.distributed as dist
 @contextmanager
 def joined() -> Iterator[torch.device]:
     """Use NCCL if this machine has a GPU for each of its ranks, else Gloo on CPU. Gives this rank's device."""
-    device = torch.device("cpu")
     if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo")
     yield device
     leave()
 
