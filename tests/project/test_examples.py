@@ -7,6 +7,7 @@ import os
 import re
 import runpy
 import sys
+import warnings
 
 import pytest
 import torch.distributed as dist
@@ -47,7 +48,8 @@ def test_text_is_read_as_editors_save_it(encoding, newline, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [(b"", "too short"), (b"Hi\n", "too short"), (b"\x89PNG\0\0\0", "not text")]
+    ("data", "message"),
+    [(b"", "too short"), (b"Hi\n", "too short"), (b"\x89PNG\0\0\0", "not text"), (bytes(100), "not text")],
 )
 def test_unusable_text_is_refused(data, message, tmp_path):
     (path := tmp_path / "text").write_bytes(data)
@@ -77,6 +79,8 @@ def _as_a_script(example, port):
     dist.destroy_process_group()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, CUDA_VISIBLE_DEVICES="")
     sys.argv = [str(ROOT / "examples" / f"{example}.py")]
+    if example != "pipeline_fsdp2":
+        warnings.filterwarnings("error", "FSDP2-wrapped module .* returned a view tensor")
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(sys.argv[0], run_name="__main__")
     return output.getvalue()
@@ -88,6 +92,13 @@ GLOO_PIPELINES = torch_at_least("2.10", "its pipelines send an int64 into a floa
 @pytest.mark.parametrize("example", [pytest.param("pipeline_fsdp2", marks=GLOO_PIPELINES), "fsdp2_tensor_parallel"])
 def test_parallel_examples_match_one_process(example):
     assert "on 4 ranks end with the weights of one process" in "".join(run(4, _as_a_script, example, free_port()))
+
+
+def test_an_agent_with_three_optimizers_on_one_scaler_matches_one_process():
+    output = "".join(run(2, _as_a_script, "dreamer", free_port()))
+    assert "on 2 ranks end with the weights of one process, and its scale of 32768" in output
+    counts = re.findall(r"(.+): clipped [1-9]\d*, skipped (\d+)", output)
+    assert counts == [("world model", "0"), ("actor", "0"), ("critic", "1")]
 
 
 @pytest.fixture(scope="module")
@@ -124,4 +135,4 @@ def test_the_comparison_of_rules(tmp_path):
     output = command(
         sys.executable, "examples/compare_rules.py", "--steps", 21, "--plot", plot := tmp_path / "rules.png"
     )
-    assert len(re.findall(r"held-out loss \d", output)) == 5 and plot.exists()
+    assert len(re.findall(r"held-out loss \d", output)) == 6 and "SkipSpikes()" in output and plot.exists()
