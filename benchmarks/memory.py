@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import distclip
+from contenders import two_norms
 from processes import default_ranks, join, launch, leave
 from shapes import MODELS, build, gpt2, local
 
@@ -27,8 +28,14 @@ RULES = [
     distclip.AGC(0.5, unitwise=True),
     distclip.AutoClip(),
     distclip.ZClip(),
+    distclip.SkipSpikes(),
+    distclip.Chain(distclip.SkipSpikes(), distclip.Norm(1.0)),
 ]
 MIB = 2**20
+
+
+def rules(model: torch.nn.Module) -> dict[str, distclip.Rule]:
+    return {f"`{rule}`": rule for rule in RULES} | {"`Groups` with two norms": two_norms(model, 1.0)}
 
 
 def resident(field: str) -> int:
@@ -75,9 +82,12 @@ def main(model_name: str, calls: int) -> None:
 
     say(f"| Peak MiB beyond the gradients of {model_name} | float32 | bfloat16 |\n| --- | --- | --- |")
     models = [build(MODELS[model_name], "FSDP2", dtype, device) for dtype in (torch.float32, torch.bfloat16)]
-    for rule in RULES:
-        peaks = [measure(model, distclip.Clipper(model, rule).clip, device, 2)[0] for model in models]
-        say(f"| `{rule}` | {peaks[0]:.1f} | {peaks[1]:.1f} |")
+    columns = [
+        {name: measure(model, distclip.Clipper(model, rule).clip, device, 2)[0] for name, rule in rules(model).items()}
+        for model in models
+    ]
+    for name in columns[0]:
+        say(f"| {name} | {columns[0][name]:.1f} | {columns[1][name]:.1f} |")
     del models
 
     say("\n| Model | Tensors | Elements | Norm: ms | Norm: MiB | AGC: ms | AGC: MiB |\n" + "| --- " * 7 + "|")
@@ -97,7 +107,7 @@ def main(model_name: str, calls: int) -> None:
         say(f"| {name} | {len(params):,} | {sum(param.numel() for param in params):,} | {numbers} |")
 
     model = build(gpt2(16, 1, 256, 64), "FSDP2", torch.float32, device)
-    clippers, marks = [distclip.Clipper(model, rule) for rule in RULES], []
+    clippers, marks = [distclip.Clipper(model, rule) for rule in rules(model).values()], []
     for count in (calls // 10, calls):
         for index in range(count):
             clippers[index % len(clippers)].clip()

@@ -1,13 +1,19 @@
 """Start a benchmark script's ranks, and join them from inside."""
 
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 def launch(ranks: int, *arguments: object, **variables: str) -> None:
@@ -19,11 +25,28 @@ def launch(ranks: int, *arguments: object, **variables: str) -> None:
 
 
 def join() -> torch.device:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if not torch.cuda.is_available():
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl", device_id=device)
     return device
+
+
+@contextmanager
+def first_of(ranks: int) -> Iterator[None]:
+    """Be rank 0 of a job on the `fake` backend, whose collectives send nothing."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """Each job needs its own, because torch's DTensor caches outlive the groups that they name."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def leave() -> None:

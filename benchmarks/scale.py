@@ -6,7 +6,6 @@ it costs the host. It shows nothing of network or kernel time.
 
 import argparse
 import logging
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
@@ -18,11 +17,11 @@ import torch.distributed._tools.fake_collectives  # older releases have no meta 
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import distclip
+from processes import first_of, in_new_process
 
 WIDTH, KEYS, HIDDEN, VOCABULARY, LAYERS, STAGES = 8192, 1024, 28672, 128256, 80, 4
 # Each shape, with the dimension that tensor parallelism cuts. The norms are left out of that plan.
@@ -103,16 +102,13 @@ def observe(call: Callable[[], object], rounds: int) -> tuple[int, int, float]:
 
 def simulate(layout: str, world: int, layers: int = LAYERS, rounds: int = 5) -> dict[str, tuple[int, int, float]]:
     logging.disable(logging.WARNING)  # DTensor's advice on torch's two all-reduces
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
-    try:
+    with first_of(world):
         params, topology = build(layout, world, layers)
         stages = topology and dist.new_group(list(range(0, world, world // STAGES)))
         return {
             "distclip": observe(lambda: distclip.clip_grad_norm_(params, 1.0, topology=topology), rounds),
             "torch": observe(lambda: torch_clip(params, topology, stages), rounds),
         }
-    finally:
-        dist.destroy_process_group()
 
 
 def main() -> None:
@@ -121,9 +117,7 @@ def main() -> None:
     print(f"| Layout | Ranks | {' | '.join(columns)} |\n" + "| --- " * 8 + "|")
     for layout in LAYOUTS:
         for world in (64, 512, 4096):
-            # A process for each, because torch's DTensor caches outlive the groups that they name.
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                results = pool.apply(simulate, (layout, world))
+            results = in_new_process(simulate, layout, world)
             cells = [f"{count} | {size:,} | {milliseconds:.1f}" for count, size, milliseconds in results.values()]
             print(f"| {layout} | {world:,} | {' | '.join(cells)} |", flush=True)
 

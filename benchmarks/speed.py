@@ -1,10 +1,8 @@
-"""Time distclip beside torch and torchtitan, and write a table, JSON and a plot."""
+"""Time distclip beside torch and torchtitan, and write a table, JSON and a plot. --gpu --help lists the GPU's flags."""
 
 import argparse
 import json
 import os
-import platform
-import re
 import tempfile
 from pathlib import Path
 
@@ -13,30 +11,7 @@ from matplotlib.figure import Figure
 
 from processes import default_ranks, launch
 from shapes import MODELS
-
-Rows = dict[str, dict[str, list[float]]]  # case, contender: quartiles in milliseconds
-COLUMNS = ["distclip", "Clipper", "torch", "torch, foreach", "torchtitan", "floor"]
-
-
-def hardware() -> str:
-    if torch.cuda.is_available():
-        return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{named.group(1) if named else platform.processor()}, {os.cpu_count()} cores"
-
-
-def speed_up(row: dict[str, list[float]], rival: str = "torch") -> float:
-    return row[rival][1] / row["distclip"][1]
-
-
-def table(title: str, rows: Rows) -> str:
-    columns = [name for name in COLUMNS if any(name in row for row in rows.values())]
-    lines = [["Case", "torch / distclip", *columns], ["---"] * (len(columns) + 2)]
-    for case, row in rows.items():
-        cells = [f"{row[c][1]:.1f} ± {(row[c][2] - row[c][0]) / 2:.1f}" if c in row else "" for c in columns]
-        lines.append([case, f"**{speed_up(row):.2f}x**", *cells])
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+from tables import Rows, hardware, speed_up, table
 
 
 def plot(results: dict[str, Rows], title: str) -> Figure:
@@ -61,10 +36,12 @@ def plot(results: dict[str, Rows], title: str) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="launch/benchmark.sh", description=__doc__)
     parser.add_argument("--ranks", type=int, default=default_ranks())
-    parser.add_argument("--rounds", type=int, default=15, help="timed calls of each contender, 2 or more")
+    parser.add_argument("--rounds", type=int, default=11, help="timed calls of each contender, 2 or more")
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     layouts = ["FSDP2", "plain", "threads", "FSDP1"]
     parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts)
+    compiling = {"action": argparse.BooleanOptionalAction, "default": torch.cuda.is_available()}
+    parser.add_argument("--compile", **compiling, help="time torch's call compiled too; default: on a GPU")
     parser.add_argument("--output", type=Path, default=Path("outputs/benchmark"), help="a folder")
     args = parser.parse_args()
     if args.rounds < 2 or args.ranks < 1:
@@ -80,7 +57,8 @@ def main() -> None:
         name = f"{layout}, {ranks} ranks" if "FSDP" in layout else f"One process, {threads} thread{'s' * (threads > 1)}"
         with tempfile.TemporaryDirectory() as folder:
             script, rows = Path(__file__).with_name("timing.py"), Path(folder, "rows.json")
-            launch(ranks, script, layout, args.rounds, ",".join(args.models), rows, OMP_NUM_THREADS=str(threads))
+            arguments = layout, args.rounds, ",".join(args.models), int(args.compile), rows
+            launch(ranks, script, *arguments, OMP_NUM_THREADS=str(threads))
             results[name] = json.loads(rows.read_text())
         print(table(name, results[name]), flush=True)
 

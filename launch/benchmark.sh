@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Time distclip beside torch, on the GPUs that are found, else on CPU, and write a table, JSON and a plot.
-#   launch/benchmark.sh [--torchtitan] [FLAG ...]    see --help for the flags
+# Time distclip beside torch, on the GPUs that are found, else on CPU, and write tables and JSON.
+#   launch/benchmark.sh [--torchtitan] [FLAG ...]          small models on real ranks; see --help for the flags
+#   launch/benchmark.sh [--torchtitan] --gpu [FLAG ...]    large models on one card, against the H100 targets
 # --torchtitan first installs torchtitan as one more contender, without the dependencies that clipping does not use.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
@@ -9,5 +10,8 @@ if [[ ${1:-} == --torchtitan ]]; then
   shift
   pip install --quiet --no-deps torchtitan==0.3.0
   pip install --quiet tyro docstring_parser typeguard spmd_types==0.2.3
+fi
+if [[ ${1:-} == --gpu ]]; then
+  exec python "$root/benchmarks/gpu.py" "${@:2}"
 fi
 exec python "$root/benchmarks/speed.py" "$@"
