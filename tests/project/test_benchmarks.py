@@ -90,6 +90,15 @@ def test_the_host_benchmark_counts_the_launches_that_it_drops():
     assert len(re.findall(r"\| 291 \| .+? (?:\| [\d.]+ \| [1-9] ){2}\|", output)) == 4
 
 
+def test_the_overheads_are_ratios_to_a_baseline_in_the_same_run():
+    flags = ["--model", "many", "--layouts", "plain", "--rounds", 2, "--steps", 8]
+    output = command(sys.executable, "benchmarks/overheads.py", *flags)
+    ratios = re.findall(r"\| ([^|]+) \| [\d.]+ ± [\d.]+ \| ([\d.]+) \|", output)
+    rules = ["Norm", "Chain(SkipSpikes(), Norm)", "Groups, two norms", "history=1000"]
+    assert [name for name, _ in ratios] == [*rules, *rules, "history=1000", "by_rank=True"]
+    assert [ratio for _, ratio in ratios[::4]] == ["1.00"] * 3 and "Growth over 8 steps" in output
+
+
 def _peaks():
     import memory
 
