@@ -1,4 +1,7 @@
-"""Train a small transformer language model on several ranks, clip it with distclip, and plot the run."""
+"""Train a small transformer language model on several ranks, clip it with distclip, and plot the run.
+
+Three quarters of the way through, the last rank gets a bad batch. The clipper is not told, and its history finds it.
+"""
 
 import argparse
 import math
@@ -9,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -28,6 +32,7 @@ RULES = {
     "agc": (distclip.AGC, 0.02),
     "autoclip": (distclip.AutoClip, 10.0),
     "zclip": (lambda limit: distclip.ZClip(max_norm=limit), 1.0),
+    "skipspikes": (lambda limit: distclip.Chain(distclip.SkipSpikes(), distclip.Norm(limit)), 0.5),
 }
 
 
@@ -39,7 +44,9 @@ def parse() -> tuple[argparse.Namespace, str]:
     parser.add_argument("--ranks", type=int, help="default: one for each GPU; on CPU 2, or 4 for hsdp")
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's language reference")
-    parser.add_argument("--plot", type=Path, metavar="FILE", default=Path("outputs/demo.png"))
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", default=Path("outputs/demo.png"), help="the history goes beside it"
+    )
     args = parser.parse_args()
     if args.ranks is None:
         args.ranks = (
@@ -88,43 +95,59 @@ def train(args: argparse.Namespace, text: str, device: torch.device) -> None:
     torch.manual_seed(0)
     model = wrap(LanguageModel(vocabulary).to(device), args.wrapper, device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    clipper = distclip.Clipper(model, args.rule)
+    clipper = distclip.Clipper(model, args.rule, history=args.steps, by_rank=True)
     title = f"{args.wrapper.upper()} on {world} ranks ({dist.get_backend()})"
     say(f"{title}, {len(text):,} characters\n{clipper.describe()}")
 
-    generator, history = torch.Generator().manual_seed(rank), []
+    generator, log = torch.Generator().manual_seed(rank), []
+    bad_step, bad_rank = 3 * (args.steps - 1) // 4, world - 1
     progress = tqdm(range(args.steps), disable=rank != 0, mininterval=0.1 if sys.stderr.isatty() else 5)
     for step in progress:
+        windows = sample(tokens, 16, CONTEXT + 1, generator)
+        if (step, rank) == (bad_step, bad_rank):  # A corrupt document: the rarest character, over and over.
+            windows.fill_(tokens.bincount().argmin())
         optimizer.zero_grad()
-        loss = model(sample(tokens, 16, CONTEXT + 1, generator).to(device))
+        loss = model(windows.to(device))
         loss.backward()
-        reference = gathered_norm(model) if step == 0 else None
+        if step == 0:
+            say(str(distclip.audit(model)))
+            reference = gathered_norm(model)
 
         report = clipper.step(optimizer).as_dict()
 
-        if reference is not None:
+        if step == 0:
             error = abs(report["total_norm"] - reference) / (reference or 1)
             say(f"First norm: {report['total_norm']:.7f}; gathered in float64: {reference:.7f} (off by {error:.0e})")
             if not error <= 1e-5:
                 sys.exit("The norm disagrees with its reference.")
         dist.all_reduce(loss := loss.detach() / world)
-        history.append((loss.item(), report["total_norm"], distclip.total_grad_norm(model).item(), report["clipped"]))
+        after = distclip.total_grad_norm(model).item()
+        log.append((loss.item(), report["total_norm"], math.nan if report["skipped"] else after, report["clipped"]))
         progress.set_postfix(loss=f"{loss.item():.3f}", norm=f"{report['total_norm']:.3f}", refresh=False)
 
+    explanation = clipper.history.explain(by_rank=True)  # All ranks take part.
     if rank == 0:
-        losses, before, after, clipped = zip(*history, strict=True)
+        losses, before, after, clipped = zip(*log, strict=True)
+        counts = f"clipped {sum(clipped)} and skipped {int(clipper.skipped_steps)} of {args.steps} steps"
+        say(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}; {counts}.")
+        say(f"The bad batch went to rank {bad_rank} in step {bad_step:,}. The history's worst step:\n{explanation}")
         plot(losses, before, after, f"{title}\n{args.rule}").savefig(args.plot, dpi=120)
-        say(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}; clipped {sum(clipped)} of {args.steps} steps. See {args.plot}")
+        clipper.history.plot().savefig(picture := args.plot.with_stem(f"{args.plot.stem}-history"), dpi=120)
+        say(f"See {args.plot} and {picture}")
 
 
 def plot(losses: tuple[float, ...], before: tuple[float, ...], after: tuple[float, ...], title: str) -> Figure:
     figure = Figure(figsize=(8, 6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True)
     top.plot(losses, linewidth=1)
-    top.set(title=title, ylabel="loss (nats per character)")
+    top.set_title(title, fontsize=10)
+    top.set_ylabel("loss (nats per character)")
     bottom.plot(before, linewidth=1, color="tab:red", label="before clipping")
     bottom.plot(after, linewidth=1, color="tab:green", label="after clipping")
-    bottom.set(xlabel="step", ylabel="gradient norm", ylim=(0, None))
+    bottom.set(xlabel="step", ylabel="gradient norm", yscale="log")
+    bottom.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    bottom.yaxis.set_major_formatter("{x:g}")
+    bottom.yaxis.set_minor_formatter("")
     bottom.legend()
     return figure
 

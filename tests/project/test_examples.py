@@ -33,6 +33,41 @@ def test_the_demo_trains(wrapper, clip, tmp_path):
     output = command(sys.executable, "examples/demo.py", *flags)
     assert f"{wrapper.upper()} on 2 ranks (gloo), {len(TEXT)} characters" in output
     assert_trained(output, plot)
+    assert "distclip audit: ok" in output and "kernels: cpu" in output
+    assert re.search(r"^Step 3: norm .*Before the reduction, rank 1 computed", output, re.MULTILINE | re.DOTALL)
+    assert (tmp_path / "run-history.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demo_skips_its_bad_batch_once_the_rule_has_learned(tmp_path):
+    flags = ["--clip", "skipspikes", "--wrapper", "ddp", "--steps", 88, "--plot", tmp_path / "run.png"]
+    output = command(sys.executable, "examples/demo.py", *flags)
+    assert "skipped 1 of 88 steps" in output and re.search(r"Step 65: norm .* skipped it", output)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux only")
+def test_the_demo_passes_its_check_through_the_triton_kernels(tmp_path):
+    flags = ["--steps", 3, "--plot", tmp_path / "run.png"]
+    output = command(sys.executable, "examples/demo.py", *flags, TRITON_INTERPRET="1", DISTCLIP_KERNELS="triton")
+    assert "kernels: triton (in its interpreter)\n" in output and "clipped 3 and skipped 0" in output
+    assert float(re.search(r"gathered in float64: .* \(off by (.+)\)", output)[1]) <= 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kernels", "has_triton", "installs"), [("triton", False, True), ("triton", True, False), ("auto", False, False)]
+)
+def test_the_demos_script_installs_triton_only_if_it_is_wanted_and_missing(kernels, has_triton, installs, tmp_path):
+    """The environment's pip and python are stand-ins that print their arguments."""
+    (tmp_path / "bin").mkdir()
+    for name, script in {
+        "pip": 'echo pip "$@"',
+        "python": f'[ "$1" != -c ] || exit {int(not has_triton)}; echo "$@"',
+    }.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    variables = {"DISTCLIP_VENV": str(tmp_path), "DISTCLIP_INSTALL": "1", "DISTCLIP_KERNELS": kernels}
+    output = command("launch/demo.sh", "--steps", 3, **variables)
+    assert bool(re.search(r"^pip install .* triton$", output, re.MULTILINE)) == installs
+    assert output.endswith("examples/demo.py --steps 3\n")
 
 
 def test_the_demo_refuses_a_missing_file_in_one_line():
