@@ -210,7 +210,6 @@ class Clipper:
         if self._history is not None:
             self._history._ring.ready_(survey, [*survey.layout.collection.modules, *self._models])
         if self._own_norm is not None:
-            self._own_norm.note_missed(survey.layout.collection)
             self._own_norm.attach(self._models, self._sources, survey.layout.collection)
 
     def _record(self, step: Step, draft: Draft, verdict: Verdict, report: ClipReport) -> None:

@@ -97,14 +97,14 @@ class History:
             raise ValueError("Ranks' own norms were not kept; make the Clipper with by_rank=True.")
         try:
             call = snapshot.calls[_row(snapshot, step)]
-        except LookupError:  # Other ranks may have that step, and would wait for this one.
+        except MissingStep:  # Other ranks may have that step, and would wait for this one.
             from_each_rank([ABSENT, ABSENT], group)
             raise
         steps, norms = zip(*from_each_rank([call.step, call.own], group), strict=True)
-        if other := next(((rank,) for rank, number in enumerate(steps) if number != call.step), None):
-            theirs = "has no such step" if steps[other[0]] == ABSENT else f"asks for step {steps[other[0]]:,.0f}"
+        if others := [rank for rank, number in enumerate(steps) if number != call.step]:
+            theirs = "has no such step" if steps[others[0]] == ABSENT else f"asks for step {steps[others[0]]:,.0f}"
             raise ValueError(
-                f"This rank asks for step {call.step:,}, but rank {other[0]} {theirs}. Pass the same step, and assign "
+                f"This rank asks for step {call.step:,}, but rank {others[0]} {theirs}. Pass the same step, and assign "
                 "the same next_step, on all ranks."
             )
         return call.step, list(norms)

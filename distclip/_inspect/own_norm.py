@@ -33,6 +33,9 @@ class _Leaf(NamedTuple):
     holders: list[Tensor]  # the parameters that get its gradient in the end
     stretches: _Stretches = None
 
+    def has_gradient(self) -> bool:
+        return any(holder.grad is not None for holder in self.holders)
+
 
 class _Hook(NamedTuple):
     handle: RemovableHandle
@@ -44,7 +47,7 @@ class OwnNorm:
         self._squares: dict[torch.device, Tensor] = {}  # Autograd has a thread for each device.
         self._hooks: dict[int, _Hook] = {}  # by the id of a leaf, or of a module with a scout
         self._wanted: set[int] | None = None  # the parameters' ids, where scouts see others too
-        self._has_missed = False
+        self._late: set[int] = set()  # leaves that had a gradient before their hook, which has not run since
         weakref.finalize(self, _remove, self._hooks)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,6 +60,7 @@ class OwnNorm:
         self._wanted = None if are_modules else collection.ids
         leaves = [*_leaves(collection, None)]
         self._watch(leaves)
+        self._late &= {id(leaf.tensor) for leaf in leaves if id(leaf.tensor) in self._late and leaf.has_gradient()}
         scouted = {id(module): module for root in (roots if are_modules else models) for module in _entrances(root)}
         for key, module in scouted.items():
             if key not in self._hooks or self._hooks[key].handle.id not in hooks.forward_hooks(module):
@@ -65,21 +69,15 @@ class OwnNorm:
             self._hooks.pop(key).handle.remove()
 
     def take_(self, unscaling: Tensor | None, device: torch.device) -> Tensor | None:
-        """The norm since the last call, or None if a gradient came to a leaf that had no hook."""
+        """The norm since the last call, or None if a hook came too late for a gradient. `attach` comes first."""
         total = torch.zeros(1, dtype=torch.float64, device=device)
         for squares in self._squares.values():
             total += squares.to(device)
             squares.zero_()
-        has_missed, self._has_missed = self._has_missed, False
+        has_missed = bool(self._late)
+        self._late.clear()
         norm = total[0].sqrt()
         return None if has_missed else norm if unscaling is None else norm * unscaling.to(device).view(())
-
-    def note_missed(self, collection: Collection) -> None:
-        """Just before a clipping call, whose gradients are all there."""
-        self._has_missed = any(
-            not self._is_watched(leaf) and any(holder.grad is not None for holder in leaf.holders)
-            for leaf in _leaves(collection, None)
-        )
 
     @hooks.never_compiled
     def look_into(self, module: nn.Module) -> None:
@@ -93,8 +91,13 @@ class OwnNorm:
     def _watch(self, leaves: list[_Leaf]) -> None:
         for leaf in leaves:
             if not self._is_watched(leaf):
-                handle = hooks.add_hook(leaf.tensor, functools.partial(_add, self._squares, leaf.stretches))
-                self._replace(id(leaf.tensor), _Hook(handle, (hooks.body_of(leaf.tensor), leaf.stretches)))
+                key = id(leaf.tensor)
+                add = functools.partial(_add, self._squares, self._late, key, leaf.stretches)
+                self._replace(
+                    key, _Hook(hooks.add_hook(leaf.tensor, add), (hooks.body_of(leaf.tensor), leaf.stretches))
+                )
+                if leaf.has_gradient():
+                    self._late.add(key)
 
     def _replace(self, key: int, hook: _Hook) -> None:
         if key in self._hooks:
@@ -150,11 +153,14 @@ def _leaves(collection: Collection, wanted: set[int] | None) -> Iterator[_Leaf]:
     yield from (_Leaf(p, [p]) for p in params.values() if not isinstance(p, nn.UninitializedParameter))
 
 
-def _add(squares: dict[torch.device, Tensor], stretches: _Stretches, grad: Tensor | None) -> None:
+def _add(
+    squares: dict[torch.device, Tensor], late: set[int], key: int, stretches: _Stretches, grad: Tensor | None
+) -> None:
+    late.discard(key)
     if grad is None:
         return
     with torch.no_grad(), without_autocast():
-        values = dense_values(local_tensor(grad) if grad.layout != torch.sparse_coo else grad.coalesce())
+        values = dense_values(local_tensor(grad.coalesce() if grad.is_sparse else grad))
         device = wide(values.device)
         if device not in squares:
             with lasting_tensors():

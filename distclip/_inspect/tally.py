@@ -30,7 +30,7 @@ class Tally:
         sums, largest, one = self._tensors
         counted = norm.nan_to_num(0.0, 0.0, 0.0)
         sums.add_(torch.stack([one, counted, finite, clipped, skipped]))
-        largest.clamp_min_(counted)
+        largest.copy_(torch.maximum(largest, counted))  # A compiled clamp_min_ is not written back.
 
     def take_(self) -> dict[str, float]:
         """Read the sums, and start again."""
