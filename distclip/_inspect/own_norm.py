@@ -25,6 +25,7 @@ from distclip._kernels import Batch, wide
 from distclip._layout.collect import Collection
 from distclip._layout.gradients import dense_values, local_tensor
 
+_SMALL = 2**16  # elements. Up to here, a wide copy costs less than choosing kernels.
 _Stretches: TypeAlias = tuple[tuple[int, int], ...] | None  # the parts of a leaf that count. None: all of it
 
 
@@ -53,6 +54,7 @@ class OwnNorm:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # A copy of a parameter has no hooks.
 
+    @hooks.never_compiled
     def attach(self, models: Sequence[nn.Module], sources: list[Source], collection: Collection) -> None:
         """Watch the `collection` of these sources, and nothing else. Bare ones lie within the `models`."""
         roots = [source for source in sources if isinstance(source, nn.Module)]
@@ -68,6 +70,7 @@ class OwnNorm:
         for key in self._hooks.keys() - scouted.keys() - {id(leaf.tensor) for leaf in leaves}:
             self._hooks.pop(key).handle.remove()
 
+    @hooks.never_compiled
     def take_(self, unscaling: Tensor | None, device: torch.device) -> Tensor | None:
         """The norm since the last call, or None if a hook came too late for a gradient. `attach` comes first."""
         total = torch.zeros(1, dtype=torch.float64, device=device)
@@ -165,6 +168,10 @@ def _add(
         if device not in squares:
             with lasting_tensors():
                 squares[device] = torch.zeros(1, dtype=torch.float64, device=device)
+        if stretches is None and values.numel() <= _SMALL and values.device == device and not values.is_complex():
+            norm = torch.linalg.vector_norm(values, dtype=torch.float64)
+            squares[device].addcmul_(norm, norm)
+            return
         parts = [values] if stretches is None else [values[start:end] for start, end in stretches]
         # Triton's launches are planned for lists that come back, and these tensors are new in every pass.
         squares[device].add_(Batch(parts, None if values.is_cpu else True).power(2.0, device))

@@ -29,7 +29,7 @@ def draw(snapshot: Snapshot, worst: int, depth: int | None, rule: str) -> Figure
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[2.2, height])
     _draw_norm(top, snapshot, rule)
     call = snapshot.calls[worst]
-    top.set_title(f"Worst: step {call.step:,}, norm {in_words(call.norm)}", loc="left", fontsize=10)
+    top.set_title(f"Worst: step {call.step:,}, norm {in_words(call.norm)}", loc="left", fontsize=10, pad=18)
     if names:
         _draw_layers(figure, bottom, names, norms)
 

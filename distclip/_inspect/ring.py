@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from distclip._base.hooks import never_compiled
 from distclip._base.modes import lasting_tensors
 from distclip._inspect.names import outline, unique_names
 from distclip._kernels import vector
@@ -68,6 +69,7 @@ class Ring:
     def next_step(self, step: int) -> None:
         self._tensors["step"].fill_(step)
 
+    @never_compiled
     def ready_(self, survey: Survey, roots: list[torch.nn.Module]) -> None:
         """Follow the parameters: to their device, and to their names."""
         if not is_on(self._tensors["row"], survey.device):
@@ -93,6 +95,7 @@ class Ring:
                     self._tensors[key] = _columns(self._tensors[key], places)
         self._entries = tuple([entries.get(name, len(entries)) for name in self._names])
 
+    @never_compiled
     def write_(self, fields: list[Tensor | float], norms: Tensor, factors: Tensor | None) -> None:
         """`fields` are a `Call`'s but for the step. The vectors have a value for each entry."""
         tensors, row = self._tensors, self._tensors["row"]

@@ -13,7 +13,8 @@ from distclip._rules.state import is_on, refuse_capture
 
 class Tally:
     def __init__(self) -> None:
-        self._tensors: list[Tensor] = []  # the sums, the largest norm, and a constant 1
+        # The sums, the largest norm and a constant 1. The compiler may drop a write to a 0-dim float64 on the CPU.
+        self._tensors: list[Tensor] = []
 
     def move_(self, device: torch.device) -> None:
         if self._tensors and is_on(self._tensors[0], device):
@@ -22,7 +23,7 @@ class Tally:
         with lasting_tensors():
             kept = self._tensors or [
                 torch.full(shape, value, dtype=torch.float64, device=device)
-                for shape, value in (((5,), 0), ((), 0), ((), 1))
+                for shape, value in (((5,), 0), ((1,), 0), ((), 1))
             ]
             self._tensors = [tensor.to(device) for tensor in kept]
 
@@ -30,14 +31,14 @@ class Tally:
         sums, largest, one = self._tensors
         counted = norm.nan_to_num(0.0, 0.0, 0.0)
         sums.add_(torch.stack([one, counted, finite, clipped, skipped]))
-        largest.copy_(torch.maximum(largest, counted))  # A compiled clamp_min_ is not written back.
+        largest.clamp_min_(counted)
 
     def take_(self) -> dict[str, float]:
         """Read the sums, and start again."""
         steps = total = finite = clipped = skipped = most = 0.0
         if self._tensors:
             sums, largest, _ = self._tensors
-            steps, total, finite, clipped, skipped, most = torch.cat([sums, largest.view(1)]).tolist()
+            steps, total, finite, clipped, skipped, most = torch.cat([sums, largest]).tolist()
             sums.zero_()
             largest.zero_()
         return {

@@ -266,6 +266,14 @@ def test_a_sparse_gradient_counts_as_its_dense_form():
     assert clipper.history.by_rank() == [6]
 
 
+def test_a_large_gradient_in_float16_is_summed_widely():
+    model = nn.Linear(300, 300, bias=False, dtype=torch.float16)
+    clipper = Clipper(model, Norm(1), history=1, by_rank=True)
+    model(torch.full((300,), 1000, dtype=torch.float16)).sum().backward()
+    clipper.clip()
+    assert clipper.history.by_rank() == pytest.approx([300_000], 1e-5)
+
+
 def test_a_pass_that_the_hooks_missed_is_not_taken_for_a_small_one():
     model = mlp()
     loss(model, batch(0, 0)).backward()

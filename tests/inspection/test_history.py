@@ -246,15 +246,17 @@ def test_recording_reads_nothing_on_the_host_and_takes_no_more_operations_for_mo
 
 @pytest.mark.slow
 @torch_at_least("2.13", "its compiler cannot trace the package")
-def test_a_compiled_call_counts_in_one_graph():
+@pytest.mark.parametrize("history", [0, 2])
+def test_a_compiled_call_counts_and_is_one_graph_without_a_history(history):
     model = weights("a")
-    clipper = Clipper(model, Norm(1))
+    clipper = Clipper(model, Norm(1), history=history)
     clip(clipper, model, 2)
-    compiled = torch.compile(lambda: clipper.clip().total_norm, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(lambda: clipper.clip().total_norm, fullgraph=not history, backend="aot_eager")
     for _ in range(2):
         model["a"].grad.fill_(4)
         compiled()
     assert clipper.metrics() == {"steps": 3, "mean_norm": 6, "largest_norm": 8, "clipped_fraction": 1, "skipped": 0}
+    assert not history or clipper.history.norms(2) == {"a": 8}
 
 
 @needs_gpu
@@ -305,6 +307,7 @@ def test_the_plot_shows_the_spike_under_labels_that_do_not_overlap(layers, depth
     assert not any(one.overlaps(other) for one, other in itertools.pairwise(boxes))
     row, column = divmod(int(cells.argmax()), 5)
     assert labels[row].get_text() in (label, label.removesuffix(".weight")) and column == 2 and cells.mask[row, 4]
+    assert not top.get_legend().get_window_extent().overlaps(top._left_title.get_window_extent())
     assert "102" in [each.get_text() for each in bottom.get_xticklabels()]
     marks = ["norm", "Norm's threshold", "clipped", "not finite, skipped"]
     assert [text.get_text() for text in top.get_legend().get_texts()] == marks
