@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, TypeVar, cast
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, _compile, nn
 from torch.utils.hooks import RemovableHandle
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -15,7 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def never_compiled(function: _Function) -> _Function:
     """`torch.compiler.disable`, which imports the compiler only at the first call."""
-    return cast(_Function, torch._disable_dynamo(function))
+    return cast(_Function, _compile._disable_dynamo(function))
 
 
 def body_of(tensor: Tensor) -> int:
