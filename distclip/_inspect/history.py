@@ -87,7 +87,7 @@ class History:
 
     def _record(self, draft: Draft, verdict: Verdict, clipped: Tensor, skipped: Tensor, own: Tensor | None) -> None:
         scale, threshold = (math.nan if value is None else value for value in (verdict.scale, verdict.threshold))
-        fields = [draft.survey.needs.order, draft.total_norm, clipped, skipped, scale, threshold]
+        fields: list[Tensor | float] = [draft.survey.needs.order, draft.total_norm, clipped, skipped, scale, threshold]
         self._ring.write_([*fields, ABSENT if own is None else own], draft.measured.vectors["norms"], draft.factors())
 
     def _own_norms(
