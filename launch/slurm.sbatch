@@ -12,4 +12,5 @@ hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export NNODES=$SLURM_JOB_NUM_NODES MASTER_ADDR=${hosts%%$'\n'*}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 # Slurm runs a copy of this file from its spool, so the recipe is found from where the job was submitted.
-srun --kill-on-bad-exit=1 "$SLURM_SUBMIT_DIR/launch/multinode.sh" "$@"
+# In Slurm 22.05 to 23.02, srun does not inherit --cpus-per-task, and all ranks of a node would share one core.
+srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" "$SLURM_SUBMIT_DIR/launch/multinode.sh" "$@"

@@ -8,7 +8,7 @@ use_cpu: false
 fsdp_config:
   fsdp_version: 1
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
-  fsdp_reshard_after_forward: FULL_SHARD
+  fsdp_sharding_strategy: FULL_SHARD  # or SHARD_GRAD_OP, HYBRID_SHARD
   fsdp_state_dict_type: SHARDED_STATE_DICT
   fsdp_use_orig_params: true
   fsdp_cpu_ram_efficient_loading: false

@@ -96,7 +96,8 @@ def test_two_nodes_train_through_the_slurm_script_and_the_multinode_recipe(tmp_p
     """Stand-ins for scontrol and srun start one real torchrun agent for each node, on loopback."""
     stand_ins = {
         "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
-        "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
+        "srun": 'while [ "${1#--}" != "$1" ]; do echo "srun got $1"; shift; done\n'
+        'SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
     }
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
@@ -104,8 +105,8 @@ def test_two_nodes_train_through_the_slurm_script_and_the_multinode_recipe(tmp_p
     slurm = {"SLURM_JOB_NODELIST": "n[0-1]", "SLURM_JOB_NUM_NODES": "2", "SLURM_SUBMIT_DIR": str(ROOT)}
     flags = ["--wrapper", "hsdp", "--clip", "autoclip", "--steps", 6, "--plot", plot := tmp_path / "run.png"]
     submit = ["bash", "-c", 'PATH=$0:$PATH exec "$@"', tmp_path, "launch/slurm.sbatch", "examples/demo.py", *flags]
-    output = finish(start(*submit, **slurm, NPROC_PER_NODE="2", MASTER_PORT=free_port()))
-    assert "HSDP on 4 ranks" in output
+    output = finish(start(*submit, **slurm, SLURM_CPUS_PER_TASK="7", NPROC_PER_NODE="2", MASTER_PORT=free_port()))
+    assert "HSDP on 4 ranks" in output and "srun got --cpus-per-task=7\n" in output
     assert_trained(output, plot)
 
 
