@@ -34,6 +34,8 @@ from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers
 
+__all__ = ["Clipper", "History"]
+
 
 class Clipper:
     """Clip a model's gradients by a rule, on any layout, and skip steps whose gradients are not finite.

@@ -12,9 +12,11 @@ from distclip._step import models
 from distclip._step.models import Parameters, Source
 from distclip._step.step import expect_closure, share_scaler
 from distclip._step.wrappers import Optimizers, active, all_held, refuse_engine
+from distclip.integrations._releases import require_supported
 
 
-def refuse_other_engines(accelerator: Any) -> None:
+def require_served(accelerator: Any) -> None:
+    require_supported("accelerate")
     refuse_engine(accelerator.distributed_type)
 
 

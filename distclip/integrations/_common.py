@@ -2,44 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from distclip import Clipper, Rule
+from distclip import Clipper, Rule, Topology
 from distclip._step.models import Source
+from distclip.integrations._releases import release_of
 
 
-@contextmanager
-def needs(framework: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"distclip.integrations.{framework} needs {error.name}. Install it with `pip install {framework}`, "
-            f"or `pip install '.[{framework}]'` in a checkout of distclip.",
-            name=error.name,
-        ) from error
-
-
-def refuse_state_that_one_rank_cannot_save(clipper: Clipper) -> None:
-    topology = clipper._topology
-    if topology is not None and (topology._pipeline or topology._private) and clipper.rule.initial_tensor_state():
+def refuse_hidden_tensor_parallelism(models: Iterable[nn.Module], topology: Topology | None) -> None:
+    if not (5, 1) <= release_of("transformers") <= (5, 15) or (topology is not None and topology._splits):
+        return
+    if any((vars(module).get("_tp_size") or 1) > 1 for model in models for module in model.modules()):
         raise ValueError(
-            f"{clipper.rule} keeps state for each tensor, which differs between stages and experts, and this framework "
-            "saves only one rank's. Use a plain Clipper, and save it with torch.distributed.checkpoint."
+            "The tensor parallelism of transformers 5.1 to 5.15 leaves plain tensors that do not show their cuts, so "
+            "each rank would clip by a norm of its own. Upgrade transformers, or declare the cuts by passing "
+            "topology=Topology(splits=[...]) to attach, AcceleratorClipper or ClipCallback."
         )
 
 
-class LateClipper(Clipper):
+def metrics_to_log(clipper: Clipper) -> dict[str, float]:
+    return {f"clip/{name}": float(value) for name, value in clipper.metrics().items()}
+
+
+class ClipperWithin(Clipper):
+    """A `Clipper` whose bare parameters lie within known models, which give them names and let `by_rank` watch."""
+
+    def __init__(self, models: list[nn.Module], parameters: list[Source], rule: Rule, **options: Any) -> None:
+        self._models = models
+        super().__init__(parameters, rule, **options)
+        topology = self._topology
+        if topology is not None and (topology._pipeline or topology._private) and rule.initial_tensor_state():
+            raise ValueError(
+                f"{rule} keeps state for each tensor, which differs between stages and experts, and this framework "
+                "saves only one rank's. Use a plain Clipper, and save it with torch.distributed.checkpoint."
+            )
+
+
+class LateClipper(ClipperWithin):
     """A `Clipper` that is made, and may load its state, before the framework has built and wrapped the model."""
 
     def __init__(self, rule: Rule, **options: Any) -> None:
-        super().__init__([], rule, **options)
-        refuse_state_that_one_rank_cannot_save(self)
+        super().__init__([], [], rule, **options)
 
-    def aim_at(self, model: nn.Module, part: list[Source] | None = None) -> None:
+    def _aim_at(self, model: nn.Module, part: list[Source] | None = None) -> None:
         """Clip `model`, or only `part` of it. A rule or a topology speaks of the whole model either way."""
-        self._models, self._sources = [model], [model] if part is None else part
+        self._aim([model], [model] if part is None else part)
+
+    def _number_next(self, step: int) -> None:
+        if self.history is not None:
+            self.history.next_step = step
+
+    def _restart(self, options: Mapping[str, Any]) -> None:
+        """Forget the last run. A state that has been loaded since is for the next one, and stays."""
+        state, history = self._state, self._history
+        vars(self).update(vars(LateClipper(self.rule, **options)))
+        if history is not None:  # The user may hold it.
+            vars(history).update(vars(self._history))
+            self._history = history
+        if state is not None and state.is_loaded:
+            self._state = state

@@ -14,11 +14,14 @@ from torch.optim import Optimizer
 
 import distclip
 from distclip import Clipper, ClipReport, Rule
+from distclip._clipper import History
+from distclip._step import in_backward
 from distclip._step.models import Parameters, Source, checked_limit, checked_parameters, overflow_here
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers, parameters_of
 from distclip.integrations import _accelerator
-from distclip.integrations._common import needs, refuse_state_that_one_rank_cannot_save
+from distclip.integrations._common import ClipperWithin, refuse_hidden_tensor_parallelism
+from distclip.integrations._releases import needs
 
 with needs("accelerate"):
     from accelerate import Accelerator
@@ -32,15 +35,24 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Replace `accelerator.clip_grad_norm_`: unscale the optimizers of these parameters once, then clip.
 
-    An infinite `max_norm` only measures.
+    Like accelerate's call, it skips a step on NaN gradients only with a scaler. `AcceleratorClipper` always does.
+
+    Args:
+        accelerator: The one that prepared the model and its optimizers.
+        parameters: A tensor, a module, or an iterable of them.
+        max_norm: The largest norm to let through. An infinite one only measures.
+        norm_type: The norm's order, such as 2 or `inf`.
 
     Returns:
         The norm before clipping. In the middle of accumulation nothing is measured or changed, and it is zero.
     """
-    _accelerator.refuse_other_engines(accelerator)
+    _accelerator.require_served(accelerator)
     sources, limit = _accelerator.with_fsdp1_models(accelerator, parameters), checked_limit(max_norm)
+    in_backward.refuse_known(_accelerator.prepared_optimizers(accelerator))
+    refuse_hidden_tensor_parallelism(_accelerator.prepared_models(accelerator), None)
     if not accelerator.sync_gradients:
         return torch.zeros((), device=accelerator.device)
+    in_backward.refuse_others(sources)
     if accelerator.scaler is None or not accelerator.scaler.is_enabled():
         return _clip(sources, limit, norm_type)
 
@@ -71,11 +83,25 @@ def _optimizers_of(accelerator: Accelerator, params: list[Tensor]) -> list[Optim
 class AcceleratorClipper:
     """A `Clipper` that follows accelerate's accumulation, loss scaling and checkpoints.
 
-    It takes one norm over all its `parameters`; use two for separate norms. Make it after `accelerator.prepare` and
-    before `accelerator.load_state`. `options` are `Clipper`'s.
+    Make it after `accelerator.prepare` and before `accelerator.load_state`. A skipped step sets
+    `accelerator.optimizer_step_was_skipped`, so prepared schedulers wait.
+
+    Args:
+        accelerator: The one that prepared the model and its optimizers.
+        parameters: A tensor, a module, or an iterable of them. They share one norm; for several, use `Groups`.
+        optimizers: One or several. They are stepped or skipped together.
+        rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own.
+        options: `Clipper`'s: `topology`, `on_nonfinite`, `history` and `by_rank`.
 
     Attributes:
-        clipper: The `Clipper` inside, for its `rule`, `describe()` and `skipped_steps`.
+        clipper: The `Clipper` inside, for its `metrics()`, `describe()` and `skipped_steps`.
+
+    Example:
+        clipper = AcceleratorClipper(accelerator, model, optimizer, distclip.ZClip())
+        with accelerator.accumulate(model):
+            accelerator.backward(loss)
+            clipper.step()
+            optimizer.zero_grad()
     """
 
     def __init__(
@@ -86,16 +112,24 @@ class AcceleratorClipper:
         rule: Rule,
         **options: Any,
     ) -> None:
-        _accelerator.refuse_other_engines(accelerator)
+        _accelerator.require_served(accelerator)
         self._accelerator, self._optimizers = accelerator, _accelerator.as_prepared(accelerator, optimizers)
-        self.clipper = Clipper(_accelerator.with_fsdp1_models(accelerator, parameters), rule, **options)
-        self.clipper._models = _accelerator.prepared_models(accelerator)
-        refuse_state_that_one_rank_cannot_save(self.clipper)
+        models = _accelerator.prepared_models(accelerator)
+        sources = _accelerator.with_fsdp1_models(accelerator, parameters)
+        self.clipper: Clipper = ClipperWithin(models, sources, rule, **options)
+        refuse_hidden_tensor_parallelism(models, self.clipper._topology)
+        in_backward.refuse_known(self._optimizers, self.clipper._sources)
         accelerator.register_for_checkpointing(self)
 
     @property
     def rule(self) -> Rule:
+        """The rule. A schedule may assign its settings."""
         return self.clipper.rule
+
+    @property
+    def history(self) -> History | None:
+        """The last steps, if a `history` was asked for. They count from 0; after resuming, assign its `next_step`."""
+        return self.clipper.history
 
     def clip(self) -> ClipReport | None:
         """Unscale and clip, before `optimizer.step()` or in its closure. `None` in the middle of accumulation."""
@@ -109,10 +143,13 @@ class AcceleratorClipper:
         accelerator = self._accelerator
         if not accelerator.sync_gradients:
             return None
+        in_backward.refuse_others(self.clipper._sources)
         return method(_accelerator.as_prepared(accelerator, self._optimizers), _accelerator.shared_scaler(accelerator))
 
     def state_dict(self) -> dict[str, Any]:
+        """The rule's state. `accelerator.save_state` calls this."""
         return self.clipper.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a saved state. `accelerator.load_state` calls this."""
         self.clipper.load_state_dict(state_dict)

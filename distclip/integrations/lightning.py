@@ -1,32 +1,45 @@
-"""Clipping in the Lightning `Trainer`."""
+"""Clipping in the Lightning `Trainer`, of either package: `lightning` or `pytorch_lightning`."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distclip import Rule
+from distclip import Clipper, Rule
+from distclip._clipper import History
 from distclip._report import tensors_of
+from distclip._step import in_backward
 from distclip._step.models import clipped_part
 from distclip._step.step import expect_closure
 from distclip._step.wrappers import held, refuse_engine
-from distclip.integrations._common import LateClipper, needs
+from distclip.integrations import _lightning
+from distclip.integrations._common import LateClipper, metrics_to_log, refuse_hidden_tensor_parallelism
+from distclip.integrations._releases import require_supported
 
-with needs("lightning"):
-    from lightning.pytorch import Callback, LightningModule, Trainer
-    from lightning.pytorch.utilities.model_helpers import is_overridden
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 __all__ = ["ClipCallback"]
 
 
-class ClipCallback(Callback):
-    """Clip by `rule` before each optimizer step. `options` are `Clipper`'s.
+class ClipCallback(_lightning.Callback):
+    """Clip by `rule` before each optimizer step, and skip steps whose gradients are not finite.
 
-    Like Lightning's own clipping, it takes each optimizer's parameters by themselves; each has its own rule state,
-    which is saved and resumed with checkpoints. It logs `grad_norm`, the norm before clipping, and the report as
-    `clip/<field>`. The names of further optimizers end in `_1`, `_2` and so on.
+    Like Lightning's own clipping, it takes each optimizer's parameters by themselves. Each has its own rule state,
+    which is saved and resumed with checkpoints. It logs `grad_norm`, the norm before clipping. Under `clip/<name>` it
+    logs that step's report, and `Clipper.metrics()` for all steps since the loggers' last row. The names of further
+    optimizers end in `_1`, `_2` and so on.
+
+    Args:
+        rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own. It replaces `gradient_clip_val`.
+        options: `Clipper`'s: `topology`, `on_nonfinite`, `history` and `by_rank`.
+
+    Example:
+        callback = ClipCallback(distclip.ZClip(), history=1000)
+        lightning.Trainer(callbacks=[callback]).fit(task, loader)
+        print(callback.history.explain())
     """
 
     _has_clipped = False
@@ -38,50 +51,106 @@ class ClipCallback(Callback):
 
     @property
     def rule(self) -> Rule:
+        """The rule, which all optimizers share. A schedule may assign its settings."""
         return self._clippers[0].rule
 
+    @property
+    def history(self) -> History | None:
+        """The first optimizer's last steps, if a `history` was asked for. They are numbered as in the logs."""
+        return self._clippers[0].history
+
+    @property
+    def clippers(self) -> list[Clipper]:
+        """Each optimizer's `Clipper`, for its `history`, `skipped_steps` and `describe()`. Until `fit`, the first's."""
+        return [*self._clippers]
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Refuse a run that cannot be clipped or would be clipped twice, and start a new run afresh."""
         if stage != "fit":
             return
+        package = _lightning.package_of(trainer)
+        require_supported(package.__name__.partition(".")[0])
         refuse_engine(trainer.strategy)
         if trainer.gradient_clip_val:
             raise ValueError("gradient_clip_val beside ClipCallback would clip twice; remove gradient_clip_val.")
-        if is_overridden("configure_gradient_clipping", pl_module):
+        if package.utilities.model_helpers.is_overridden("configure_gradient_clipping", pl_module):
             raise ValueError("configure_gradient_clipping beside ClipCallback may clip twice; remove that method.")
         if self._has_clipped and not trainer.global_step:  # Another run, and not the same one going on.
-            self._clippers, self._has_clipped = [LateClipper(self.rule, **self._options)], False
+            del self._clippers[1:]
+            self._clippers[0]._restart(self._options)
+            self._has_clipped = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Find each optimizer's parameters in the wrapped model."""
+        model = _wrapped(trainer)
+        in_backward.refuse_known(trainer.optimizers, [model])
+        refuse_hidden_tensor_parallelism([model], self._clippers[0]._topology)
+        for index, optimizer in enumerate(trainer.optimizers):
+            self._readied(trainer, index, optimizer)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        """Get ready to skip from inside `optimizer.step()`, whose closure is where Lightning clips without a scaler."""
         self._ran_backward = False
-        # Without a scaler, Lightning calls `on_before_optimizer_step` from the closure, inside `optimizer.step()`.
         for optimizer in trainer.optimizers:
             expect_closure(held(optimizer))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        """Note that this batch has a loss."""
         self._ran_backward = True
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        """Unscale, clip, and log the report."""
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         if scaler is not None and pl_module.automatic_optimization and not self._ran_backward:
             return  # training_step returned None, so Lightning will neither step nor update the scaler.
         index = trainer.optimizers.index(optimizer)
-        while len(self._clippers) <= index:
-            self._clippers.append(LateClipper(self.rule, **self._options))
-        model = pl_module if trainer.strategy.model is None else trainer.strategy.model
-        self._clippers[index].aim_at(model, clipped_part(model, optimizer))
-        report, self._has_clipped = self._clippers[index].clip(optimizer, scaler), True
-        values = {f"clip/{name}": value for name, value in tensors_of(report).items()}
-        values["grad_norm"] = report.total_norm
-        suffix = f"_{index}" if index else ""
-        pl_module.log_dict({name + suffix: value.float() for name, value in values.items()})
+        clipper = self._readied(trainer, index, optimizer)
+        if self._ran_backward:
+            in_backward.refuse_others(clipper._sources)
+        report, self._has_clipped = clipper.clip(optimizer, scaler), True
+        values = {f"clip/{name}": value.float() for name, value in tensors_of(report).items() if name != "skipped"}
+        _log(pl_module, index, values | {"grad_norm": report.total_norm.float()})
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Log `metrics()` only when the loggers get a row, since taking them starts their sums anew."""
+        if _lightning.logs_this_batch(trainer):
+            for index, clipper in enumerate(self._clippers):
+                _log(pl_module, index, metrics_to_log(clipper))
 
     def state_dict(self) -> dict[str, Any]:
+        """Each optimizer's rule state, for Lightning's checkpoints."""
         return {"clippers": [clipper.state_dict() for clipper in self._clippers]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not state_dict.get("clippers"):
+        """Continue from what `state_dict()` returned. A state that does not fit is an error, and changes nothing."""
+        if not (states := state_dict.get("clippers")):
             raise ValueError("This is not a ClipCallback's state; pass what its state_dict() returned.")
-        clippers = [LateClipper(self.rule, **self._options) for _ in state_dict["clippers"]]
-        for clipper, saved in zip(clippers, state_dict["clippers"], strict=True):
-            clipper.load_state_dict(saved)
-        self._clippers, self._has_clipped = clippers, False
+        for saved in states:
+            LateClipper(self.rule, **self._options).load_state_dict(saved)
+        del self._clippers[len(states) :]
+        for index, saved in enumerate(states):
+            self._clipper(index).load_state_dict(saved)
+        self._has_clipped = False
+
+    def _clipper(self, index: int) -> LateClipper:
+        while len(self._clippers) <= index:
+            self._clippers.append(LateClipper(self.rule, **self._options))
+        return self._clippers[index]
+
+    def _readied(self, trainer: Trainer, index: int, optimizer: Optimizer) -> LateClipper:
+        """Called for each step too, since fine-tuning adds parameters to an optimizer as it goes."""
+        clipper, model = self._clipper(index), _wrapped(trainer)
+        clipper._aim_at(model, clipped_part(model, optimizer))
+        clipper._number_next(_lightning.logged_step(trainer))
+        return clipper
+
+
+def _wrapped(trainer: Trainer) -> nn.Module:
+    return trainer.lightning_module if trainer.strategy.model is None else trainer.strategy.model
+
+
+def _log(pl_module: LightningModule, index: int, values: dict[str, Any]) -> None:
+    suffix = f"_{index}" if index else ""
+    pl_module.log_dict({name + suffix: value for name, value in values.items()})

@@ -2,88 +2,126 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distclip import ClipReport, Rule
+from distclip import Clipper, ClipReport, Rule
+from distclip._step import in_backward
 from distclip.integrations import _accelerator
-from distclip.integrations._common import LateClipper, needs
+from distclip.integrations._common import LateClipper, metrics_to_log, refuse_hidden_tensor_parallelism
+from distclip.integrations._releases import needs, release_of, require_supported, requirement
 
 with needs("transformers"):
-    from transformers import Trainer, TrainingArguments
+    from transformers import Trainer, TrainerCallback, TrainingArguments
 
 __all__ = ["attach"]
 
 _STATE_FILE = "distclip_state.pt"
 
 
-def attach(trainer: Trainer, rule: Rule, **options: Any) -> None:
-    """Make `trainer` clip by `rule` in place of its own clipping. `options` are `Clipper`'s.
+def attach(trainer: Trainer, rule: Rule, **options: Any) -> Clipper:
+    """Make `trainer` clip by `rule` in place of its own clipping, and skip steps whose gradients are not finite.
 
-    `grad_norm` in the logs is the norm before clipping, and the report is logged as `clip/<field>`. The rule's state
-    is saved in each checkpoint and resumed from it.
+    Each log line has `grad_norm`, the latest norm before clipping. Under `clip/<name>` it has that step's report, and
+    `Clipper.metrics()` for all steps since the line before. The rule's state is saved in each checkpoint and resumed
+    from it. Each `train()` starts afresh, unless it resumes.
+
+    Args:
+        trainer: Its `max_grad_norm` must be 0, the default (which is then ignored), or the rule's `max_norm`.
+        rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own.
+        options: `Clipper`'s: `topology`, `on_nonfinite`, `history` and `by_rank`.
+
+    Returns:
+        The `Clipper` that the trainer calls, for its `history`, `rule`, `skipped_steps` and `describe()`. It serves
+        every `train()`, and its history numbers the steps as the logs do.
+
+    Example:
+        clipper = attach(trainer, distclip.ZClip(), history=1000)
+        trainer.train()
+        print(clipper.history.explain())
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
-    _accelerator.refuse_other_engines(trainer.accelerator)
-    hooks = _Hooks(trainer, functools.partial(LateClipper, rule, **options))
-    if isinstance(getattr(vars(trainer).get("_get_grad_norm"), "__self__", None), _Hooks):
+    require_supported("transformers")
+    _accelerator.require_served(trainer.accelerator)
+    hooks = (_HooksInTheLoop if release_of("transformers") < (5, 3) else _HooksOnTheNorm)(trainer, rule, options)
+    if isinstance(getattr(vars(trainer).get("_inner_training_loop"), "__self__", None), _Hooks):
         raise ValueError(
             "A rule is attached to this Trainer already; attach one, and assign its settings to change it."
         )
-    limit = trainer.args.max_grad_norm
+    limit = trainer.args.max_grad_norm or 0
     if limit not in (0, TrainingArguments.max_grad_norm, getattr(rule, "max_norm", 0)):
         raise ValueError(f"max_grad_norm={limit} conflicts with {rule}, which replaces it; set max_grad_norm=0.")
-    # The public route, a callback, comes after a norm pass of the Trainer's own, and that norm is the one it logs.
-    for name in _Hooks.REPLACED:
+    hooks.refuse_what_cannot_be_clipped()
+    for name in hooks.original:
         setattr(trainer, name, getattr(hooks, name))
+    return hooks.clipper
 
 
-class _Hooks:
-    """Stand-ins for methods of one `Trainer`. Every private transformers name is in this class."""
+class _Hooks(TrainerCallback):
+    """Stand-ins for methods of one `Trainer`. Every private transformers name is in this class and its subclasses.
 
-    REPLACED = (
-        "_clip_grad_norm",
-        "_get_grad_norm",
+    During a run it is also the first callback, so that the user's see clipped gradients, as with the Trainer's own.
+    """
+
+    REPLACED: tuple[str, ...] = (
+        "_inner_training_loop",
         "_save_optimizer_and_scheduler",
         "_load_optimizer_and_scheduler",
         "log",
-        "_inner_training_loop",
     )
 
-    def __init__(self, trainer: Trainer, new_clipper: Callable[[], LateClipper]) -> None:
+    def __init__(self, trainer: Trainer, rule: Rule, options: dict[str, Any]) -> None:
         if missing := [name for name in self.REPLACED if not hasattr(trainer, name)]:
-            raise RuntimeError(f"This release's Trainer has no {missing[0]} to hook into; install transformers 5.27.")
+            raise RuntimeError(
+                f"This release's Trainer has no {missing[0]} to hook into. distclip is made for "
+                f"{requirement('transformers')} and was run up to 5.27; install that, or a newer distclip."
+            )
         self.trainer: Any = trainer
-        self.new_clipper, self.clipper = new_clipper, new_clipper()
+        self.options, self.clipper = options, LateClipper(rule, **options)
         self.report: ClipReport | None = None
         self.original = {name: getattr(trainer, name) for name in self.REPLACED}
 
-    def _clip_grad_norm(self, model: nn.Module) -> None:
-        """Turned off. The Trainer calls `_get_grad_norm` next, whatever its `max_grad_norm` is."""
+    def refuse_what_cannot_be_clipped(self) -> None:
+        trainer = self.trainer
+        name = getattr(trainer.args.optim, "value", trainer.args.optim)
+        if trainer.optimizer is None and name.endswith(("layerwise", "lomo")):
+            in_backward.refuse(f"optim={name!r}")
+        in_backward.refuse_known([] if trainer.optimizer is None else [trainer.optimizer], [trainer.model])
+        refuse_hidden_tensor_parallelism([trainer.model], self.clipper._topology)
 
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
+    def clip(self) -> Tensor:
         accelerator = self.trainer.accelerator
+        in_backward.refuse_others(self.clipper._sources)
         optimizers = _accelerator.as_prepared(accelerator, self.trainer.optimizer)
-        self.clipper.aim_at(model)
+        self.clipper._number_next(self.trainer.state.global_step + 1)  # The Trainer counts a step before it logs it.
         self.report = self.clipper.clip(optimizers, _accelerator.shared_scaler(accelerator))
         return self.report.total_norm
 
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.refuse_what_cannot_be_clipped()  # The model and the optimizer may have been made only now.
+        self.clipper._aim_at(self.trainer.model_wrapped)
+        self.clipper._number_next(self.trainer.state.global_step + 1)
+
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         """Each run starts the rule afresh, before a checkpoint is loaded."""
-        self.clipper, self.report = self.new_clipper(), None
-        return self.original["_inner_training_loop"](batch_size, *args, **kwargs)
+        self.clipper._restart(self.options)
+        self.report = None
+        self.trainer.callback_handler.callbacks.insert(0, self)
+        try:
+            return self.original["_inner_training_loop"](batch_size, *args, **kwargs)
+        finally:
+            self.trainer.pop_callback(self)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.report is not None and "grad_norm" in logs:
             logs |= {f"clip/{name}": float(value) for name, value in self.report.as_dict().items()}
+            logs |= metrics_to_log(self.clipper)
         self.original["log"](logs, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -105,3 +143,36 @@ class _Hooks:
         except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
             raise ValueError(f"{path} is truncated or damaged; delete it to start the rule afresh.") from error
         self.clipper.load_state_dict(saved)
+
+
+class _HooksOnTheNorm(_Hooks):
+    """From 5.3 on, a callback would come after a norm pass of the Trainer's own, and that norm is the one it logs."""
+
+    REPLACED = (*_Hooks.REPLACED, "_clip_grad_norm", "_get_grad_norm")
+
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        """Turned off. The Trainer calls `_get_grad_norm` next, whatever its `max_grad_norm` is."""
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
+        return self.clip()
+
+
+class _HooksInTheLoop(_Hooks):
+    """Before 5.3, the Trainer clips in the body of its loop. Under `max_grad_norm=0` it takes no norm and logs none."""
+
+    REPLACED = (*_Hooks.REPLACED, "_maybe_log_save_evaluate")
+
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        settings = self.trainer.args
+        limit, settings.max_grad_norm = settings.max_grad_norm, 0.0
+        try:
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
+        finally:
+            settings.max_grad_norm = limit
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.clip()
+
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        norm = grad_norm if self.report is None else self.report.total_norm
+        self.original["_maybe_log_save_evaluate"](tr_loss, norm, *args, **kwargs)

@@ -31,7 +31,8 @@ ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 SEARCH_PATH = [str(ROOT / folder) for folder in ("", "tests/helpers", "examples", "benchmarks")]
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-os.environ["PYTHONPATH"] = os.pathsep.join(SEARCH_PATH)
+_INHERITED = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))  # such as the oldest frameworks
+os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*SEARCH_PATH, *_INHERITED]))
 _CONTEXT = multiprocessing.get_context("forkserver")
 # The warnings that a rank may give, by the start of their text. All are other projects'; any other fails the test.
 EXPECTED_WARNINGS = [

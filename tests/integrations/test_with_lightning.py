@@ -1,28 +1,36 @@
 """Lightning on 2 ranks."""
 
+import importlib
 import math
+import sys
+import types
 
+import cases
 import lightning
 import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from torch import nn
 from torch.amp import GradScaler
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.utils.data import DataLoader
 
 from distclip import AGC, AutoClip, Norm, Topology
 from distclip.integrations.lightning import ClipCallback
-from models import batch, fsdp2, loss, mlp, overflow, weights
+from models import batch, everyones_batch, fsdp1, fsdp2, loss, mlp, overflow, weights
+from own_rules import Damp
 from ranks import in_cpu_job
 from rule_oracles import autoclip_oracle
 
 pytestmark = [pytest.mark.slow, pytest.mark.preload("distclip.integrations.lightning")]
 LIMIT = 0.3
 LENIENT = "ddp_find_unused_parameters_true"
+QUIET = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+HAS_FSDP2 = hasattr(lightning.pytorch.strategies, "ModelParallelStrategy")  # from 2.3 on
 
 
 class Task(lightning.LightningModule):
@@ -31,7 +39,7 @@ class Task(lightning.LightningModule):
         self.net, self.fused, self.overflows, self.idle, self.step = mlp(), fused, overflows, idle, None
 
     def configure_model(self):
-        if isinstance(self.trainer.strategy, ModelParallelStrategy):
+        if type(self.trainer.strategy).__name__ == "ModelParallelStrategy":
             fsdp2(self.net, self.device_mesh["data_parallel"])
 
     def training_step(self, step):
@@ -40,11 +48,11 @@ class Task(lightning.LightningModule):
             return None if step in self.idle else loss(self.net, batch(step, self.global_rank))
 
     def on_after_backward(self):
-        if self.step in self.overflows and (self.global_rank == 1 or not isinstance(self.net, FSDPModule)):
-            overflow(self.net)
+        if self.step in self.overflows and (self.global_rank == 1 or type(self.trainer.strategy) is DDPStrategy):
+            overflow(self.trainer.strategy.model)
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.05, momentum=0.9, fused=self.fused)
+        return torch.optim.SGD(self.trainer.model.parameters(), 0.05, momentum=0.9, fused=self.fused)
 
 
 class TwoOptimizers(Task):
@@ -78,29 +86,46 @@ class Memory(Logger):
         """Not kept."""
 
     def log_metrics(self, metrics, step=None):
-        self.rows.append(metrics)
+        self.rows.append(metrics | {"step": step})
 
 
 def train(task, rule=None, steps=range(6), resume=None, options=(), **settings):
-    quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    callbacks = [] if rule is None else [ClipCallback(rule, **dict(options))]
     trainer = lightning.Trainer(
-        **quiet | {"strategy": "ddp", "max_epochs": 1} | settings,
+        **QUIET | {"strategy": "ddp", "max_epochs": 1, "log_every_n_steps": 1, "callbacks": callbacks} | settings,
         accelerator="cpu",
         devices=2,
         logger=Memory(),
-        log_every_n_steps=1,
         use_distributed_sampler=False,
-        callbacks=[] if rule is None else [ClipCallback(rule, **dict(options))],
     )
     trainer.fit(task, DataLoader(list(steps), batch_size=None), ckpt_path=resume)
     assert dist.get_world_size() == 2
-    assert isinstance(task.net, FSDPModule) == isinstance(trainer.strategy, ModelParallelStrategy)
-    assert isinstance(task.net, FSDPModule) or type(trainer.strategy).__name__ == "DDPStrategy"
+    if isinstance(trainer.strategy, FSDPStrategy):
+        assert isinstance(trainer.strategy.model, FullyShardedDataParallel)
+        return weights(trainer.strategy.model), trainer
+    assert isinstance(task.net, FSDPModule) != (type(trainer.strategy) is DDPStrategy)
     return weights(task.net), trainer
 
 
+class FSDPOnCPU(FSDPStrategy):
+    """The real one names its device by a GPU's index, here and in its barrier."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        _AcceleratorConnector._check_strategy_and_fallback = lambda _: None  # In 2.2 it refuses subclasses on CPU too.
+
+    def _setup_model(self, model):
+        return fsdp1(model, **self.kwargs)
+
+    def barrier(self, name=None):
+        dist.barrier()
+
+
 def sharded():
-    return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    strategies = [FSDPOnCPU(), FSDPOnCPU(use_orig_params=False)]
+    if HAS_FSDP2:
+        strategies.append(lightning.pytorch.strategies.ModelParallelStrategy(2, 1))
+    return strategies
 
 
 def scaled():
@@ -111,11 +136,17 @@ def scaled():
 def test_the_result_matches_the_frameworks_own_clipping():
     for accumulation in (1, 2):
         expected, _ = train(Task(), gradient_clip_val=LIMIT, accumulate_grad_batches=accumulation)
-        for strategy in ("ddp", sharded()):
+        for strategy in ["ddp"] if accumulation == 1 else ["ddp", *sharded()]:
             found, trainer = train(Task(), Norm(LIMIT), strategy=strategy, accumulate_grad_batches=accumulation)
             torch.testing.assert_close(found, expected)
             assert len(trainer.logger.rows) == 6 // accumulation
             assert all(row["clip/clipped"] and row["grad_norm"] > 1 for row in trainer.logger.rows)
+
+
+@in_cpu_job
+def test_with_a_scaler_the_result_matches_the_frameworks_own_clipping():
+    expected, _ = train(Task(), gradient_clip_val=LIMIT, accumulate_grad_batches=2, plugins=scaled())
+    torch.testing.assert_close(train(Task(), Norm(LIMIT), accumulate_grad_batches=2, plugins=scaled())[0], expected)
 
 
 @in_cpu_job
@@ -140,7 +171,8 @@ def test_each_optimizer_is_clipped_by_itself():
 @in_cpu_job
 def test_an_overflow_skips_the_step():
     expected, _ = train(Task(), steps=[1, 2, 4, 5], gradient_clip_val=LIMIT)
-    torch.testing.assert_close(train(Task(overflows=(0, 3)), Norm(LIMIT), strategy=sharded())[0], expected)
+    for strategy in sharded()[1:]:
+        torch.testing.assert_close(train(Task(overflows=(0, 3)), Norm(LIMIT), strategy=strategy)[0], expected)
     for fused in (False, True):
         torch.testing.assert_close(train(Task(fused, (0, 3)), Norm(LIMIT))[0], expected)
         found, trainer = train(Task(fused, (0, 3)), Norm(LIMIT), plugins=scaled())
@@ -243,3 +275,128 @@ def test_another_run_starts_the_rule_afresh_and_a_longer_one_goes_on():
         trainer.fit(Task(), DataLoader([0, 1], batch_size=None))
         counts.append(callback.state_dict()["clippers"][0]["history"].count_nonzero())
     assert counts == [2, 4, 2]
+
+
+class Spiky(Task):
+    """Takes the batches in turn, whatever the epoch."""
+
+    def training_step(self, _):
+        return cases.boost(self.global_step) * super().training_step(self.global_step)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "scales", "fused"),
+    [
+        ("ddp", True, False),
+        ("ddp", True, True),
+        pytest.param("fsdp2", False, False, marks=cases.at_least("lightning", "2.3", "FSDP2")),
+    ],
+)
+@in_cpu_job
+def test_combined_rules_skip_a_spike_after_resuming(strategy, scales, fused, tmp_path):
+    def run(**settings):
+        task = Spiky(fused)
+        settings |= {"strategy": "ddp" if strategy == "ddp" else sharded()[-1], "plugins": scaled() if scales else None}
+        return train(task, cases.combined(task.net), range(cases.SAVED), options={"history": 9}, **settings)
+
+    expected, norms = cases.expected_run(map(everyones_batch, range(cases.STEPS)))
+    run()[1].save_checkpoint(tmp_path / "first.ckpt")
+    found, trainer = run(max_epochs=2, resume=tmp_path / "first.ckpt")
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    heads = [cases.total(each, cases.HEAD) for each in norms[cases.SAVED :]]
+    assert logged(trainer, "clip/head/total_norm") == pytest.approx(heads, rel=1e-4)
+    assert logged(trainer, "clip/skipped") == [0, 1, 0]
+    history = trainer.callbacks[0].history
+    assert history.worst_step == logged(trainer, "step")[1] == cases.SPIKE
+    assert history.norms(cases.SPIKE) == pytest.approx(cases.in_net(norms[cases.SPIKE]), rel=1e-3)
+    assert not scales or trainer.precision_plugin.scaler.get_scale() == 1024
+
+
+@in_cpu_job
+def test_what_cannot_be_served_is_refused():
+    for topology in cases.scattered_topologies():
+        with pytest.raises(ValueError, match="saves only one rank's"):
+            ClipCallback(Damp(), topology=topology)
+    task = Task()
+    task.configure_optimizers = lambda: cases.Lomo(task.parameters(), 0.1)
+    with pytest.raises(ValueError, match="LOMO"):
+        train(task, Norm(1))
+    task = Task()
+    cases.step_in_hooks(task)
+    with pytest.raises(ValueError, match="a hook on each parameter"):
+        lightning.Trainer(barebones=True, devices=1, max_steps=1, callbacks=ClipCallback(Norm(1))).fit(task, [0])
+    task = Task()
+    task.net._tp_size, sys.modules["transformers"] = 2, types.SimpleNamespace(__version__="5.5.4")
+    with pytest.raises(ValueError, match="tensor parallelism"):
+        train(task, Norm(1))
+    for lightning.__version__ in ("2.1.4", "3.0.0"):
+        with pytest.raises(RuntimeError, match=r"supports lightning>=2\.2,<3"):
+            train(Task(), Norm(1))
+
+
+@pytest.mark.parametrize(
+    ("package", "absent"),
+    [("pytorch_lightning", None), ("pytorch_lightning", "lightning"), ("lightning.pytorch", "pytorch_lightning")],
+)
+@in_cpu_job
+def test_either_package_serves_alone_or_beside_the_other(package, absent):
+    callback_class, pl = ClipCallback, importlib.import_module(package)
+    if absent is not None:
+        sys.modules.update({name: None for name in [absent, *sys.modules] if name.partition(".")[0] == absent})
+        importlib.reload(sys.modules["distclip.integrations._lightning"])
+        callback_class = importlib.reload(sys.modules["distclip.integrations.lightning"]).ClipCallback
+        assert absent not in [kind.__module__.partition(".")[0] for kind in callback_class.__mro__]
+
+    class Either(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def training_step(self, step):
+            with torch.autocast("cpu", enabled=False):
+                return loss(self.net, batch(step, 0))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.05)
+
+    results = []
+    for settings in ({"gradient_clip_val": LIMIT}, {"callbacks": callback_class(Norm(LIMIT))}):
+        plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", GradScaler("cpu"))
+        settings |= QUIET | {"logger": False, "plugins": plugin, "accumulate_grad_batches": 2}
+        trainer = pl.Trainer(accelerator="cpu", devices=1, max_epochs=1, **settings)
+        trainer.fit(task := Either(), DataLoader(list(range(4)), batch_size=None))
+        results.append(weights(task))
+    torch.testing.assert_close(*results)
+    assert trainer.callback_metrics["grad_norm"] > LIMIT
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp1"])
+@in_cpu_job
+def test_a_spike_between_two_rows_is_in_the_second(strategy):
+    task, options = Spiky(), {"history": 9, "by_rank": True}
+    strategy = FSDPOnCPU() if strategy == "fsdp1" else strategy
+    found, trainer = train(task, cases.combined(task.net), options=options, log_every_n_steps=3, strategy=strategy)
+    expected, norms = cases.expected_run(map(everyones_batch, range(cases.STEPS)))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+    totals = [cases.total(each) for each in norms]
+    for row, norms, skips in zip(trainer.logger.rows, (totals[:3], totals[3:]), (0, 1), strict=True):
+        found = [row["grad_norm"], *(row[f"clip/{n}"] for n in ("largest_norm", "mean_norm", "steps", "skipped"))]
+        assert found == pytest.approx([norms[-1], max(norms), sum(norms) / 3, 3, skips], rel=1e-4)
+    expected = cases.own_norms(mlp(), everyones_batch(0))
+    assert trainer.callbacks[0].history.by_rank(0) == pytest.approx(expected, rel=1e-5)
+
+
+@in_cpu_job
+def test_accumulation_loses_no_step_of_the_metrics():
+    _, trainer = train(Task(), Norm(LIMIT), range(8), log_every_n_steps=2, accumulate_grad_batches=2)
+    assert logged(trainer, "clip/steps") == [2, 2] and logged(trainer, "clip/clipped_fraction") == [1, 1]
+
+
+@in_cpu_job
+def test_each_optimizer_has_a_history_with_the_steps_of_the_logs():
+    task = TwoOptimizers(own_clipping=False)
+    _, trainer = train(task, Norm(LIMIT), range(3), options={"history": 9}, strategy=LENIENT)
+    for clipper, suffix in zip(trainer.callbacks[0].clippers, ("", "_1"), strict=True):
+        found = [cases.total(clipper.history.norms(step)) for step in logged(trainer, "step")]
+        assert found == pytest.approx(logged(trainer, "grad_norm" + suffix), rel=1e-5)
+        assert logged(trainer, "clip/steps" + suffix) == [1, 1, 1]

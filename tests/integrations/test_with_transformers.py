@@ -1,7 +1,12 @@
 """The transformers `Trainer` on 2 ranks."""
 
+import contextlib
+import functools
 import math
+import sys
+from unittest import mock
 
+import cases
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,11 +14,13 @@ from accelerate import DistributedType
 from torch import nn
 from torch.amp import GradScaler
 from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
-from distclip import AutoClip, Norm, Topology
+from distclip import AutoClip, Norm, Split, Topology
 from distclip.integrations.transformers import attach
-from models import Regression, batch, overflow, weights
-from ranks import in_cpu_job
+from models import Regression, batch, mlp, overflow, weights
+from own_rules import Damp
+from ranks import gathered, in_cpu_job
 
 pytestmark = [pytest.mark.slow, pytest.mark.preload("distclip.integrations.transformers")]
 LIMIT = 0.3
@@ -22,7 +29,10 @@ DATA = [{"inputs": row} for step in range(16) for row in batch(step, 0)]
 
 class Watcher(TrainerCallback):
     def __init__(self):
-        self.logs, self.weights = [], []
+        self.logs, self.weights, self.seen = [], [], []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        self.seen.append(nn.utils.get_total_norm([param.grad for param in model.parameters()]))
 
     def on_log(self, args, state, control, logs, **_):
         self.logs += [dict(logs)] if "grad_norm" in logs else []
@@ -32,7 +42,12 @@ class Watcher(TrainerCallback):
 
 
 class Overflowing(Trainer):
-    overflows = ()
+    overflows, spikes = (), False
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        self.batches = [*getattr(self, "batches", []), torch.cat(gathered(inputs["inputs"]))] if self.spikes else []
+        factor = cases.boost(self.state.global_step) if self.spikes else 1
+        return factor * super().compute_loss(model, inputs, *args, **kwargs)
 
     def training_step(self, model, *args):
         result = super().training_step(model, *args)
@@ -45,29 +60,44 @@ def build(folder, rule=None, fused=False, options=(), **settings):
     model = Regression()
     settings.setdefault("lr_scheduler_type", "constant")
     settings = {"save_strategy": "no", "max_steps": 6, "logging_steps": 1, "disable_tqdm": True} | settings
+    settings["report_to"] = []
     args = TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=4, **settings)
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, fused=fused)
     trainer = Overflowing(model, args, train_dataset=DATA, optimizers=(optimizer, None))
     trainer.add_callback(watcher := Watcher())
     if rule is not None:
-        attach(trainer, rule, **dict(options))
+        watcher.clipper = attach(trainer, rule(model.net) if rule is cases.combined else rule, **dict(options))
     return trainer, watcher
 
 
-def train(*args, resume=None, overflows=(), scaler=None, **settings):
+def in_float32(accelerator, model, **options):
+    with mock.patch.object(accelerator, "native_amp", False):
+        return type(accelerator).prepare_model(accelerator, model, **options)
+
+
+def train(*args, resume=None, overflows=(), scaler=None, spikes=False, **settings):
     trainer, watcher = build(*args, **settings)
-    trainer.overflows, trainer.accelerator.scaler = overflows, scaler
-    trainer.train(resume)
+    if scaler is not None:  # accelerate makes one only for GPUs, and unscales only if it has made one.
+        trainer.accelerator.native_amp, trainer.accelerator.state._mixed_precision = True, "fp16"
+        trainer.accelerator.prepare_model = functools.partial(in_float32, trainer.accelerator)
+    trainer.overflows, trainer.spikes, trainer.accelerator.scaler, watcher.trainer = overflows, spikes, scaler, trainer
+    with mock.patch.object(TrainingArguments, "device", torch.device("cpu")):  # 4.57 cannot resume onto "cpu:0".
+        trainer.train(resume)
     assert dist.get_world_size() == 2 and isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
     return watcher
 
 
 @in_cpu_job
 def test_the_result_matches_the_frameworks_own_clipping(tmp_path):
-    for accumulation, max_grad_norm in [(1, 1.0), (2, 0)]:
-        own = train(tmp_path, max_grad_norm=LIMIT, gradient_accumulation_steps=accumulation)
-        ours = train(tmp_path, Norm(LIMIT), max_grad_norm=max_grad_norm, gradient_accumulation_steps=accumulation)
-        torch.testing.assert_close(ours.weights, own.weights)
+    for accumulation, limit, scaled in [(1, 1.0, False), (2, 0, False), (2, LIMIT, True)]:
+        settings = {"gradient_accumulation_steps": accumulation}
+        own = train(tmp_path, max_grad_norm=LIMIT, scaler=GradScaler("cpu") if scaled else None, **settings)
+        ours = train(
+            tmp_path, Norm(LIMIT), max_grad_norm=limit, scaler=GradScaler("cpu") if scaled else None, **settings
+        )
+        torch.testing.assert_close((ours.weights, ours.seen), (own.weights, own.seen))
+        assert ours.trainer.args.max_grad_norm == limit and len(ours.logs) == 6
+        assert ours.trainer.state.log_history[:6] == [log | {"step": step} for step, log in enumerate(ours.logs, 1)]
         assert [log["grad_norm"] for log in ours.logs] == pytest.approx([log["grad_norm"] for log in own.logs], 1e-5)
         assert all(log["clip/clipped"] and log["clip/total_norm"] == log["grad_norm"] for log in ours.logs)
     # The Trainer's default of 1.0 must not clip beside the rule.
@@ -141,8 +171,15 @@ def test_a_trainer_that_cannot_be_served_is_refused(tmp_path):
     trainer, _ = build(tmp_path)
     with pytest.raises(TypeError, match="Trainer"):
         attach(trainer.model, Norm(1))
-    del Trainer._get_grad_norm
-    with pytest.raises(RuntimeError, match="has no _get_grad_norm"):
+    package = sys.modules["transformers"]
+    actual = package.__version__
+    for package.__version__ in ("4.56.2", "6.0.0.dev0"):
+        with pytest.raises(RuntimeError, match=r"transformers>=4\.57,<6"):
+            attach(trainer, Norm(1))
+    package.__version__ = actual.partition(".")[0] + ".99.0" if hasattr(Trainer, "_get_grad_norm") else actual
+    attach(build(tmp_path)[0], Norm(1))
+    del Trainer._load_optimizer_and_scheduler
+    with pytest.raises(RuntimeError, match=r"has no _load_optimizer_and_scheduler.*transformers>=4\.57,<6"):
         attach(trainer, Norm(1))
     trainer.accelerator.state.distributed_type = DistributedType.DEEPSPEED
     with pytest.raises(ValueError, match="DeepSpeed"):
@@ -156,3 +193,102 @@ def test_a_second_run_starts_the_rule_afresh(tmp_path):
     trainer.train()
     is_alone_in_its_window = [log["clip/threshold"] == log["grad_norm"] for log in watcher.logs]
     assert is_alone_in_its_window[:2] == is_alone_in_its_window[3:5] == [True, False]
+
+
+@pytest.mark.parametrize(("scaled", "fused"), [(False, False), (True, True)])
+@in_cpu_job
+def test_combined_rules_skip_a_spike_after_resuming(scaled, fused, tmp_path):
+    def run(**settings):
+        scaler = GradScaler("cpu", init_scale=1024) if scaled else None
+        return train(tmp_path, cases.combined, fused, scaler=scaler, spikes=True, options={"history": 9}, **settings)
+
+    unbroken = run(save_strategy="steps", save_steps=cases.SAVED)
+    dist.barrier()
+    resumed = run(resume=str(tmp_path / f"checkpoint-{cases.SAVED}"))
+    expected, norms = cases.expected_run(unbroken.trainer.batches)
+    heads = [cases.total(each, cases.HEAD) for each in norms]
+    for watcher, start in [(unbroken, 0), (resumed, cases.SAVED)]:
+        torch.testing.assert_close(watcher.weights[-1], expected, rtol=1e-4, atol=1e-5)
+        assert [log["clip/head/total_norm"] for log in watcher.logs] == pytest.approx(heads[start:], rel=1e-4)
+        assert [log["clip/skipped"] for log in watcher.logs] == [step == cases.SPIKE for step in range(start, 6)]
+        assert watcher.trainer.lr_scheduler.last_epoch == cases.STEPS - 1 and watcher.clipper.skipped_steps == 1
+        assert watcher.clipper.history.worst_step == cases.SPIKE + 1
+        assert watcher.clipper.history.norms(cases.SPIKE + 1) == pytest.approx(cases.in_net(norms[cases.SPIKE]), 1e-3)
+        assert not scaled or watcher.trainer.accelerator.scaler.get_scale() == 1024
+
+
+@in_cpu_job
+def test_state_that_differs_between_ranks_is_refused(tmp_path):
+    for topology in cases.scattered_topologies():
+        with pytest.raises(ValueError, match="saves only one rank's"):
+            build(tmp_path, Damp(), options={"topology": topology})
+
+
+@in_cpu_job
+def test_a_state_loaded_before_training_is_kept(tmp_path):
+    saved = train(tmp_path, AutoClip(50), max_steps=2).clipper.state_dict()
+    trainer, watcher = build(tmp_path, AutoClip(50), max_steps=1)
+    watcher.clipper.load_state_dict(saved)
+    trainer.train()
+    assert watcher.clipper.state_dict()["history"].count_nonzero() == 3
+
+
+@in_cpu_job
+def test_optimizers_that_step_in_the_backward_pass_are_refused(tmp_path):
+    for name in ("galore_adamw_layerwise", "apollo_adamw_layerwise", "lomo", "adalomo"):
+        trainer, _ = build(tmp_path, optim=name)
+        trainer.optimizer = None
+        with pytest.raises(ValueError, match=f"optim='{name}' steps during the backward pass"):
+            attach(trainer, Norm(1))
+    for kind, name in [(LayerWiseDummyOptimizer, "layer-wise"), (cases.Lomo, "LOMO")]:
+        trainer, watcher = build(tmp_path, Norm(1))
+        trainer.optimizer = kind(list(trainer.model.parameters()), lr=0.1)
+        trainer.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(trainer.optimizer)
+        with pytest.raises(ValueError, match=name):
+            trainer.train()
+        assert not watcher.seen
+
+
+@in_cpu_job
+def test_tensor_parallelism_that_shows_no_cuts_is_refused(tmp_path):
+    Trainer._get_grad_norm = Trainer._clip_grad_norm = None  # so that any release can stand for any other
+    for version, size, is_declared, is_refused in [
+        ("5.1.0", 2, False, True),
+        ("5.15.2", 2, False, True),
+        ("5.15.2", 2, True, False),
+        ("5.15.2", 1, False, False),
+        ("5.0.0", 2, False, False),
+        ("5.16.0", 2, False, False),
+    ]:
+        trainer, _ = build(tmp_path)
+        trainer.model.net._tp_size = size
+        topology = Topology(splits=[Split(trainer.model.net[0], dist.group.WORLD, 0)] * is_declared)
+        with (
+            mock.patch.object(sys.modules["transformers"], "__version__", version),
+            pytest.raises(ValueError, match="tensor parallelism") if is_refused else contextlib.nullcontext(),
+        ):
+            attach(trainer, Norm(1), topology=topology)
+
+
+@in_cpu_job
+def test_a_spike_between_two_log_lines_is_in_the_second(tmp_path):
+    watcher = train(tmp_path, cases.combined, spikes=True, logging_steps=3, options={"history": 9, "by_rank": True})
+    totals = [cases.total(each) for each in cases.expected_run(watcher.trainer.batches)[1]]
+    for log, norms, skips in zip(watcher.trainer.state.log_history, (totals[:3], totals[3:]), (0, 1), strict=False):
+        found = [log["grad_norm"], *(log[f"clip/{n}"] for n in ("largest_norm", "mean_norm", "steps", "skipped"))]
+        assert found == pytest.approx([norms[-1], max(norms), sum(norms) / 3, 3, skips], rel=1e-4)
+    expected = cases.own_norms(mlp(), watcher.trainer.batches[0])
+    assert watcher.clipper.history.by_rank(1) == pytest.approx(expected, rel=1e-5)
+
+
+@in_cpu_job
+def test_the_history_in_hand_follows_a_second_run(tmp_path):
+    trainer, watcher = build(tmp_path, Norm(LIMIT), max_steps=3, logging_steps=2, options={"history": 9})
+    history = watcher.clipper.history
+    trainer.train()
+    trainer.args.max_steps = 2
+    trainer.train()
+    assert history is watcher.clipper.history and history.next_step == 3 and watcher.logs[-1]["clip/steps"] == 2
+    assert cases.total(history.norms(2)) == pytest.approx(watcher.logs[-1]["grad_norm"], rel=1e-5)
+    with pytest.raises((IndexError, ValueError), match="3"):
+        history.norms(3)
