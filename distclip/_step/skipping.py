@@ -28,7 +28,7 @@ class Guard:
 
     skip: Tensor | None = None
     spent: Tensor | None = None  # the verdict that its latest step had
-    is_standing: bool = False
+    is_in_closure: bool = False  # of a step that will heed the verdict when the closure returns
 
     def end(self) -> None:
         if self.skip is not None:
@@ -39,6 +39,7 @@ class _Skipped(BaseException):
     """Leaves a step from inside its closure. It is no `Exception`, which the optimizer might catch."""
 
 
+_STEPPING = ("step", "wrapper")  # The second is torch's function around it, which calls the hooks.
 _GUARDS: weakref.WeakKeyDictionary[Optimizer, Guard] = weakref.WeakKeyDictionary()
 
 
@@ -49,13 +50,12 @@ def guard_of(optimizer: Optimizer) -> Guard:
 def stand_guard(optimizer: Optimizer) -> None:
     """Have the optimizer's `step` obey its guard."""
     intercept(optimizer, "step", _guarded_step)
-    guard_of(optimizer).is_standing = True
 
 
-def is_stepping(optimizer: Optimizer) -> bool:
-    """Whether the caller is in a closure of this optimizer's step."""
-    frame = inspect.currentframe()
-    while frame is not None and not (frame.f_code.co_name == "step" and frame.f_locals.get("self") is optimizer):
+def is_past_stopping(optimizer: Optimizer) -> bool:
+    """Whether the caller is inside this optimizer's step or its hooks, where no guard will look at a verdict."""
+    frame = None if guard_of(optimizer).is_in_closure else inspect.currentframe()
+    while frame is not None and not (frame.f_code.co_name in _STEPPING and frame.f_locals.get("self") is optimizer):
         frame = frame.f_back
     return frame is not None
 
@@ -96,7 +96,7 @@ def _flagging(optimizer: Optimizer) -> Iterator[Callable[[Tensor | None], bool]]
         yield must_stop
     finally:
         if flagged:
-            del vars(optimizer)["found_inf"]
+            vars(optimizer).pop("found_inf", None)  # Two guards nest where a scheduler has wrapped the first.
 
 
 def _guarded_step(optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +117,11 @@ def _with_closure(optimizer: Optimizer, guard: Guard, closure: Callable[..., Any
     with _flagging(optimizer) as must_stop:
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            loss = losses.pop() if losses else closure(*args, **kwargs)
+            was_in_closure, guard.is_in_closure = guard.is_in_closure, True
+            try:
+                loss = losses.pop() if losses else closure(*args, **kwargs)
+            finally:
+                guard.is_in_closure = was_in_closure
             if must_stop(guard.skip):
                 raise _Skipped(loss)
             return loss

@@ -14,7 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from distclip._base import amp
 from distclip._step.interception import intercept
 from distclip._step.scaling import holding, overflow_found_by_the_user, stand_watch, watch_of
-from distclip._step.skipping import guard_of, is_stepping, stand_guard, step_unless
+from distclip._step.skipping import guard_of, is_past_stopping, stand_guard, step_unless
 from distclip._step.unscaling import Mark
 from distclip._step.wrappers import Held, Optimizers, active, all_held, held, parameters_of
 
@@ -94,12 +94,13 @@ class Step:
     def guard(self, skipped: Tensor, finite: Tensor) -> None:
         """See to it that the caller's next step of each optimizer does nothing if `skipped`."""
         for one in self.held:
-            is_too_late = not guard_of(one.inner).is_standing and is_stepping(one.inner)
+            is_too_late = is_past_stopping(one.inner)
             expect_closure(one)
             if is_too_late and skipped:
                 raise RuntimeError(
-                    "This step must be skipped, but distclip first saw its optimizer inside the closure, too late to "
-                    "stop it. Call clipper.clip(optimizer) once before training, or use an integration."
+                    "This step must be skipped, but the clipping call came from inside it, too late to stop it. "
+                    "Clip before optimizer.step(), not in a step hook. To clip in a closure, call "
+                    "clipper.clip(optimizer) once before training, or use an integration."
                 )
             guard_of(one.inner).skip = None if is_too_late else skipped
             one.report(skipped)

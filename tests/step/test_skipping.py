@@ -95,7 +95,7 @@ def test_a_clip_inside_a_closure_skips_that_step_and_returns_its_loss(build):
 
 def test_a_skip_that_comes_too_late_to_stop_the_first_step_raises():
     layer, optimizer = zero_layer()
-    with pytest.raises(RuntimeError, match="inside the closure"):
+    with pytest.raises(RuntimeError, match="too late"):
         optimizer.step(lambda: (backward(layer, NANS), Clipper(layer, Norm(1)).clip(optimizer)))
     assert weight(layer) == 0
 
@@ -149,3 +149,44 @@ def test_a_step_on_other_gradients_than_the_clipped_ones_warns_once():
         clipper = Clipper(layer, Norm(1))
         clipper.step(optimizer), clipper.step(optimizer)
     assert [("holds none" in str(each.message), each.filename) for each in caught] == [(True, __file__)]
+
+
+@pytest.mark.parametrize("place", ["a later closure of the first step", "a step hook"])
+def test_a_skip_from_inside_a_step_that_no_guard_can_stop_raises(place):
+    layer, optimizer = zero_layer()
+    clipper, batches = Clipper(layer, Norm(1)), iter([ONES, NANS])
+
+    def closure(*_):
+        loss = backward(layer, next(batches))
+        clipper.clip(optimizer)
+        return loss
+
+    with pytest.raises(RuntimeError, match="too late"):
+        if place == "a step hook":
+            optimizer.register_step_pre_hook(lambda *_: (closure(), None)[1])
+            optimizer.step(), optimizer.step()
+        else:
+            optimizer = torch.optim.LBFGS(layer.parameters())
+            optimizer.step(closure)
+    assert weight(layer) == (-0.5 if place == "a step hook" else -0.25)
+
+
+class Shrinking(torch.optim.SGD):
+    """It halves the weights after each step."""
+
+    def step(self):
+        super().step()
+        self.param_groups[0]["params"][0].detach().div_(2)
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(torch.optim.SGD, -1), (Shrinking, -0.375)])
+def test_a_fused_optimizer_skips_under_a_late_scheduler_and_with_a_step_of_its_own(kind, expected, monkeypatch):
+    monkeypatch.setenv("DISTCLIP_KERNELS", "foreach")
+    layer = zero_layer()[0]
+    optimizer, clipper = kind(layer.parameters(), 1, fused=True), Clipper(layer, Norm(1))
+    for inputs in (ONES, NANS, ONES):
+        backward(layer, inputs)
+        clipper.clip(optimizer)
+        optimizer.step()
+        torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1)
+    assert weight(layer) == expected
