@@ -28,6 +28,15 @@ def takes_float16(scaler: GradScaler) -> bool:
     return isinstance(scaler, ShardedGradScaler)
 
 
+def overflow_as_shared(scaler: GradScaler, overflow: Tensor) -> Tensor:
+    """Send what a sharded scaler's own `unscale_` would. Ranks that hold none of the gradients are in that call."""
+    if not isinstance(scaler, ShardedGradScaler):
+        return overflow
+    flag = overflow.to(torch.float32).view(1)
+    torch.distributed.all_reduce(flag, group=scaler.process_group)
+    return flag[0] > 0
+
+
 class Record(NamedTuple):
     stepped: bool
     overflows: Sequence[Tensor]

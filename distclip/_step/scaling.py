@@ -65,13 +65,17 @@ class Watch:
         if record is not None and (record.stepped or not record.is_ours):
             return None
         finding = self._findings.get(inner)
-        if finding is not None and finding.passes == self.ledger.passes():
+        # A rank that holds none of the gradients has no stamp to show that a later pass was another model's.
+        if finding is not None and (finding.passes == self.ledger.passes() or not _has_gradients(inner)):
             overflow = finding.overflow
         elif self.ledger.has_unscaled_some(scaler, inner):
             self.ledger.unscale_(scaler, [inner], [], self.ledger.last_owner() or self)
             self.ledger.seal()
             overflow = ~(largest(parameters_of(inner), amp.loss_scale(scaler).device) < math.inf)
-            overflow = overflow if finding is None else overflow | finding.overflow.to(overflow.device)
+            if finding is None:
+                overflow = amp.overflow_as_shared(scaler, overflow)
+            else:
+                overflow = overflow | finding.overflow.to(overflow.device)
         else:
             if record is not None:  # It speaks of a step that was dropped.
                 amp.forget(scaler, id(optimizer))
@@ -122,6 +126,8 @@ class Watch:
         records = amp.records(scaler).values() if self.backs_off else ()
         if not self.holds and (self.is_owed or any(flag for record in records for flag in record.overflows)):
             scaler.update()
+        for optimizer in self._findings:
+            self.ledger.follow_edits(scaler, optimizer)
         self.ledger.losses_scaled += 1
         return scale(outputs)
 
@@ -138,6 +144,7 @@ def watch_of(scaler: GradScaler) -> Watch:
 def stand_watch(scaler: GradScaler) -> None:
     """Have the scaler's methods go through its watch. A step that distclip makes from start to end has no need."""
     watch = watch_of(scaler)
+    watch.ledger.is_watched = True
     methods: dict[str, Callable[..., Any]]
     methods = {"step": watch._step, "unscale_": watch._unscale, "update": watch._update, "scale": watch._scale}
     for name, around in methods.items():
@@ -164,6 +171,10 @@ def holding(scaler: GradScaler | None, then_update: bool = False) -> Iterator[No
     if watch.is_owed and not watch.holds and stepped >= set(map(id, watch.expected)):
         watch.is_owed = False
         scaler.update()
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(param.grad is not None for param in parameters_of(optimizer))
 
 
 def largest(params: list[Tensor], device: torch.device) -> Tensor:

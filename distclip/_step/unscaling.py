@@ -45,6 +45,7 @@ class _Call(NamedTuple):
     passes: int
     period: object
     factor: Tensor
+    follows_a_pass: bool  # Else its gradients came unseen, as from a CUDA graph's replay.
     is_torn: bool = False  # Its multiplication was interrupted.
 
 
@@ -63,6 +64,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.losses_scaled = 0
+        self.is_watched = False  # whether that count runs
         self._stamps: dict[int, tuple[Mark, _Call]] = {}  # by the id of the parameter
         self._served: weakref.WeakKeyDictionary[Any, _Served] = weakref.WeakKeyDictionary()
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -86,15 +88,16 @@ class Ledger:
         due = [p for key, p in params.items() if key not in by_the_user and self._is_scaled(p, passes, is_repeat)]
 
         last, factor = self._last, amp.loss_scale(scaler).double().reciprocal().float()
-        if last is not None and last.owner() is owner and last.passes == passes and not is_repeat:
-            factor = (
-                last.factor
-            )  # Optimizers take turns on one backward pass, and an update may have changed the scale.
+        follows_a_pass = last is None or last.passes < passes
+        if last is not None and not follows_a_pass and not is_repeat:
+            # Optimizers take turns on one backward pass, and an update may have changed the scale.
+            follows_a_pass = last.follows_a_pass
+            factor = last.factor if last.owner() is owner or (follows_a_pass and self.is_watched) else factor
         grads = stored_gradients(due)
         if unshare_(due, grads):
             grads = stored_gradients(due)
         self._served.update(dict.fromkeys(served, _Served(amp.period(scaler), False)))
-        call = _Call(weakref.ref(owner), passes, amp.period(scaler), factor)
+        call = _Call(weakref.ref(owner), passes, amp.period(scaler), factor, follows_a_pass)
         self._last, self._open = call._replace(is_torn=bool(due)), [*(params | by_the_user).values()]
         Batch(grads).scale_(factor)
         self._last = call
@@ -106,6 +109,15 @@ class Ledger:
             grads = [(id(param), param.grad) for param in self._open]
             self._stamps.update({key: (Mark.on(grad), call) for key, grad in grads if grad is not None})
             self._open = []
+
+    def follow_edits(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        """Before another backward pass, accept what was changed in place, which would look like its work after it."""
+        passes = self.passes()
+        for param in parameters_of(optimizer):
+            if id(param) in self._stamps and param.grad is not None:
+                mark, call = self._stamps[id(param)]
+                if call.passes == passes and call.period is amp.period(scaler) and mark.is_on(param.grad):
+                    self._stamps[id(param)] = Mark.on(param.grad), call
 
     def has_unscaled_some(self, scaler: GradScaler, optimizer: Optimizer) -> bool:
         self._begin_round(scaler, [optimizer])

@@ -221,3 +221,44 @@ def test_an_overflow_in_a_shard_that_only_the_optimizer_holds_skips_every_rank(b
         expected = (False, 8, 0.5, 0) if culprit is None else (True, 4, 1, 1)
         found = (bool(report.skipped), scaler.get_scale(), dense[0].item(), local(table)[1].item())
         assert found == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_update_between_two_clippers_leaves_the_second_its_scale():
+    """Fabric's optimizers update the scaler in each step."""
+    scaler, pairs = growing(), [zero_layer(), zero_layer()]
+    clippers = [Clipper(layer, Norm(9)) for layer, _ in pairs]
+    for expected in (-1, -2):
+        scaler.scale(sum(layer(ONES).sum() for layer, _ in pairs)).backward()
+        for clipper, (layer, optimizer) in zip(clippers, pairs, strict=True):
+            clipper.clip(optimizer, scaler)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            assert weight(layer) == expected
+
+
+@pytest.mark.parametrize("has_gradient", [True, False])
+@pytest.mark.filterwarnings("ignore:None of this Clipper's")
+def test_an_edit_and_another_models_pass_may_come_before_the_step(has_gradient):
+    scaler, (layer, optimizer), (other, _) = growing(), zero_layer(), zero_layer()
+    scaler.scale((layer if has_gradient else other)(ONES).sum()).backward()
+    clipper = Clipper(layer, Norm(9))
+    clipper.clip(optimizer, scaler)
+    if has_gradient:
+        layer.weight.grad.mul_(3)
+    scaler.scale(other(ONES).sum()).backward()
+    scaler.step(optimizer)
+    assert weight(layer) == -3 * has_gradient
+
+
+@on_ranks(2)
+def test_a_sharded_scaler_still_agrees_on_an_optimizer_that_the_call_was_not_given(backend):
+    (layer, optimizer), is_first = zero_layer(), torch.distributed.get_rank() == 0
+    clipper = Clipper(layer.to(device()), Norm(9), topology=Topology(torch.distributed.group.WORLD))
+    for other_rank_has_gradient in (True, False):
+        scaler = ShardedGradScaler(device().type, init_scale=8)
+        layer.zero_grad()
+        scaler.scale(layer(ONES.to(device())).sum() * (math.inf if is_first else 1)).backward()
+        if not (is_first or other_rank_has_gradient):
+            layer.zero_grad()
+        clipper.clip(scaler=scaler)
+        scaler.step(optimizer), scaler.update()
+        assert (weight(layer), scaler.get_scale()) == (0, 4)
