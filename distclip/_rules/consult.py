@@ -33,7 +33,7 @@ def consult(rule: Rule, draft: Draft, scope: Scope, state: State) -> tuple[Verdi
         decision, learned = rule.decide(stats, state)
     else:
         decision, learned = _ask_a_users_rule(rule, stats, state)
-        by_tensor = by_tensor or bool(rule.initial_tensor_state())
+        by_tensor = by_tensor or bool(rule.initial_tensor_state()) or "numels" in stats._vectors
     if isinstance(decision, Verdict):
         return decision, learned
     outcome = draft.take(scope, decision, by_tensor)

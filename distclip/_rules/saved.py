@@ -40,7 +40,9 @@ def load(rule: Rule, saved: Mapping[str, Any]) -> RuleState:
     if "rule" in saved and saved["rule"] != name:
         raise ValueError(f"This state was saved with {saved['rule']}, not {name}; use that rule, or start afresh.")
     blank = RuleState.initial(rule)
-    _require_keys(name, saved, save(rule, blank))
+    expected = save(rule, blank)
+    saved = _with_empty_dicts(saved, expected)
+    _require_keys(name, saved, expected)
     if (riders := _riders(rule)) is None:
         shared, by_tensor = saved["state"], saved["tensors"]
     else:
@@ -73,6 +75,11 @@ def _riders(rule: Rule) -> tuple[str, ...] | None:
 
 def _copies(tensors: State) -> State:
     return {key: value.to("cpu", copy=True) for key, value in tensors.items()}
+
+
+def _with_empty_dicts(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """A distributed checkpoint stores no empty dict, so a file that was converted from one lacks them."""
+    return {key: value for key, value in expected.items() if isinstance(value, dict) and not value} | dict(saved)
 
 
 def _format(saved: Any) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from distclip import AGC, Chain, Clipper, Decision, Norm, Rule, SkipSpikes, Stats, Topology, ZClip, named_grad_norms
 from models import backpropagated, batch, fsdp2, loss, mesh, mlp, wrapped
@@ -206,3 +207,22 @@ def test_checking_mode_catches_a_result_that_depends_on_the_stage(backend):
     sharded = fsdp2(mlp().to(device()))
     with pytest.raises(RuntimeError, match=r"Damp\(strength=1\)"):
         Clipper(sharded, rule).clip()
+
+
+@on_ranks(2)
+def test_a_skip_that_depends_on_the_sizes_of_one_stage_skips_all(backend):
+    stage = nn.Linear(1 + 99 * dist.get_rank(), 1, bias=False).to(device())
+    stage.weight.grad = torch.ones_like(stage.weight)
+    rule = rule_of(lambda stats, state: (Decision(skip=stats.numels.sum() > 50), state))
+    assert Clipper(stage, rule, topology=Topology(dist.group.WORLD)).clip().skipped
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_that_was_converted_to_one_file_loads(tmp_path):
+    for rule in (SkipSpikes(above=1e-9), Chain(rule_of(lambda _, state: (Decision(skip=True), state)))):
+        clipper, resumed = Clipper(backpropagated(), rule), Clipper(mlp(), rule)
+        clipper.clip()
+        dcp.save({"clipper": clipper}, checkpoint_id=tmp_path / type(rule).__name__)
+        dcp_to_torch_save(tmp_path / type(rule).__name__, tmp_path / "whole.pt")
+        resumed.load_state_dict(torch.load(tmp_path / "whole.pt")["clipper"])
+        assert resumed.skipped_steps == 1
