@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distclip._base import amp
+from distclip._base import amp, dtensor
 from distclip._kernels import on_host
 from distclip._step.interception import intercept
 
@@ -81,12 +81,13 @@ def skips_by_itself(optimizer: Optimizer, skip: Tensor) -> bool:
 @contextmanager
 def _flagging(optimizer: Optimizer) -> Iterator[Callable[[Tensor | None], bool]]:
     """Gives a function that passes a verdict to the fused kernel, or else tells whether the host must stop the step."""
-    flagged = False
+    flagged, theirs = False, vars(optimizer).get("found_inf")  # from a scaler, or from a guard around this one
 
     def must_stop(skip: Tensor | None) -> bool:
         nonlocal flagged
         if skip is not None and skips_by_itself(optimizer, skip):
-            vars(optimizer)["found_inf"], flagged = skip.float(), True
+            either = skip if theirs is None else skip | (dtensor.local(theirs).to(skip.device) > 0).any()
+            vars(optimizer)["found_inf"], flagged = either.float(), True
         elif skip is not None and skip:
             amp.tell_schedulers_of_a_step(optimizer)
             return True
@@ -95,8 +96,10 @@ def _flagging(optimizer: Optimizer) -> Iterator[Callable[[Tensor | None], bool]]
     try:
         yield must_stop
     finally:
-        if flagged:
-            vars(optimizer).pop("found_inf", None)  # Two guards nest where a scheduler has wrapped the first.
+        if flagged and theirs is None:
+            del vars(optimizer)["found_inf"]
+        elif flagged:
+            vars(optimizer)["found_inf"] = theirs
 
 
 def _guarded_step(optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

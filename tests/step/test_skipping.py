@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 
-from distclip import Clipper, Norm
+from distclip import Clipper, Norm, SkipSpikes
 from optimizers import NANS, ONES, Hookless, Masters, fail_once, weight, zero_layer
 
 KINDS = {
@@ -190,3 +190,16 @@ def test_a_fused_optimizer_skips_under_a_late_scheduler_and_with_a_step_of_its_o
         optimizer.step()
         torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1)
     assert weight(layer) == expected
+
+
+def test_a_fused_step_heeds_the_verdict_and_a_scaler_that_the_call_was_not_given(monkeypatch):
+    monkeypatch.setenv("DISTCLIP_KERNELS", "foreach")
+    (layer, optimizer), scaler = zero_layer(fused=True), GradScaler("cpu", init_scale=8)
+    clipper = Clipper(layer, SkipSpikes(above=10))
+    for inputs, expected in [(ONES, -1), (99 * ONES, -1), (NANS, -1), (ONES, -2)]:
+        backward(layer, inputs, scaler)
+        scaler.unscale_(optimizer)
+        layer.weight.grad.nan_to_num_(1)  # Only the scaler knows of this overflow.
+        clipper.clip(optimizer)
+        scaler.step(optimizer), scaler.update()
+        assert weight(layer) == expected
