@@ -4,7 +4,8 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 use_environment test
-mkdir -p "${folders:=${DISTCLIP_VENV:-$root/.venv}/oldest}"
+folders=${DISTCLIP_VENV:-$root/.venv}/oldest
+mkdir -p "$folders"
 folders=$(cd "$folders" && pwd)
 
 put_first() {
