@@ -103,9 +103,14 @@ def _checked_state(name: str, learned: Any, state: State) -> State:
                 f"{what} with shape {tuple(new.shape)}, where it had {tuple(old.shape)}. Keep its shape; state with an "
                 "entry for each parameter belongs in initial_tensor_state."
             )
-        if not torch.can_cast(new.dtype, old.dtype):
+        if _breadth(new) > _breadth(old):
             raise TypeError(f"{what} as {new.dtype}, which {old.dtype} cannot hold; start it as a float.")
     return {key: new.to(state[key].dtype) for key, new in checked.items()}
+
+
+def _breadth(tensor: Tensor) -> int:
+    """The order behind `torch.can_cast`, which the compiler cannot trace."""
+    return 3 if tensor.is_complex() else 2 if tensor.is_floating_point() else int(tensor.dtype != torch.bool)
 
 
 def _tensor(what: str, value: Any, device: torch.device) -> Tensor:

@@ -101,7 +101,8 @@ def tensor_names(rule: Rule, survey: Survey) -> tuple[str, ...]:
     """The names that state for each tensor is kept under, in the order in which a rule sees the tensors."""
     each, owner = survey.entries.names(), next(leaf for _, leaf in leaves(rule) if leaf.initial_tensor_state())
     why = f"{type(owner).__name__} keeps state for each tensor under its name"
-    names = tuple([name for entry in survey.members(None) if (name := each[entry]) is not None])
+    ordered = [each[entry] for entry in survey.members(None)]
+    names = tuple([name for name in ordered if name is not None])
     if len(names) < len(each):
         raise ValueError(f"{why}, and a bare tensor has none; pass modules in place of their parameters.")
     if len(set(names)) < len(names):

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from distclip import AGC, Chain, Clipper, Decision, Norm, Rule, SkipSpikes, Stats, Topology, ZClip, named_grad_norms
+from marks import torch_at_least
 from models import backpropagated, batch, fsdp2, loss, mesh, mlp, wrapped
 from own_rules import Damp
 from ranks import device, on_ranks, run
@@ -226,3 +227,22 @@ def test_a_distributed_checkpoint_that_was_converted_to_one_file_loads(tmp_path)
         dcp_to_torch_save(tmp_path / type(rule).__name__, tmp_path / "whole.pt")
         resumed.load_state_dict(torch.load(tmp_path / "whole.pt")["clipper"])
         assert resumed.skipped_steps == 1
+
+
+class Fading(Rule):
+    def initial_state(self):
+        return {"calls": torch.zeros(())}
+
+    def decide(self, stats, state):
+        calls = state["calls"] + 1
+        return Decision(1 / calls), {"calls": calls}
+
+
+@pytest.mark.slow
+@torch_at_least("2.13", "its compiler cannot trace the package")
+def test_a_compiled_call_advances_the_state_without_compiling_again():
+    clipper, graphs = Clipper(backpropagated(), Fading()), []
+    compiled = torch.compile(clipper.clip, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert clipper.clip().scale == 1
+    assert [compiled().scale.item() for _ in range(3)] == pytest.approx([1 / 2, 1 / 3, 1 / 4])
+    assert len(graphs) == 1
