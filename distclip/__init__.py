@@ -17,6 +17,8 @@ from distclip._phases.protocol import Decision, Stats
 from distclip._report import ClipReport
 from distclip._rules import AGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes, Value, ZClip
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AGC",
     "Audit",

@@ -230,7 +230,11 @@ def get_total_norm(
 def clip_grads_with_norm_(
     parameters: Parameters, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
-    """Scale all gradients by `min(1, max_norm / (total_norm + 1e-6))`. This is local, on every layout."""
+    """Scale all gradients by `min(1, max_norm / (total_norm + 1e-6))`. This is local, on every layout.
+
+    `total_norm` is what `total_grad_norm` has returned. The other arguments are those of `clip_grad_norm_`, but bare
+    FSDP1 parameters will do.
+    """
     limit, sources = arguments.limit("max_norm", max_norm), _own_part("parameters", parameters)
     if not isinstance(total_norm, Tensor):
         raise TypeError(f"total_norm must be a tensor, as total_grad_norm returns, not {type(total_norm).__name__}.")

@@ -53,9 +53,6 @@ class Stats:
 
     Attributes:
         total_norm: The L2 norm of all gradients, 0-dim.
-        numels: Each parameter's number of elements.
-        norms: The L2 norm of each gradient, zero for a missing one. The rule's `needs` must name it.
-        weight_norms: The L2 norm of each parameter. The rule's `needs` must name it.
     """
 
     def __init__(
@@ -71,14 +68,17 @@ class Stats:
 
     @property
     def numels(self) -> Tensor:
+        """Each parameter's number of elements."""
         return self._vector("numels")
 
     @property
     def norms(self) -> Tensor:
+        """The L2 norm of each gradient, zero for a missing one. The rule's `needs` must name it."""
         return self._vector("norms")
 
     @property
     def weight_norms(self) -> Tensor:
+        """The L2 norm of each parameter. The rule's `needs` must name it."""
         return self._vector("weight_norms")
 
     def _vector(self, name: str) -> Tensor:

@@ -30,9 +30,6 @@ class Groups(Combination):
     Args:
         groups: For each name, a pair of parameters (tensors or modules, as for `exclude`) and their rule.
         rest: The rule for all other parameters, which reports as `"rest"`. With `None` they are left alone.
-
-    Attributes:
-        rules: Each group's rule by its name, whose settings a schedule may assign.
     """
 
     _checks: ClassVar = {}
@@ -55,6 +52,7 @@ class Groups(Combination):
 
     @property
     def rules(self) -> Mapping[str, Rule]:
+        """Each group's rule by its name, whose settings a schedule may assign."""
         return MappingProxyType(self._rules)
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:

@@ -38,7 +38,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 EXPECTED_WARNINGS = [
     r"barrier\(\): using the device under current context",
     "No device id is provided via `init_process_group` or `barrier",
-    "`torch.jit.script_method` is deprecated",
+    r"`torch.jit.\w+` is deprecated",
     "The `NO_SHARD` sharding strategy is deprecated",
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     r"You are trying to `self.log\(\)` but `Trainer\(barebones=True\)`",

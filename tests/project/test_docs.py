@@ -1,7 +1,11 @@
 """Every Python block in the README and docs/ runs, given the objects that its page takes for granted."""
 
+import inspect
+import io
 import os
 import re
+import textwrap
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -9,14 +13,16 @@ import torch.distributed as dist
 from torch import nn
 
 import distclip
-from models import Regression, batch, loss, mesh, mlp, wrapped
-from ranks import ROOT, run
+from models import FSDP1, Regression, batch, loss, mesh, mlp, wrapped
+from ranks import ROOT, device, run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    """Each block, with what the page says that it prints."""
+    pattern = r"^```python\n(.*?)^```\n(?:\n```text output\n(.*?)^```)?"
+    return re.findall(pattern, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def layer():
@@ -30,8 +36,10 @@ def sharded_training(block):
     loss(model, batch(0, 0)).backward()
     parts = ["first_chunk", "second_chunk", "tied_head", "column_slices", "row_slices", "my_experts"]
     return {name: layer() for name in parts} | {
+        "FullyShardedDataParallel": FSDP1,
+        "device": device(),
         "model": model,
-        "loss": loss(model, batch(1, 0)),
+        "loss": loss(model, batch(1, 0)) if "loss" in block else None,  # It leaves the root unsharded.
         "optimizer": torch.optim.AdamW(model.parameters()),
         "scaler": torch.amp.GradScaler("cpu"),
         "loader": [batch(step, dist.get_rank()) for step in range(3)],
@@ -70,8 +78,12 @@ def _run_page(page, folder):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             del os.environ[name]
-    for block in blocks(page):
-        exec(block, {"torch": torch, "distclip": distclip} | given(block))
+    for block, output in blocks(page):
+        names = {"torch": torch, "distclip": distclip} | given(block)
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(block, names)
+        if output and not (dist.is_initialized() and dist.get_rank()):
+            assert printed.getvalue() == output, f"{block}\nprints\n{printed.getvalue()}"
     return len(blocks(page))
 
 
@@ -91,3 +103,17 @@ def test_links_lead_somewhere(page):
 def test_the_docs_cover_every_public_name():
     text = "".join(page.read_text("utf-8") for page in PAGES)
     assert [name for name in distclip.__all__ if not re.search(rf"`{name}[(`]", text)] == []
+
+
+def test_the_readme_shows_its_example_as_it_is():
+    shown = next(block for block, output in blocks(ROOT / "README.md") if output)
+    assert textwrap.indent(shown, "    ") in (ROOT / "examples" / "wrong_norm.py").read_text("utf-8")
+
+
+def test_every_public_name_and_member_has_a_docstring():
+    public = [getattr(distclip, name) for name in distclip.__all__]
+    members = [
+        getattr(kind, name) for kind in public if isinstance(kind, type) for name in vars(kind) if name[0] != "_"
+    ]
+    documented = [item for item in members if callable(item) or isinstance(item, property)]
+    assert [item for item in public + documented if not inspect.getdoc(item)] == []

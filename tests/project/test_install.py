@@ -9,10 +9,12 @@ from ranks import ROOT, command, torchrun
 
 pytestmark = pytest.mark.slow
 INSTALLED = """
-import pathlib, sys, time, torch, torch.distributed as dist, distclip
+import importlib.metadata, pathlib, sys, time, torch, torch.distributed as dist, distclip
 from torch.distributed.fsdp import fully_shard
 
 assert distclip.__file__.startswith(sys.argv[1]) and pathlib.Path(distclip.__file__).with_name("py.typed").exists()
+assert importlib.metadata.version("distclip") == distclip.__version__
+assert not sys.modules.keys() & {"accelerate", "transformers", "lightning", "pytorch_lightning", "triton", "matplotlib"}
 dist.init_process_group("gloo")
 model = fully_shard(torch.nn.Linear(3, 4), mesh=dist.init_device_mesh("cpu", (2,)))
 model(torch.ones(3)).sum().backward()
