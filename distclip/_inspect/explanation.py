@@ -53,7 +53,9 @@ def _action(call: Call, rule: str) -> str:
     if not math.isfinite(call.norm):
         return "The step was skipped."
     if call.skipped:
-        return f"{rule} skipped it" + (f", above {figure(call.threshold)}." if call.norm > call.threshold else ".")
+        # A Chain reports its least threshold, which need not be that of the rule that skipped.
+        is_the_cause = call.norm > call.threshold and rule != "Chain"
+        return f"{rule} skipped it" + (f", above {figure(call.threshold)}." if is_the_cause else ".")
     if not call.clipped:
         return f"{rule} left it as it was."
     if math.isnan(call.scale):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._base import dtensor
 from distclip._inspect import alerts
 from distclip._inspect.names import about_nonfinite
 from distclip._kernels import capturing
@@ -48,7 +47,9 @@ class Watchdog:
         self._gradients_settled = True
         # A stage without parameters, a rank with empty shards and an expert without tokens may well have no gradient.
         shared = [param for sharding, params in layout.buckets.items() if not sharding.private for param in params]
-        expects = layout.is_plain or any(param.requires_grad and dtensor.local(param).numel() for param in shared)
+        expects = layout.is_plain or any(
+            piece.param.requires_grad and piece.value.numel() for piece in layout.pieces(shared)
+        )
         if not expects or any(param.grad is not None for param in layout.params):
             return []
         return [

@@ -109,8 +109,6 @@ def test_layers_that_take_no_part_are_passed_over(idle, checked, monkeypatch):
     for name, options in itertools.product(CALLS, [{}, DECLARED]):
         live = nn.ParameterList([holder(torch.randn(3, 2)), holder(torch.randn(3))])
         model = nn.Sequential(IDLE[idle](), live)
-        if idle == "lazy" and options and name in BY_A_CLIPPER:
-            continue  # See the next test.
         assert_clips(name, model, list(live), **options)
     norms = distclip.named_grad_norms(model)
     assert list(norms) == [name for name, _ in model.named_parameters()]
@@ -120,12 +118,6 @@ def test_layers_that_take_no_part_are_passed_over(idle, checked, monkeypatch):
     assert_clips("l2", model, list(live), foreach=True)
     distclip.clip_grad_agc_(model, LIMIT, exclude=model[0])
     assert "plain" in Clipper(model, AGC(LIMIT, unitwise=True)).describe()
-
-
-@pytest.mark.xfail(raises=ValueError, strict=True, reason="the watchdog asks the lazy parameter for its size")
-def test_a_clipper_with_a_topology_passes_over_a_lazy_layer():
-    param = holder(torch.randn(3, 2))
-    assert_clips("unit AGC", [nn.LazyLinear(3), param], [param], **DECLARED)
 
 
 @each_call

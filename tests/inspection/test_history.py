@@ -134,6 +134,7 @@ def test_the_history_follows_a_model_that_changes_and_does_not_grow():
         (Norm(500), "Norm left it as it was."),
         (Value(1), "Value clipped some gradients."),
         (SkipSpikes(None, above=7), "SkipSpikes skipped it, above 7."),
+        (Chain(SkipSpikes(None, above=7), Norm(1)), "Chain skipped it."),
     ],
 )
 def test_explain_says_what_the_rule_did_and_where_the_norm_was(rule, action):

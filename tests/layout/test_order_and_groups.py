@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import distclip
-from calls import BY_A_CLIPPER, CALLS, assert_clips, copies, holder
+from calls import CALLS, assert_clips, copies, holder
 from distclip import Clipper, Norm, Split, Topology
 from layouts import LAYOUTS
 from models import batch, loss, mesh, wrapped
@@ -129,7 +129,7 @@ def test_odd_gradients_when_sharded():
         params = [sharded(part) for part in (buffer, buffer, buffer[1:3], buffer[0].expand(2, 3))]
         twins = [holder(whole(param.grad), whole(param.detach())) for param in params]
         idle = [nn.Linear(2, 2, device="meta").requires_grad_(False), sharded(torch.empty(0, 2))]
-        idle += [] if name in BY_A_CLIPPER else [nn.LazyLinear(2)]
+        idle.append(nn.LazyLinear(2))
         with torch.inference_mode(), torch.autocast("cpu", torch.float16):
             CALLS[name][0]([*idle, *params])
         for param, twin in zip(params, CALLS[name][1](copies(twins), [twin.grad for twin in twins]), strict=True):
