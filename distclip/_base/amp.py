@@ -72,14 +72,18 @@ def forget(scaler: GradScaler, key: Hashable) -> None:
     scaler._per_optimizer_states.pop(cast(int, key), None)
 
 
-def takes_overflow_flag(optimizer: Optimizer) -> bool:
+def takes_overflow_flag(optimizer: Optimizer, even_a_subclass: bool) -> bool:
     """Whether the optimizer's kernel skips a step by itself when `optimizer.found_inf` is set.
 
     A wrapper may show the attributes of the optimizer inside it, but the flag would never get there. A subclass's own
     `step` may write more than the kernel does.
     """
-    is_torchs = isinstance(optimizer, (Adam, SGD, Adagrad)) and type(optimizer).step.__module__.startswith("torch.")
-    takes_it = is_torchs and vars(optimizer).get("_step_supports_amp_scaling", False)
+    is_its_step = even_a_subclass or type(optimizer).step.__module__.startswith("torch.")
+    takes_it = (
+        isinstance(optimizer, (Adam, SGD, Adagrad))
+        and is_its_step
+        and vars(optimizer).get("_step_supports_amp_scaling", False)
+    )
     return takes_it and all(group.get("fused") for group in optimizer.param_groups)
 
 

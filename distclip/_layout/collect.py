@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import TypeAlias, cast
 
@@ -104,6 +103,10 @@ class Collection:
         self.params = cast(list[Tensor], sources)
         self.lacks_a_wrapper = False
         self._unlisted: set[int] = set()
+        # Kept by hand, since `torch.compile` cannot trace the lock of a `cached_property`.
+        self._ids: set[int] | None = None
+        self._originals: dict[int, list[Original]] | None = None
+        self._by_module: dict[int, dict[str, Key]] | None = None
         self.kinds = set(map(type, sources))
         if any(issubclass(kind, nn.Module) for kind in self.kinds):
             self.modules = [source for source in sources if isinstance(source, nn.Module)]
@@ -146,28 +149,30 @@ class Collection:
     def is_sharded(self) -> bool:
         return self.has_dtensors() or fsdp1.MARK in self.marks
 
-    @functools.cached_property
+    @property
     def originals(self) -> dict[int, list[Original]]:
         """The unwrapped model's parameters inside each FSDP1 parameter, by its id."""
-        return {
-            id(holder): inside
-            for flat in self.flats
-            for holder, inside in zip(flat.holders, flat.originals(), strict=True)
-        }
+        if self._originals is None:
+            pairs = [pair for flat in self.flats for pair in zip(flat.holders, flat.originals(), strict=True)]
+            self._originals = {id(holder): inside for holder, inside in pairs}
+        return self._originals
 
-    @functools.cached_property
+    @property
     def ids(self) -> set[int]:
-        return set(map(id, self.params))
+        if self._ids is None:
+            self._ids = set(map(id, self.params))
+        return self._ids
 
-    @functools.cached_property
+    @property
     def _flattened(self) -> dict[int, dict[str, Key]]:
         """What FSDP1 has taken from each module, by the module's id."""
-        flattened: dict[int, dict[str, Key]] = {}
-        for holder, inside in self.originals.items():
-            for position, original in enumerate(inside):
-                for module, name in original.homes:
-                    flattened.setdefault(id(module), {})[name] = (holder, position)
-        return flattened
+        if self._by_module is None:
+            self._by_module = {}
+            for holder, inside in self.originals.items():
+                for position, original in enumerate(inside):
+                    for module, name in original.homes:
+                        self._by_module.setdefault(id(module), {})[name] = (holder, position)
+        return self._by_module
 
     def names(self) -> dict[Key, str]:
         """The unwrapped model's names, in its order."""

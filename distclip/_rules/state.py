@@ -83,7 +83,10 @@ class RuleState:
                 if new.shape != old.shape:  # A built-in rule's window was assigned.
                     with lasting_tensors():
                         part[key] = old = newest(old, len(new)).clone()
-                torch.where(finite, new, old, out=old)
+                if torch.compiler.is_compiling():  # The compiler drops a write to a 0-dim float64 on the CPU.
+                    part[key] = torch.where(finite, new, old)
+                else:
+                    torch.where(finite, new, old, out=old)
         self.counters["skipped"].add_(skipped)
         self.counters["skipped_in_a_row"].add_(1).mul_(skipped)
 

@@ -67,7 +67,8 @@ def step_unless(optimizer: Optimizer, skip: Tensor | None, step: Callable[[], An
 
 def skips_by_itself(optimizer: Optimizer, skip: Tensor) -> bool:
     """Whether to hand the verdict to a fused kernel, which spares the host a wait."""
-    if on_host(skip) or not amp.takes_overflow_flag(optimizer):
+    has_no_value = skip.is_meta or type(skip) is not Tensor  # Then the host cannot decide.
+    if on_host(skip) or not amp.takes_overflow_flag(optimizer, even_a_subclass=has_no_value):
         return False
     # A skipped first step would leave state behind that was never filled: fused SGD's momentum is uninitialised.
     return all(

@@ -70,6 +70,7 @@ class Ledger:
         self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._last: _Call | None = None
         self._open: list[Tensor] = []
+        self._unzeroed: set[int] = set()  # parameters whose unscaled gradient was still there when a loss was scaled
 
     def passes(self) -> int:
         """A count that grows whenever new scaled gradients may have come."""
@@ -108,6 +109,7 @@ class Ledger:
         if call is not None and self._open:
             grads = [(id(param), param.grad) for param in self._open]
             self._stamps.update({key: (Mark.on(grad), call) for key, grad in grads if grad is not None})
+            self._unzeroed -= {key for key, _ in grads}
             self._open = []
 
     def follow_edits(self, scaler: GradScaler, optimizer: Optimizer) -> None:
@@ -116,6 +118,8 @@ class Ledger:
         for param in parameters_of(optimizer):
             if id(param) in self._stamps and param.grad is not None:
                 mark, call = self._stamps[id(param)]
+                is_unzeroed = call.period is amp.period(scaler) and mark.is_intact(param.grad)
+                (self._unzeroed.add if is_unzeroed else self._unzeroed.discard)(id(param))
                 if call.passes == passes and call.period is amp.period(scaler) and mark.is_on(param.grad):
                     self._stamps[id(param)] = Mark.on(param.grad), call
 
@@ -154,6 +158,7 @@ class Ledger:
             del self._served[client]
         waiting = {id(p) for each in self._served if hasattr(each, "param_groups") for p in parameters_of(each)}
         waiting -= {id(p) for each in clients if hasattr(each, "param_groups") for p in parameters_of(each)}
+        self._unzeroed.clear()
         self._stamps = {
             key: stamp for key, stamp in self._stamps.items() if stamp[1].period is period or key in waiting
         }
@@ -164,6 +169,11 @@ class Ledger:
         if grad is None or id(param) not in self._stamps:
             return grad is not None
         mark, call = self._stamps[id(param)]
+        if id(param) in self._unzeroed and passes > call.passes + 1 and mark.is_on(grad) and not mark.is_intact(grad):
+            raise RuntimeError(
+                "A backward pass has added scaled gradients to ones that were unscaled already. Clip once, after the "
+                "last backward pass of a step; after a step that you drop, zero the gradients before scaler.scale()."
+            )
         if not mark.is_intact(grad) and (passes > call.passes or is_repeat or call.owner() is None):
             return True
         if call.is_torn:

@@ -7,8 +7,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import distclip
 from distclip import Clipper, Norm
 from marks import torch_at_least
-from models import batch, fsdp2, loss, mlp, wrapped
+from models import backpropagated, batch, fsdp2, loss, mlp, wrapped
 from oracle import whole
+from own_rules import Damp
 from ranks import device, on_ranks, run
 
 pytestmark = pytest.mark.slow
@@ -41,6 +42,15 @@ def _compiled(sharded, compiler):
 @pytest.mark.parametrize(("sharded", "compiler"), [(False, "aot_eager"), (True, "aot_eager"), (True, "inductor")])
 def test_the_functions_compile_to_one_graph_once(sharded, compiler, backend):
     run(2 if sharded else 1, _compiled, sharded, compiler, backend=backend, seconds=400, group_seconds=400)
+
+
+@torch_at_least("2.13", "its compiler cannot trace the package")
+def test_compiled_steps_advance_a_rules_state():
+    model = backpropagated()
+    clipper = Clipper(model, distclip.Chain(distclip.ZClip(), Damp()))
+    compiled = torch.compile(clipper.clip, fullgraph=True, backend="aot_eager")
+    clipper.clip(), compiled(), compiled()
+    assert [clipper.state_dict()["state"][key] for key in ("0/count", "1/calls")] == [3, 3]
 
 
 @torch_at_least("2.13", "its compiler cannot trace the package")

@@ -114,6 +114,20 @@ def test_an_edit_between_two_calls_is_followed_in_place_and_refused_otherwise():
     assert weight(layer) == 0 and layer.weight.grad.norm() == 8
 
 
+def test_clipping_in_the_middle_of_accumulation_is_refused_and_zeroing_is_the_way_out():
+    (layer, optimizer), scaler = zero_layer(), growing()
+    clipper = Clipper(layer, Norm(9))
+    scaler.scale(layer(ONES).sum()).backward()
+    clipper.clip(optimizer, scaler)
+    scaler.scale(layer(ONES).sum()).backward()
+    with pytest.raises(RuntimeError, match="after the last backward pass"):
+        clipper.clip(optimizer, scaler)
+    optimizer.zero_grad(set_to_none=False)
+    scaler.scale(layer(ONES).sum()).backward()
+    clipper.step(optimizer, scaler)
+    assert weight(layer) == -1
+
+
 def test_a_retry_neither_clips_nor_learns_nor_steps_a_second_time():
     scaler = growing()
     a, b, first, second = two_layers(scaler)
