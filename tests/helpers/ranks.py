@@ -45,6 +45,7 @@ EXPECTED_WARNINGS = [
     "`training_step` returned `None`",
     "The 'train_dataloader' does not have many workers",
     "GPU available but not used",
+    "TypedStorage is deprecated",
     "FSDP2-wrapped module .* returned a view tensor",
     "The number of training batches .* is smaller than the logging interval",
     "Starting from v1.9.0, `tensorboardX` has been removed",

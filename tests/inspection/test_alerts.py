@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard
 import distclip
 from calls import CALLS, LIMIT, assert_clips, holder
 from distclip import AGC, AutoClip, Clipper, GradientClipper, Norm, Split, Topology
+from marks import gloo_pipelines
 from models import batch, fsdp2, loss, mesh, mlp
 from oracle import distribute, norm_of
 from ranks import on_ranks
@@ -204,6 +205,7 @@ def test_fsdp2_gradients_that_await_their_reduction_get_a_warning_until_it_comes
 
 
 @pytest.mark.slow
+@gloo_pipelines
 @on_ranks(4)
 def test_a_pipeline_schedule_over_fsdp2_gets_no_warning():
     grid, twin = mesh(pp=2, dp=2), mlp()

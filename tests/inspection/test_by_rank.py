@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from distclip import AGC, Clipper, Norm, Topology, Value
 from layouts import LAYOUTS
-from marks import torch_at_least
+from marks import gloo_pipelines, torch_at_least
 from messages import collectives
 from models import WRAPPERS, batch, fsdp1, fsdp2, loss, mesh, mlp, overflow, wrapped
 from oracle import local, norm_of
@@ -157,6 +157,7 @@ def test_the_spike_is_found_in_compiled_blocks(backend):
     _finds_the_spike(lambda net: DistributedDataParallel(torch.compile(net, fullgraph=True, backend="eager")))
 
 
+@gloo_pipelines
 @on_ranks(2)
 def test_a_stage_sees_its_own_parameters_and_the_whole_norm(backend):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from corpus import read_text
-from marks import torch_at_least
+from marks import gloo_pipelines
 from ranks import ROOT, command, finish, free_port, run, start, torchrun
 
 pytestmark = pytest.mark.slow
@@ -122,10 +122,7 @@ def _as_a_script(example, port):
     return output.getvalue()
 
 
-GLOO_PIPELINES = torch_at_least("2.10", "its pipelines send an int64 into a float32 buffer, which aborts Gloo")
-
-
-@pytest.mark.parametrize("example", [pytest.param("pipeline_fsdp2", marks=GLOO_PIPELINES), "fsdp2_tensor_parallel"])
+@pytest.mark.parametrize("example", [pytest.param("pipeline_fsdp2", marks=gloo_pipelines), "fsdp2_tensor_parallel"])
 def test_parallel_examples_match_one_process(example):
     assert "on 4 ranks end with the weights of one process" in "".join(run(4, _as_a_script, example, free_port()))
 
