@@ -45,12 +45,14 @@ class Watchdog:
         if self._gradients_settled:
             return []
         self._gradients_settled = True
+        if any(param.grad is not None for param in layout.params):
+            return []
         # A stage without parameters, a rank with empty shards and an expert without tokens may well have no gradient.
         shared = [param for sharding, params in layout.buckets.items() if not sharding.private for param in params]
         expects = layout.is_plain or any(
             piece.param.requires_grad and piece.value.numel() for piece in layout.pieces(shared)
         )
-        if not expects or any(param.grad is not None for param in layout.params):
+        if not expects:
             return []
         return [
             "None of this Clipper's parameters has ever had a gradient. Clip after the backward pass, and pass "
