@@ -112,8 +112,8 @@ def test_the_work_of_a_call_does_not_grow_with_the_number_of_tensors(wrapper, ba
     distclip.total_grad_norm(backpropagated(wrapper), precise=True)  # the check on first use
     # The unsharded functions' norms stay torch's, which makes a tensor for each, and each name has its own norm.
     exempt = {0, 2, 4, 6} if wrapper == "unsharded" else {6}
-    for call, _, _ in [entry for index, entry in enumerate(CALLS) if index not in exempt]:
-        counts = []
+    for index in set(range(len(CALLS))) - exempt:
+        call, counts = CALLS[index][0], []
         for copies in (1, 3):
             model = backpropagated(wrapper, copies)
             with launches(run=False):
@@ -121,7 +121,8 @@ def test_the_work_of_a_call_does_not_grow_with_the_number_of_tensors(wrapper, ba
             with work(run=False) as counted:
                 call(model)
             counts.append(counted)
-        assert counts[0] == counts[1] and set(counts[0]) & {"scale", "scale_units", "clamp"}
+        assert counts[0] == counts[1], (index, counts[0] - counts[1], counts[1] - counts[0])
+        assert set(counts[0]) & {"scale", "scale_units", "clamp"}, index
 
 
 @on_two_ranks

@@ -31,7 +31,7 @@ def use_every_kernel(tensors, on):
 
 def test_the_work_does_not_grow_with_the_number_of_tensors(on_triton, monkeypatch):
     counts = []
-    for copies in (1, 3):
+    for copies in (1, 1, 3):  # The first also fills the caches that do not depend on the tensors.
         tensors = [
             t for _ in range(copies) for t in (None, *(torch.ones(2, 3, dtype=d, device=on_triton) for d in NARROW[:2]))
         ]
@@ -40,8 +40,8 @@ def test_the_work_does_not_grow_with_the_number_of_tensors(on_triton, monkeypatc
         with work() as counted:
             use_every_kernel(tensors, on_triton)
         counts.append(counted)
-    assert counts[0] == counts[1]
-    assert [counts[0][name] for name in ("read", "scale", "clamp", "read_units", "scale_units")] == [4, 2, 2, 4, 4]
+    assert counts[1] == counts[2]
+    assert [counts[1][name] for name in ("read", "scale", "clamp", "read_units", "scale_units")] == [4, 2, 2, 4, 4]
 
 
 def test_an_exact_batch_writes_through_triton(on_triton):
