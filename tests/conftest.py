@@ -26,6 +26,12 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def fresh_compiler():
+    """Dynamo remembers the frames that it gave up on, and would skip them in a later test of the same process."""
+    torch.compiler.reset()
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -45,7 +45,7 @@ def test_the_functions_compile_to_one_graph_once(sharded, compiler, backend):
 
 
 @torch_at_least("2.13", "its compiler cannot trace the package")
-def test_compiled_steps_advance_a_rules_state():
+def test_compiled_steps_advance_a_rules_state(fresh_compiler):
     model = backpropagated()
     clipper = Clipper(model, distclip.Chain(distclip.ZClip(), Damp()))
     compiled = torch.compile(clipper.clip, fullgraph=True, backend="aot_eager")
@@ -54,7 +54,7 @@ def test_compiled_steps_advance_a_rules_state():
 
 
 @torch_at_least("2.13", "its compiler cannot trace the package")
-def test_a_tensor_limit_and_a_clipper_may_be_compiled_too():
+def test_a_tensor_limit_and_a_clipper_may_be_compiled_too(fresh_compiler):
     model, limit = mlp(), torch.tensor(0.5)
     loss(model, batch(0, 0)).backward()
     torch.compile(lambda: distclip.clip_grad_norm_(model, limit), fullgraph=True, backend="eager")()

@@ -248,7 +248,7 @@ def test_recording_reads_nothing_on_the_host_and_takes_no_more_operations_for_mo
 @pytest.mark.slow
 @torch_at_least("2.13", "its compiler cannot trace the package")
 @pytest.mark.parametrize("history", [0, 2])
-def test_a_compiled_call_counts_and_is_one_graph_without_a_history(history):
+def test_a_compiled_call_counts_and_is_one_graph_without_a_history(history, fresh_compiler):
     model = weights("a")
     clipper = Clipper(model, Norm(1), history=history)
     clip(clipper, model, 2)

@@ -240,7 +240,7 @@ class Fading(Rule):
 
 @pytest.mark.slow
 @torch_at_least("2.13", "its compiler cannot trace the package")
-def test_a_compiled_call_advances_the_state_without_compiling_again():
+def test_a_compiled_call_advances_the_state_without_compiling_again(fresh_compiler):
     clipper, graphs = Clipper(backpropagated(), Fading()), []
     compiled = torch.compile(clipper.clip, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     assert clipper.clip().scale == 1
