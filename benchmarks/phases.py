@@ -16,7 +16,7 @@ import torch.distributed as dist
 import distclip
 from contenders import Case, contenders
 from distclip import _functions
-from distclip._inspect import alerts
+from distclip._check import alerts
 from distclip._kernels import Batch
 from processes import default_ranks, join, launch, leave
 from shapes import MODELS, build, local

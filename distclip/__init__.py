@@ -1,7 +1,9 @@
 """Gradient clipping for PyTorch that gives one process's result, however the model is split over processes."""
 
+from distclip import _pickles
 from distclip._audit import Audit, audit
 from distclip._clipper import Clipper
+from distclip._engine.protocol import Decision, Stats
 from distclip._functions import (
     clip_grad_agc_,
     clip_grad_norm_,
@@ -13,11 +15,12 @@ from distclip._functions import (
 )
 from distclip._gradient_clipper import GradientClipper
 from distclip._layout.topology import Split, Topology
-from distclip._phases.protocol import Decision, Stats
 from distclip._report import ClipReport
 from distclip._rules import AGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes, Value, ZClip
 
 __version__ = "0.2.0"
+
+_pickles.register_old_modules()
 
 __all__ = [
     "AGC",

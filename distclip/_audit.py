@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from distclip._base import arguments
-from distclip._base.arguments import Parameters
-from distclip._base.modes import lasting_tensors
-from distclip._inspect import alerts
-from distclip._inspect.audit.agreement import Refusal, agreement
-from distclip._inspect.audit.statements import Reading, Schedule
-from distclip._inspect.audit.verdict import Verdict, verdict
-from distclip._inspect.audit.wording import rank_list
+from distclip._check import alerts
+from distclip._check.audit.agreement import Refusal, agreement
+from distclip._check.audit.statements import Reading, Schedule
+from distclip._check.audit.verdict import Verdict, verdict
+from distclip._check.audit.wording import rank_list
+from distclip._layout import arguments
+from distclip._layout.arguments import Parameters
 from distclip._layout.groups import Axis, Group, group_axis, user_axis
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology
 from distclip._reduce.exchange import this_rank
 from distclip._reduce.leader import ask_leader
+from distclip._torch.modes import lasting_tensors
 
 
 @dataclass(frozen=True)

@@ -10,22 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from distclip._base.arguments import Parameters, Source, flag, whole_number
-from distclip._base.kernels import without_autocast
-from distclip._inspect import alerts, checking
-from distclip._inspect.describe import describe
-from distclip._inspect.history import LONGEST, History
-from distclip._inspect.names import about_nonfinite
-from distclip._inspect.own_norm import OwnNorm
-from distclip._inspect.tally import Tally
-from distclip._inspect.watchdog import Watchdog
+from distclip._check import alerts, checking
+from distclip._check.describe import describe
+from distclip._check.watchdog import Watchdog
+from distclip._engine.draft import Draft
+from distclip._engine.gradients import Gradients
+from distclip._engine.survey import Survey
+from distclip._history.history import LONGEST, History
+from distclip._history.names import about_nonfinite
+from distclip._history.tally import Tally
 from distclip._kernels import check_switch
+from distclip._layout.arguments import Parameters, Source, flag, whole_number
 from distclip._layout.collect import Collection, lasting_sources
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology, checked_topology
-from distclip._phases.draft import Draft
-from distclip._phases.gradients import Gradients
-from distclip._phases.survey import Survey
+from distclip._passes.own_norm import OwnNorm
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
 from distclip._rules.consult import Verdict, consult
@@ -33,6 +32,7 @@ from distclip._rules.rule import Rule, checked_rule, needs_of
 from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers
+from distclip._torch.kernels import without_autocast
 
 __all__ = ["Clipper", "History"]
 

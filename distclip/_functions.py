@@ -9,26 +9,26 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._base import arguments, dtensor
-from distclip._base.arguments import Parameters, Source
-from distclip._base.kernels import without_autocast
-from distclip._base.modes import without_cpu_autocast
-from distclip._base.ranges import phase
-from distclip._inspect import alerts
-from distclip._inspect.checking import check
-from distclip._inspect.names import about_nonfinite
+from distclip._check import alerts
+from distclip._check.checking import check
+from distclip._engine.apply import Write, apply_
+from distclip._engine.gradients import Gradients
+from distclip._engine.measure import measure, total_norm
+from distclip._engine.protocol import Needs
+from distclip._engine.survey import Survey
+from distclip._history.names import about_nonfinite
 from distclip._kernels import Batch, check_switch, require_foreach
+from distclip._layout import arguments, dtensor
+from distclip._layout.arguments import Parameters, Source
 from distclip._layout.collect import Collection, unique
 from distclip._layout.gradients import stored_gradients, unshare_
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology
-from distclip._phases.apply import Write, apply_
-from distclip._phases.gradients import Gradients
-from distclip._phases.measure import measure, total_norm
-from distclip._phases.protocol import Needs
-from distclip._phases.survey import Survey
 from distclip._reduce.redistribute import without_partials
 from distclip._rules import agc
+from distclip._torch.kernels import without_autocast
+from distclip._torch.modes import without_cpu_autocast
+from distclip._torch.ranges import phase
 
 
 @torch.no_grad()

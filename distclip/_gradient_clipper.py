@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from distclip._base import arguments
-from distclip._base.arguments import Parameters, Source
 from distclip._functions import clamp_layout_, clip_grad_norm_
+from distclip._layout import arguments
+from distclip._layout.arguments import Parameters, Source
 from distclip._layout.layout import Layout
 from distclip._layout.topology import Topology, checked_topology
 

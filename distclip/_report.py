@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._base import dtensor
 from distclip._kernels import wide
+from distclip._layout import dtensor
 from distclip._reduce.exchange import any_of
 from distclip._rules.consult import Verdict
 

@@ -7,7 +7,6 @@ import os
 import torch
 from torch import Tensor, nn
 
-from distclip._base.kernels import by_device_and_dtype, has_foreach, tracing
 from distclip._kernels.cpu import Cpu
 from distclip._kernels.devices import CPU, capturing
 from distclip._kernels.foreach import Foreach
@@ -15,6 +14,7 @@ from distclip._kernels.memory import all_ordinary
 from distclip._kernels.triton import launches, trial
 from distclip._kernels.triton.group import Triton
 from distclip._kernels.triton.tables import fits
+from distclip._torch.kernels import by_device_and_dtype, has_foreach, tracing
 
 AUTO_CHOOSES_TRITON = False  # Set it once the GPU tests in tests/kernels have passed on a real card.
 

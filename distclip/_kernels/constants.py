@@ -7,8 +7,8 @@ import functools
 import torch
 from torch import Tensor
 
-from distclip._base.kernels import tracing
 from distclip._kernels.devices import CPU, capturing, current_stream, upload
+from distclip._torch.kernels import tracing
 
 
 def vector(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

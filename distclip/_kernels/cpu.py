@@ -8,10 +8,10 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from distclip._base.kernels import unscale_, without_autocast
 from distclip._kernels import cpu_sums
 from distclip._kernels.cpu_sums import CHUNK, ROW, SMALL
 from distclip._kernels.foreach import Foreach, reachable
+from distclip._torch.kernels import unscale_, without_autocast
 
 _UNSCALED = (torch.float32, torch.bfloat16, torch.float16)
 

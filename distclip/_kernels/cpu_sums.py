@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from distclip._base.kernels import concatenate
+from distclip._torch.kernels import concatenate
 
 ROW = 2048  # Added up in float32 on 8 vector lanes, a norm of this many stays within 1e-5 at worst.
 CHUNK = 2**18  # Elements that are copied at once. As float32 they stay in the core's own cache.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from distclip._base.kernels import has_foreach, tracing, unscale_, without_autocast
 from distclip._kernels.devices import wide
 from distclip._kernels.memory import all_ordinary, joined_neighbours, overlapping
+from distclip._torch.kernels import has_foreach, tracing, unscale_, without_autocast
 
 
 class Foreach:

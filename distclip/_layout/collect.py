@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from distclip._base import arguments, dtensor, fsdp1, fsdp2, modules
-from distclip._base.arguments import Parameters, Source
-from distclip._base.fsdp1 import Flat, Original
+from distclip._layout import arguments, dtensor, fsdp1, fsdp2
+from distclip._layout.arguments import Parameters, Source
+from distclip._layout.fsdp1 import Flat, Original
+from distclip._torch import modules
 
 Key: TypeAlias = tuple[int, int]  # one of the model's tensors: the id of its holder, and its position inside that
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from distclip._base import dtensor
 from distclip._kernels import Stretch
+from distclip._layout import dtensor
 from distclip._layout.collect import Key
 from distclip._layout.groups import Sharding
 from distclip._layout.layout import Layout, Piece

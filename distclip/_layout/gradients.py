@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from distclip._base import dtensor
-from distclip._base.modes import lasting_tensors, mode_of
 from distclip._kernels import overlapping
+from distclip._layout import dtensor
+from distclip._torch.modes import lasting_tensors, mode_of
 
 
 def misplaced_parameters(params: list[Tensor]) -> list[Tensor]:

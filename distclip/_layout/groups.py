@@ -15,8 +15,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate
 
-from distclip._base import dtensor, process_groups
-from distclip._base.modes import compile_time_constant, real_tensors
+from distclip._layout import dtensor
+from distclip._torch import process_groups
+from distclip._torch.modes import compile_time_constant, real_tensors
 
 Group: TypeAlias = dist.ProcessGroup | DeviceMesh
 

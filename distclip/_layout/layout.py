@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._base import arguments, dtensor, fsdp1
-from distclip._base.arguments import Source
+from distclip._layout import arguments, dtensor, fsdp1
+from distclip._layout.arguments import Source
 from distclip._layout.collect import Collection, Key, marks_on, unique
 from distclip._layout.groups import PLAIN, Axis, Cut, Sharding, dtensor_sharding, group_axis
 from distclip._layout.topology import Split, Topology, checked_topology

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distclip._base import arguments, process_groups
-from distclip._base.arguments import Parameters
+from distclip._layout import arguments
+from distclip._layout.arguments import Parameters
 from distclip._layout.collect import lasting_sources
 from distclip._layout.groups import Axis, Group, user_axis
+from distclip._torch import process_groups
 
 
 class _OnAGroup:

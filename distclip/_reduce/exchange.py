@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distclip._base import process_groups
-from distclip._base.modes import compile_time_constant
-from distclip._base.ranges import phase
 from distclip._layout.groups import Axis
 from distclip._reduce import plan
 from distclip._reduce.plan import Cell, Message, Slot
+from distclip._torch import process_groups
+from distclip._torch.modes import compile_time_constant
+from distclip._torch.ranges import phase
 
 Op: TypeAlias = Literal["sum", "max"]
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
-from distclip._base import process_groups
 from distclip._layout.groups import Axis
+from distclip._torch import process_groups
 
 _Item = TypeVar("_Item")
 _Answer = TypeVar("_Answer")

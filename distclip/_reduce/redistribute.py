@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from distclip._base import arguments, dtensor
-from distclip._base.modes import lasting_tensors
+from distclip._layout import arguments, dtensor
 from distclip._layout.groups import unknown_placement
+from distclip._torch.modes import lasting_tensors
 
 
 def put_in_place_(misplaced: list[Tensor]) -> None:

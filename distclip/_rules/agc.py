@@ -8,10 +8,10 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from distclip._base import arguments
-from distclip._base.arguments import Parameters
+from distclip._engine.protocol import Decision, Needs, Stats, UnitScale
+from distclip._layout import arguments
+from distclip._layout.arguments import Parameters
 from distclip._layout.collect import lasting_sources
-from distclip._phases.protocol import Decision, Needs, Stats, UnitScale
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn, State
 

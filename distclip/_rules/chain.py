@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distclip._phases.protocol import Decision, Needs, Stats
+from distclip._engine.protocol import Decision, Needs, Stats
 from distclip._reduce.exchange import any_of
 from distclip._rules.combination import Combination, gathered, outcomes_of
 from distclip._rules.consult import Verdict, consult

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from distclip._phases.draft import Outcome, View
-from distclip._phases.protocol import Needs, Stats
+from distclip._engine.draft import Outcome, View
+from distclip._engine.protocol import Needs, Stats
 from distclip._rules.consult import Verdict
 from distclip._rules.rule import BuiltIn, Rule, State, leaves, needs_of
 

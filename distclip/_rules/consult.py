@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._phases.draft import Draft, Outcome, View
-from distclip._phases.protocol import Clamp, Decision, UnitScale
-from distclip._phases.survey import Scope
+from distclip._engine.draft import Draft, Outcome, View
+from distclip._engine.protocol import Clamp, Decision, UnitScale
+from distclip._engine.survey import Scope
 from distclip._rules.rule import Rule, State, is_ours
 
 

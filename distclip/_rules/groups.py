@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from distclip._base.arguments import Parameters, Source
+from distclip._engine.draft import Draft
+from distclip._engine.protocol import Decision, Needs, Partition, Stats
+from distclip._engine.survey import Group
+from distclip._layout.arguments import Parameters, Source
 from distclip._layout.collect import lasting_sources
-from distclip._phases.draft import Draft
-from distclip._phases.protocol import Decision, Needs, Partition, Stats
-from distclip._phases.survey import Group
 from distclip._rules.combination import Combination, gathered, outcomes_of
 from distclip._rules.consult import Verdict, consult
 from distclip._rules.rule import Rule, State, checked_rule, described, signature

@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distclip._base import arguments
-from distclip._phases.protocol import Decision, Needs, Stats, Unchanged
+from distclip._engine.protocol import Decision, Needs, Stats, Unchanged
+from distclip._layout import arguments
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn, State
 

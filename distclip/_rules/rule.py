@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from distclip._phases.protocol import Decision, Needs, Stats
+from distclip._engine.protocol import Decision, Needs, Stats
 from distclip._rules.settings import Check
 
 State: TypeAlias = dict[str, Tensor]

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._base.modes import lasting_tensors
 from distclip._rules.rule import BuiltIn, Rule, State, is_ours, leaves, signature
 from distclip._rules.state import COUNTERS, RuleState
+from distclip._torch.modes import lasting_tensors
 
 FORMAT = 2
 

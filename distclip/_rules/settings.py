@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from distclip._base import arguments
+from distclip._layout import arguments
 
 Check: TypeAlias = Callable[[str, Any], Any]
 

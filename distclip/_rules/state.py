@@ -10,12 +10,12 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from distclip._base.arguments import Source
-from distclip._base.modes import lasting_tensors
+from distclip._engine.survey import Survey
 from distclip._kernels import capturing
-from distclip._phases.survey import Survey
+from distclip._layout.arguments import Source
 from distclip._rules.norm import newest
 from distclip._rules.rule import Rule, State, leaves
+from distclip._torch.modes import lasting_tensors
 
 COUNTERS = ("skipped", "skipped_in_a_row")
 

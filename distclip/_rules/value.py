@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from distclip._phases.protocol import Clamp, Decision, Needs, Stats
+from distclip._engine.protocol import Clamp, Decision, Needs, Stats
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn, State
 

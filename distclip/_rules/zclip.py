@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distclip._phases.protocol import Decision, Stats
+from distclip._engine.protocol import Decision, Stats
 from distclip._rules import settings
 from distclip._rules.norm import clip_to, informative
 from distclip._rules.rule import BuiltIn, State, zeros

@@ -8,9 +8,9 @@ from typing import NoReturn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distclip._base import in_backward
-from distclip._base.arguments import Source
+from distclip._layout.arguments import Source
 from distclip._step.wrappers import held
+from distclip._torch import in_backward
 
 _KNOWN = {"LayerWiseDummyOptimizer": "A layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
 

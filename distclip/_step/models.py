@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distclip._base import arguments, fsdp1
-from distclip._base.arguments import Parameters, Source
+from distclip._layout import arguments, fsdp1
+from distclip._layout.arguments import Parameters, Source
 from distclip._layout.collect import Collection
 from distclip._layout.layout import Layout
 from distclip._step.scaling import largest

@@ -17,13 +17,14 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip._base import amp, dtensor
 from distclip._kernels import Batch, wide
+from distclip._layout import dtensor
 from distclip._layout.gradients import stored_gradients
 from distclip._step.interception import intercept
 from distclip._step.skipping import guard_of, skips_by_itself
 from distclip._step.unscaling import Ledger, clients
 from distclip._step.wrappers import held, parameters_of
+from distclip._torch import amp
 
 
 class _Finding(NamedTuple):

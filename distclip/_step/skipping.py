@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distclip._base import amp, dtensor
 from distclip._kernels import on_host
+from distclip._layout import dtensor
 from distclip._step.interception import intercept
+from distclip._torch import amp
 
 
 @dataclass

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from distclip._base import amp
 from distclip._step.interception import intercept
 from distclip._step.scaling import holding, overflow_found_by_the_user, stand_watch, watch_of
 from distclip._step.skipping import guard_of, is_past_stopping, stand_guard, step_unless
 from distclip._step.unscaling import Mark
 from distclip._step.wrappers import Held, Optimizers, active, all_held, held, parameters_of
+from distclip._torch import amp
 
 
 class _Interrupted(NamedTuple):

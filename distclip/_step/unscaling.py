@@ -17,10 +17,11 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip._base import amp, dtensor
 from distclip._kernels import Batch
+from distclip._layout import dtensor
 from distclip._layout.gradients import stored_gradients, unshare_
 from distclip._step.wrappers import parameters_of
+from distclip._torch import amp
 
 
 class Mark(NamedTuple):

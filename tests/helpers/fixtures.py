@@ -1,4 +1,4 @@
-"""The runs whose saved state lies in tests/fixtures/<release>. As a program, it writes that folder for a new release."""
+"""The runs whose saved state lies in tests/fixtures/<release>. As a program, it writes a new release's folder."""
 
 import math
 import os

@@ -40,7 +40,7 @@ def test_the_accelerators_kernels_match_the_oracle_when_run_on_cpu():
     ],
 )
 def test_a_message_goes_to_a_device_that_its_backend_serves(config, mesh_device, expected, monkeypatch):
-    monkeypatch.setattr("distclip._base.process_groups.group_named", lambda name: name)
+    monkeypatch.setattr("distclip._torch.process_groups.group_named", lambda name: name)
     monkeypatch.setattr(dist, "get_backend_config", lambda group: config)
     assert message_device_type("0", mesh_device) == expected
 

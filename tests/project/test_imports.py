@@ -8,7 +8,7 @@ import pytest
 from ranks import ROOT
 
 PACKAGE = ROOT / "distclip"
-LAYERS = ["integrations", "top", "_inspect", "_step", "_rules", "_phases", "_reduce", "_layout", "_kernels", "_base"]
+LAYERS = "integrations _cli top _check _history _step _passes _rules _engine _reduce _layout _kernels _torch".split()  # noqa: SIM905
 
 
 def layer(module):
@@ -28,7 +28,9 @@ def imports(path):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_imports_only_from_below(name):
     allowed = {"integrations", "top", "_step"} if name == "integrations" else set(LAYERS[LAYERS.index(name) :])
-    paths = list(PACKAGE.glob("*.py") if name == "top" else (PACKAGE / name).rglob("*.py"))
+    paths = list(
+        set(PACKAGE.glob("*.py")) - {PACKAGE / "__main__.py"} if name == "top" else (PACKAGE / name).rglob("*.py")
+    )
     ours = [(path.name, module) for path in paths for module in imports(path) if re.match(r"distclip\b", module)]
     assert paths and [pair for pair in ours if layer(pair[1]) not in allowed] == []
 

@@ -1,1 +1,0 @@
-"""Argument checks, profiler ranges, and the private torch names, a file for each subject."""

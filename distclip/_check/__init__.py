@@ -1,0 +1,1 @@
+"""Is the layout right? Checking mode, the audit, `describe`, and the warnings."""

@@ -1,0 +1,59 @@
+"""Before an audit sends a clipping call's messages: would every rank send them?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from distclip._check.audit.statements import Ranks, Schedule
+from distclip._check.audit.wording import Fault, findings
+
+
+class Refusal(NamedTuple):
+    kind: type[Exception]
+    text: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Refusal:
+        """The error itself might not survive pickling."""
+        return cls(
+            next((kind for kind in (TypeError, ValueError) if isinstance(error, kind)), RuntimeError), str(error)
+        )
+
+
+class Agreement(NamedTuple):
+    """The findings against each kind of message."""
+
+    norm: list[str]
+    gradients: list[str]
+
+
+def agreement(answers: Sequence[tuple[int, Schedule | Refusal]]) -> Agreement:
+    """Raise if any rank has refused its arguments."""
+    schedules = {}
+    for rank, answer in answers:
+        if isinstance(answer, Refusal):
+            raise answer.kind(f"The audit cannot run, because of rank {rank}: {answer.text}")
+        schedules[rank] = answer
+    norm = Fault(
+        "A clipping call would hang or mix up its messages: those of {ranks} do not match those of {others}.",
+        ("Give all ranks of a group the same pipeline and Splits, empty ones too, and the same sharded parameters.",),
+    )
+    gradients = Fault(
+        "A clipping call would hang: {ranks} and {others} differ in the gradients that must be redistributed.",
+        ("Give such a gradient, a Partial one for example, to every rank of its mesh, and pass all those ranks.",),
+    )
+    return Agreement(
+        findings(_mismatches({rank: schedule.norm for rank, schedule in schedules.items()}, norm)),
+        findings(_mismatches({rank: schedule.gradients for rank, schedule in schedules.items()}, gradients)),
+    )
+
+
+def _mismatches(messages: Mapping[int, Mapping[Ranks, object]], fault: Fault) -> Iterator[Fault]:
+    firsts: dict[Ranks, int] = {}
+    for rank, groups in messages.items():
+        for group in groups:
+            firsts.setdefault(group, rank)
+    for group, first in firsts.items():
+        if odd := [rank for rank in group if messages.get(rank, {}).get(group) != messages[first][group]]:
+            yield fault._replace(ranks=odd, others=[first])

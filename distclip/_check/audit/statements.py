@@ -1,0 +1,188 @@
+"""What one rank says about its pieces, and the norm that distclip's plan makes of them. No value is changed."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from distclip._check.audit.fingerprints import Fingerprint, fingerprint
+from distclip._engine.protocol import Needs
+from distclip._engine.survey import Survey
+from distclip._layout.collect import Key, unique
+from distclip._layout.gradients import misplaced_parameters
+from distclip._layout.groups import Axis, Cut, Sharding
+from distclip._layout.layout import Layout, Piece
+from distclip._reduce import exchange
+from distclip._reduce.redistribute import check_gradient, put_in_place_
+
+Ranks: TypeAlias = Sequence[int]  # a group's, sorted
+
+
+class Spread(NamedTuple):
+    """A `Sharding` as other ranks can read it."""
+
+    shown: tuple[Ranks, ...] = ()  # the groups over which DTensor or FSDP1 cuts it
+    replicas: tuple[Ranks, ...] = ()  # and those over which they replicate it
+    by_hand: tuple[Ranks, ...] = ()
+    private: tuple[int, ...] = ()  # places in `Statement.private`
+    home: Ranks | None = None
+
+
+class Record(NamedTuple):
+    name: str | None
+    place: int  # in the rank's list
+    shape: tuple[int, ...]
+    spread: Spread
+    weight: Fingerprint
+    grad: Fingerprint
+    is_duplicate: bool = False
+    times_listed: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.name or f"parameter {self.place} of shape {self.shape}"
+
+
+class Statement(NamedTuple):
+    rank: int
+    records: list[Record]
+    norm: float | None  # None: the ranks' messages do not match, so none was sent
+    pipeline: Ranks | None = None
+    stage: int = 0
+    private: tuple[Ranks, ...] = ()
+    outside: frozenset[Ranks | None] = frozenset()  # the homes of its DTensors that it has no part of
+
+
+class Schedule(NamedTuple):
+    """The messages that a rank would send over each group."""
+
+    norm: dict[Ranks, list[int]]  # their lengths
+    gradients: dict[Ranks, list[str]]  # those that must be redistributed
+
+
+class Reading:
+    """Making one is local, and fails wherever a clipping call would."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self._survey = layout, Survey(layout, Needs())
+        self._shardings = {id(param): key for key, params in layout.buckets.items() for param in params}
+        self._misplaced = misplaced_parameters(unique(layout.params))
+        for param in self._misplaced:
+            check_gradient(param)
+        if len(self._misplaced) > 1 or any(sharding.cuts for sharding in layout.buckets):
+            layout.require_order("an audit must match each tensor's shards")
+        self._weights: dict[Key, Fingerprint] = {}
+        self._grads: dict[Key, Fingerprint] = {}
+        moving = set(map(id, self._misplaced))
+        for param in unique(layout.params):
+            if id(param) not in moving:
+                self._read(param)
+
+    def _read(self, param: Tensor) -> None:
+        cuts = [cut for cut in self._shardings[id(param)].cuts if not _is_by_hand(cut)]
+        if (param.requires_grad or param.grad is not None) and not _is_elsewhere(param):
+            for piece in self.layout.pieces([param]):
+                self._weights[piece.key] = fingerprint(piece.value, piece, cuts, finite=True)
+                self._grads[piece.key] = fingerprint(piece.grad, piece, cuts)
+
+    def schedule(self) -> Schedule:
+        found = Schedule({}, {})
+        for axis, cells in self._survey.plan.messages:
+            found.norm.setdefault(_ranks(axis.members), []).append(sum(1 + (cell.use != "take") for cell in cells))
+        for param in self._misplaced:
+            grad = param.grad
+            assert isinstance(grad, DTensor)
+            for dim in () if _is_elsewhere(grad) else range(grad.device_mesh.ndim):
+                members = torch.distributed.get_process_group_ranks(grad.device_mesh.get_group(dim))
+                if not isinstance(param, DTensor) or param.placements[dim] != grad.placements[dim]:
+                    found.gradients.setdefault(_ranks(frozenset(members)), []).append(str(grad.placements))
+        return found
+
+    def spanned(self) -> set[int]:
+        """The ranks whose gradients this one's norm adds to its own."""
+        layout = self.layout
+        axes = [*{cut.axis for sharding in layout.buckets for cut in sharding.cuts}, *layout.private]
+        return set[int]().union(*(axis.members for axis in [*axes, *filter(None, [layout.pipeline])]))
+
+    def read_misplaced(self) -> None:
+        """This communicates. Each gradient is put back before the next is redistributed."""
+        for param in self._misplaced:
+            grad = param.grad
+            try:
+                put_in_place_([param])
+                self._read(param)
+            finally:
+                param.grad = grad
+
+    def norm(self) -> float:
+        """This sends a clipping call's messages, with the sums of squares that the fingerprints hold."""
+        layout, survey = self.layout, self._survey
+        squares = [
+            sum(self._grads[p.key].square for p in self._held(params) if id(p.param) not in layout.duplicates)
+            for params in layout.buckets.values()
+        ]
+        spare = sum(grad.square for (holder, _), grad in self._grads.items() if holder in layout.duplicates)
+        *shares, uncounted = torch.tensor([*(squares or [0]), spare], dtype=torch.float64, device=survey.device).split(
+            1
+        )
+        sums = exchange.reduce(survey.plan, len(survey.shares), exchange.Shares(shares, [uncounted]), "sum")
+        return float(sums.total.sqrt())
+
+    def _held(self, params: list[Tensor]) -> Iterator[Piece]:
+        return (piece for piece in self.layout.pieces(params) if piece.key in self._grads)
+
+    def statement(self, norm: float | None) -> Statement:
+        layout, names, blank = self.layout, self._names(), Fingerprint()
+        spreads = {sharding: _spread(sharding, layout.private) for sharding in layout.buckets}
+        listed = Counter(map(id, layout.params))
+        records, outside = [], set()
+        for place, param in enumerate(unique(layout.params)):
+            spread = spreads[self._shardings[id(param)]]
+            if _is_elsewhere(param):
+                outside.add(spread.home)
+                continue
+            for piece in layout.pieces([param]):
+                prints = self._weights.get(piece.key, blank), self._grads.get(piece.key, blank)
+                marks = id(param) in layout.duplicates, listed[id(param)]
+                records.append(Record(names.get(piece.key), place, tuple(piece.shape), spread, *prints, *marks))
+        axis = layout.pipeline
+        pipeline, stage = (None, 0) if axis is None else (_ranks(axis.members), axis.position)
+        private = tuple(_ranks(group.members) for group in layout.private)
+        return Statement(exchange.this_rank(), records, norm, pipeline, stage, private, frozenset(outside - {None}))
+
+    def _names(self) -> dict[Key, str]:
+        homes = self.layout.collection.homes()
+        uses = Counter(name for _, name in homes.values())
+        return {key: f"{index}.{name}" if uses[name] > 1 else name for key, (index, name) in homes.items()}
+
+
+def _is_by_hand(cut: Cut) -> bool:
+    return cut.dim is not None and cut.stripes is None
+
+
+def _is_elsewhere(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None
+
+
+def _spread(sharding: Sharding, private: tuple[Axis, ...]) -> Spread:
+    return Spread(
+        tuple(_ranks(cut.axis.members) for cut in sharding.cuts if not _is_by_hand(cut)),
+        tuple(_ranks(axis.members) for axis in sharding.copies),
+        tuple(_ranks(cut.axis.members) for cut in sharding.cuts if _is_by_hand(cut)),
+        tuple(map(private.index, sharding.private)),
+        None if sharding.home is None else _ranks(sharding.home),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _ranks(members: frozenset[int]) -> Ranks:
+    """Evenly spaced ranks, as nearly all groups have, are a range: its size and its hash do not grow with the group."""
+    ranks = sorted(members)
+    even = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0]) if len(ranks) > 1 else range(0)
+    return even if list(even) == ranks else tuple(ranks)

@@ -1,0 +1,93 @@
+"""A history as a figure. Only `History.plot` imports this file, since matplotlib is optional."""
+
+from __future__ import annotations
+
+import math
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from torch import Tensor, nn
+
+from distclip._history.explanation import figure as in_words
+from distclip._history.names import spoken
+from distclip._history.ring import Snapshot, medians, merged
+
+_ROWS = 120  # that get a label each
+_FEW_ROWS = 40  # A depth with up to this many is always taken over a coarser one.
+_COLUMNS = 300  # More would be thinner than two pixels, and a spike could vanish.
+_ROW_INCHES = 0.16
+_LABEL = 48  # characters
+
+
+def draw(snapshot: Snapshot, worst: int, depth: int | None, rule: str) -> Figure:
+    names, norms = merged(snapshot, depth or _readable_depth(snapshot.names))
+    height = max(1.5, _ROW_INCHES * min(len(names), _ROWS))
+    figure = Figure(figsize=(10, height + 3), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=[2.2, height])
+    _draw_norm(top, snapshot, rule)
+    call = snapshot.calls[worst]
+    top.set_title(f"Worst: step {call.step:,}, norm {in_words(call.norm)}", loc="left", fontsize=10, pad=18)
+    if names:
+        _draw_layers(figure, bottom, names, norms)
+
+    # Calls are evenly spaced, whatever jumps their numbers make.
+    steps = dict(enumerate(f"{call.step:,}" for call in snapshot.calls))
+    bottom.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    bottom.xaxis.set_major_formatter(FuncFormatter(lambda place, _: steps.get(round(place), "")))
+    bottom.set(xlabel="step", xlim=(-0.5, len(steps) - 0.5))
+    top.tick_params(labelbottom=True)
+    return figure
+
+
+def _readable_depth(names: list[str]) -> int:
+    """The finest depth with few rows. If that leaves most of the model in one row, the next."""
+    parts = [name.split(".") for name in names]
+    for depth in range(1, max(map(len, parts), default=1)):
+        rows: dict[tuple[str, ...], int] = {}
+        for part in parts:
+            rows[tuple(part[:depth])] = rows.get(tuple(part[:depth]), 0) + 1
+        if len({tuple(part[: depth + 1]) for part in parts}) > _FEW_ROWS and 2 * max(rows.values()) <= len(names):
+            return depth
+    return max(map(len, parts), default=1)
+
+
+def _draw_norm(axes: Axes, snapshot: Snapshot, rule: str) -> None:
+    calls = snapshot.calls
+    norms = [call.norm if 0 < call.norm < math.inf else math.nan for call in calls]
+    thresholds = [call.threshold if 0 < call.threshold < math.inf else math.nan for call in calls]
+    axes.plot(norms, color="#1f4e79", linewidth=1, marker="." if len(calls) < 50 else "", label="norm")
+    if not all(map(math.isnan, thresholds)):
+        axes.plot(thresholds, color="gray", linewidth=1, linestyle="--", label=f"{rule}'s threshold")
+    for label, marker, color in (("clipped", "o", "darkorange"), ("skipped", "X", "crimson")):
+        if places := [at for at, call in enumerate(calls) if getattr(call, label) and math.isfinite(call.norm)]:
+            axes.scatter(places, [norms[at] for at in places], 18, color, marker=marker, label=label, zorder=3)
+    if places := [at for at, call in enumerate(calls) if not math.isfinite(call.norm)]:
+        axes.vlines(places, 0, 1, "crimson", label="not finite, skipped", transform=axes.get_xaxis_transform(), lw=1)
+    axes.set(ylabel="gradient norm", yscale="linear" if all(map(math.isnan, norms)) else "log")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize=8, borderaxespad=0)
+
+
+def _draw_layers(figure: Figure, axes: Axes, names: list[str], norms: Tensor) -> None:
+    """A cell that stands for several layers or steps shows the largest ratio among them."""
+    ratios = (norms / medians(norms)).nan_to_num(0.0).clamp_min(0).where(norms.isfinite(), math.inf).T
+    tall, wide = -(-len(names) // _ROWS), -(-len(norms) // _COLUMNS)
+    cells = nn.functional.max_pool2d(ratios[None], (tall, wide), ceil_mode=True)[0]
+    highest = max(10.0, float(cells.nan_to_num(posinf=0.0).max()))
+    colors = colormaps["Blues"].with_extremes(bad="crimson")
+    extent = (-0.5, cells.shape[1] * wide - 0.5, len(cells) - 0.5, -0.5)
+    image = axes.imshow(
+        cells.clamp_min(1).tolist(), colors, LogNorm(1, highest), aspect="auto", interpolation="nearest", extent=extent
+    )
+    labels = [_short(spoken(name)) for name in names]
+    if tall > 1:
+        labels = [f"{labels[at]} (+{min(tall, len(names) - at) - 1})" for at in range(0, len(names), tall)]
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    bar = axes.inset_axes((1.015, max(0.0, 1 - 16 / len(labels)), 0.02, min(1.0, 16 / len(labels))))
+    figure.colorbar(image, bar, label="times its median" + "\n(red: not finite)" * bool(cells.isinf().any()))
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _LABEL else f"…{name[1 - _LABEL :]}"

@@ -1,0 +1,162 @@
+"""FSDP2's parameters. While a module is unsharded it hands out *stand-ins*, which never get the reduced gradient.
+
+No tensor says that it is one, and no parameter knows its module. So all FSDP2 modules of the process are searched,
+but only when a call brings a parameter that none has brought before. What is kept is a hint that each call checks.
+It holds no weak reference to a tensor, because `Module.to` refuses to swap a tensor that has one.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import _composable_state
+from torch.distributed.tensor import DTensor
+
+from distclip._layout.dtensor import quick_attributes
+from distclip._torch.modes import compile_time_constant
+
+_SHARDED = attrgetter("sharded_param")
+_GROUPS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # FSDP2's groups of parameters
+_OWNERS: dict[int, int] = {}  # the id of a group, by the id of each parameter that it has made
+_STRANGERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # storages that are not FSDP2's
+
+
+class _Search:
+    """What the latest search found of the process as a whole."""
+
+    newest: object = None  # the module that was sharded last
+    has_dtensor_stand_ins = True  # as under tensor parallelism, or an integer `reshard_after_forward`
+
+
+class Traced(NamedTuple):
+    sharded: dict[int, Tensor]  # by the id of its stand-in
+    groups: list[Any]
+
+
+def trace(params: list[Tensor], only_dtensors: bool = False) -> Traced:
+    """Find the stand-ins among these parameters, and the groups that own any of them."""
+    if torch.compiler.is_compiling():
+        if _any_stand_in(tuple(id(param) for param in params if isinstance(param, nn.Parameter))):
+            raise RuntimeError("An FSDP2 module is unsharded; call its reshard() before a compiled clipping call.")
+        return Traced({}, [])
+    if not _composable_state._module_state_mapping:
+        return Traced({}, [])
+    if only_dtensors and not _Search.has_dtensor_stand_ins and _Search.newest is _newest_module():
+        # None can be a stand-in, which spares a look at FSDP2's record of each.
+        owners = [_GROUPS.get(hint or 0) for hint in set(map(_OWNERS.get, map(id, params)))]
+        if None not in owners:
+            return Traced({}, owners)
+    traced, unknown = _look_up(params)
+    if unknown or (only_dtensors and _Search.newest is not _newest_module() and traced.groups):
+        groups = list(_all_groups())
+        _Search.newest, _Search.has_dtensor_stand_ins = _newest_module(), any(map(_makes_dtensor_stand_ins, groups))
+        _OWNERS.clear()
+        for group in groups:
+            _GROUPS[id(group)] = group
+            _OWNERS.update(dict.fromkeys([*_sharded_ids(group), *_stand_ins(group)], id(group)))
+        traced, unknown = _look_up(params)
+        _refuse_outdated_shards(unknown, groups)
+        _STRANGERS.update({id(storage): storage for storage in map(_storage, unknown)})
+    return traced
+
+
+def awaits_reduction(groups: list[Any]) -> bool:
+    """Whether a backward pass has left gradients that are not yet in the sharded parameters' `.grad`."""
+    with quick_attributes():
+        return any(map(_awaits_reduction, groups))
+
+
+def _awaits_reduction(group: Any) -> bool:
+    if group._partial_reduce_output is not None:
+        return True
+    # A pass without reduction reaches all the parameters that it uses. So where one has its gradient and nothing is
+    # pending for it, the others need no look.
+    last = group.fsdp_params[-1]
+    is_settled = group.reduce_grads and last.sharded_param.grad is not None and not _is_pending(last)
+    return not is_settled and any(map(_is_pending, group.fsdp_params))
+
+
+def _is_pending(param: Any) -> bool:
+    unsharded = getattr(param, "_unsharded_param", None)
+    return unsharded is not None and (unsharded.grad is not None or param.unsharded_accumulated_grad is not None)
+
+
+def _look_up(params: list[Tensor]) -> tuple[Traced, list[Tensor]]:
+    ids = set(map(id, params))
+    groups = [group for hint in set(map(_OWNERS.get, ids)) if hint and (group := _GROUPS.get(hint)) is not None]
+    sharded: dict[int, Tensor] = {}
+    owners = []
+    for group in groups:
+        before = len(ids)
+        ids.difference_update(_sharded_ids(group))
+        if len(ids) < before:
+            owners.append(group)
+    for group in groups if ids else ():
+        if found := {key: param for key, param in _stand_ins(group).items() if key in ids}:
+            owners.append(group)
+            sharded |= found
+    others = [param for param in params if id(param) in ids and id(param) not in sharded] if ids else []
+    with quick_attributes():
+        stored = [param for param in others if torch._C._has_storage(param)]
+        unknown = [param for param in stored if id(param.untyped_storage()) not in _STRANGERS]
+    return Traced(sharded, owners), [param for param in unknown if isinstance(param, nn.Parameter)]
+
+
+def _storage(param: Tensor) -> Any:
+    with quick_attributes():
+        return param.untyped_storage()
+
+
+def _all_groups() -> Iterator[Any]:
+    for reference in list(_composable_state._module_state_mapping.values()):
+        state = reference()
+        yield from filter(
+            None, getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        )
+
+
+def _newest_module() -> object:
+    return next(reversed(cast(Any, _composable_state._module_state_mapping).data), None)
+
+
+def _makes_dtensor_stand_ins(group: Any) -> bool:
+    return _smaller_mesh(group) is not None or any(param.is_dtensor for param in group.fsdp_params)
+
+
+def _smaller_mesh(group: Any) -> Any:
+    after = group.post_forward_mesh_info
+    return None if after is None or after.mesh is group.mesh_info.mesh else after.mesh
+
+
+def _sharded_ids(group: Any) -> Iterator[int]:
+    return map(id, map(_SHARDED, group.fsdp_params))
+
+
+def _stand_ins(group: Any) -> dict[int, Tensor]:
+    return {
+        id(stand_in): param.sharded_param
+        for param in group.fsdp_params
+        for name in ("_unsharded_param", "_sharded_post_forward_param")
+        if (stand_in := getattr(param, name, None)) is not None
+    }
+
+
+def _refuse_outdated_shards(params: list[Tensor], groups: list[Any]) -> None:
+    """With an integer `reshard_after_forward`, each forward pass makes new stand-ins and FSDP2 forgets the old."""
+    smaller = {id(mesh) for mesh in map(_smaller_mesh, groups) if mesh is not None}
+    if any(isinstance(param, DTensor) and id(param.device_mesh) in smaller for param in params):
+        raise ValueError(
+            "These parameters were taken from an FSDP2 module after a forward pass had resharded it to a smaller mesh, "
+            "and they never get a gradient. Pass the module, or call its reshard() before you list its parameters."
+        )
+
+
+@compile_time_constant
+def _any_stand_in(ids: tuple[int, ...]) -> bool:
+    given = set(ids)
+    return any(not given.isdisjoint(_stand_ins(group)) for group in _all_groups())
