@@ -14,7 +14,7 @@ import torch
 
 import distclip
 from contenders import JOB_OPERATIONS, Case, contenders
-from distclip._kernels.triton.launches import Launcher
+from distclip._kernels.triton.launcher import Launcher
 from processes import first_of, in_new_process
 from shapes import JOBS, share
 from tables import markdown

@@ -17,7 +17,7 @@ from distclip._engine.measure import measure, total_norm
 from distclip._engine.protocol import Needs
 from distclip._engine.survey import Survey
 from distclip._history.names import about_nonfinite
-from distclip._kernels import Batch, check_switch, require_foreach
+from distclip._kernels import Batch, ExactBatch, check_switch, require_foreach
 from distclip._layout import arguments, dtensor
 from distclip._layout.arguments import Parameters, Source
 from distclip._layout.collect import Collection, unique
@@ -248,7 +248,7 @@ def clip_grads_with_norm_(
         grads = stored_gradients(params)
     if exact or not _is(max_norm, math.inf):
         with phase("apply"):
-            Batch(grads, foreach, exact=exact).scale_(_coefficient(limit, norm))
+            (ExactBatch if exact else Batch)(grads, foreach).scale_(_coefficient(limit, norm))
     found = [*alerts.about_spent([("parameters", sources)]), *alerts.about_collection(collection)]
     alerts.warn([*found, *alerts.about_limit("max_norm", _is(max_norm, 0))])
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from distclip._kernels import Batch, Units, wide_norm_of_norms
+from distclip._kernels import Batch, ExactBatch, Units, wide_norm_of_norms
 from distclip._layout import dtensor
 from distclip._layout.collect import Key
 from distclip._layout.entries import Entries
@@ -68,7 +69,7 @@ class Gradients:
         """Those that are to be clipped."""
         if self._batch is None:
             stored = self._stored_in(self._each[: self._count]) if self._layout.watched else self._stored
-            self._batch = Batch(stored, self.foreach, exact=self._exact)
+            self._batch = (ExactBatch if self._exact else Batch)(stored, self.foreach)
         return self._batch
 
     def shares(self) -> tuple[list[Batch], list[Batch]]:
@@ -105,7 +106,7 @@ class Gradients:
         parts = [pieces[entry].part_of(grad) for entry in chosen if (grad := grads[entry]) is not None]
         return Batch([dense_values(part) for part in parts], self.foreach)
 
-    def with_weights(self, excluded: set[Key]) -> tuple[Batch, list[Tensor]]:
+    def with_weights(self, excluded: set[Key]) -> tuple[ExactBatch, list[Tensor]]:
         """Plain gradients, for writes with torch's bits, and their parameters."""
         pairs = [
             (param, grad)
@@ -113,12 +114,12 @@ class Gradients:
             if grad is not None and not (excluded and (id(param), 0) in excluded)
         ]
         weights = [param if self._dense else dense_values(local_tensor(param)) for param, _ in pairs]
-        return Batch(self._stored_in([grad for _, grad in pairs]), self.foreach, exact=True), weights
+        return ExactBatch(self._stored_in([grad for _, grad in pairs]), self.foreach), weights
 
     def norm_of_norms(self, order: float) -> Tensor:
         """torch's formula on plain tensors: with its bits if `exact`, else in float64."""
         if self._dense or not (order < 0 or order == math.inf):
-            return self.all().norm(order) if self._exact else wide_norm_of_norms(self._stored, order)
+            return cast(ExactBatch, self.all()).norm(order) if self._exact else wide_norm_of_norms(self._stored, order)
         # The zeros that a sparse tensor leaves out decide a negative order, and an inf norm needs one element.
         wholes = [grad for grad in self._each if grad is not None]
         parts = [
@@ -127,7 +128,7 @@ class Gradients:
             else part
             for whole, part in zip(wholes, self._stored, strict=True)
         ]
-        return Batch(parts, self.foreach, exact=True).norm(order) if self._exact else wide_norm_of_norms(parts, order)
+        return ExactBatch(parts, self.foreach).norm(order) if self._exact else wide_norm_of_norms(parts, order)
 
     def exist(self) -> bool:
         return bool(self._stored)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -10,103 +9,62 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from distclip._kernels import choice
-from distclip._kernels.cpu import Cpu
 from distclip._kernels.devices import wide
-from distclip._kernels.foreach import Foreach
+from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import overlapping
 
 
 class Batch:
     """Strided local tensors of any devices and dtypes. It lasts for one call, and looks at them once.
 
-    With `exact`, writes have the bits, warnings and errors of `torch.nn.utils`. `device` is always a `wide` one.
+    `device` is where a result goes, and is always a `wide` one.
     """
 
-    def __init__(self, tensors: list[Tensor], foreach: bool | None = None, *, exact: bool = False) -> None:
-        self._tensors, self._foreach, self._exact = tensors, foreach, exact
-        self._found: list[Foreach] | None = None
+    def __init__(self, tensors: list[Tensor], foreach: bool | None = None) -> None:
+        self._tensors, self._foreach = tensors, foreach
+        self._chosen: list[BackEnd] | None = None
 
     def power(self, order: float, device: torch.device) -> Tensor:
         """The precise power of all elements, as a float64 vector of one element."""
-        return _total([group.power(order) for group in self._groups()], order, device)
+        return _total([back_end.power(order) for back_end in self._back_ends()], order, device)
 
     def excess(self, bound: float, device: torch.device) -> Tensor:
         """Whether clamping to ±`bound`, as each dtype rounds it, would change an element. A NaN may hide one."""
-        return _any([group.excess(bound) for group in self._groups()], device)
+        return _any([back_end.excess(bound) for back_end in self._back_ends()], device)
 
     def square_and_excess(self, bound: float, device: torch.device) -> tuple[Tensor, Tensor]:
         """The L2 power and `excess`, in one read where the back end can."""
-        pairs = [group.square_and_excess(bound) for group in self._groups()]
+        pairs = [back_end.square_and_excess(bound) for back_end in self._back_ends()]
         return _total([pair[0] for pair in pairs], 2.0, device), _any([pair[1] for pair in pairs], device)
 
     def scale_(self, factor: Tensor) -> None:
-        for group in self._groups():
-            if self._exact:
-                group.exact_scale_(factor)
-            else:
-                group.scale_(factor)
+        """Multiply by a 0-dim factor."""
+        for back_end in self._back_ends():
+            back_end.scale_(factor)
 
     def clamp_(self, bound: float, only_if: Tensor | None = None) -> None:
         """Clamp to ±`bound`, if the 0-dim condition `only_if` holds."""
-        if only_if is not None and choice.on_host(only_if):
-            if not only_if:
-                return
-            only_if = None
-        elif self._exact and not self._tensors:
-            try:  # Whether this is an error is torch's to say.
-                torch.nn.utils.clip_grad_value_([], bound, self._foreach)
-            except RuntimeError as error:
-                raise RuntimeError("No parameter has a gradient to clamp; clip after the backward pass.") from error
-        for group in self._groups():
-            if self._exact and only_if is None:
-                group.exact_clamp_(bound)
-            else:
-                group.clamp_(bound, only_if)
+        if only_if is not None and not choice.on_host(only_if):
+            for back_end in self._back_ends():
+                back_end.clamp_(bound, only_if)
+        elif only_if is None or only_if:
+            for back_end in self._back_ends():
+                self._clamp_(back_end, bound)
 
     def overlaps(self) -> bool:
         """Whether `overlapping` would name a tensor. It costs little beside a read, which looks at the same facts."""
-        groups = self._groups()
-        if len(groups) == 1:
-            return groups[0].overlaps()
-        return bool(overlapping([piece for group in groups for piece in group.pieces()]))
+        back_ends = self._back_ends()
+        if len(back_ends) == 1:
+            return back_ends[0].overlaps()
+        return bool(overlapping([piece for back_end in back_ends for piece in back_end.pieces()]))
 
-    def norm(self, order: float) -> Tensor:
-        """What `torch.nn.utils.get_total_norm` gives, except that the inf norm takes empty tensors."""
-        tensors = self._tensors
-        if order == math.inf and not all(tensor.numel() for tensor in tensors):
-            filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
-            return Batch(filled, self._foreach, exact=True).norm(order)
-        if not tensors or torch.compiler.is_compiling():
-            return torch.nn.utils.get_total_norm(tensors, order, False, self._foreach)
-        groups = self._groups()
-        if order == math.inf and all(isinstance(group, Cpu) and group.dtype.is_floating_point for group in groups):
-            largest = self.power(order, tensors[0].device)[0]
-            if not largest.isnan():  # NaN comes in many bit patterns, and torch's is the one to return.
-                return largest.to(functools.reduce(torch.promote_types, [group.dtype for group in groups]))
-        if not all(group.ordinary for group in groups):
-            return torch.nn.utils.get_total_norm(tensors, order, False, self._foreach)
-        norms = [group.exact_norms(order).to(tensors[0].device) for group in groups]
-        total: Tensor = vector_norm(norms[0] if len(norms) == 1 else torch.cat(norms), order)
-        return total
+    def _clamp_(self, back_end: BackEnd, bound: float) -> None:
+        back_end.clamp_(bound, None)
 
-    def norm_pairs(self, values: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """For each device and dtype, torch's L2 norms of the tensors and of the `values` that go with them."""
-        found = choice.groups(self._tensors, self._foreach, with_indices=True)
-        self._found = [group for group, _ in found]
-        return [
-            (group.exact_norms(2.0), group.exact_norms_of([values[index] for index in indices], 2.0))
-            for group, indices in found
-        ]
-
-    def scale_each_(self, factors: list[Tensor]) -> None:
-        """Multiply each tensor by its own factor, with torch's bits. There is a vector for each of `norm_pairs`."""
-        for group, vector in zip(self._groups(), factors, strict=True):
-            group.exact_scale_each_(vector)
-
-    def _groups(self) -> list[Foreach]:
-        if self._found is None:
-            self._found = [group for group, _ in choice.groups(self._tensors, self._foreach)]
-        return self._found
+    def _back_ends(self) -> list[BackEnd]:
+        if self._chosen is None:
+            self._chosen = [back_end for back_end, _ in choice.back_ends(self._tensors, self._foreach)]
+        return self._chosen
 
 
 def wide_norm_of_norms(tensors: list[Tensor], order: float) -> Tensor:

@@ -7,19 +7,18 @@ import os
 import torch
 from torch import Tensor, nn
 
-from distclip._kernels.cpu import Cpu
+from distclip._kernels.cpu import CpuBackEnd
 from distclip._kernels.devices import CPU, capturing
-from distclip._kernels.foreach import Foreach
+from distclip._kernels.foreach import ForeachBackEnd
+from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import all_ordinary
-from distclip._kernels.triton import launches, trial
-from distclip._kernels.triton.group import Triton
-from distclip._kernels.triton.tables import fits
+from distclip._kernels.triton import launcher, trial
+from distclip._kernels.triton.back_end import TritonBackEnd
 from distclip._torch.kernels import by_device_and_dtype, has_foreach, tracing
 
 AUTO_CHOOSES_TRITON = False  # Set it once the GPU tests in tests/kernels have passed on a real card.
 
 _SWITCH = "DISTCLIP_KERNELS"
-_CLASSES = {"cpu": Cpu, "foreach": Foreach, "triton": Triton}
 _passed: set[tuple[torch.device, torch.dtype]] = set()
 _failures: dict[torch.device, str] = {}
 _warnings: list[str] = []
@@ -50,7 +49,7 @@ def back_end(device: torch.device) -> str:
     """The back end for ordinary float32 tensors on `device`."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return _choose(device, torch.float32, None)[0]
+    return _choose(device, torch.float32, None)[0].name
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -58,27 +57,25 @@ def on_host(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not tracing() and _cpu_serves(_switch())
 
 
-def may_choose_triton() -> bool:
-    return not tracing() and _wants_triton(_switch())
-
-
-def groups(tensors: list[Tensor], foreach: bool | None, with_indices: bool = False) -> list[tuple[Foreach, list[int]]]:
+def back_ends(
+    tensors: list[Tensor], foreach: bool | None, with_indices: bool = False
+) -> list[tuple[BackEnd, list[int]]]:
     """A back end for each device and dtype, with its tensors' positions if they are asked for."""
     found = []
     for members, indices in by_device_and_dtype(tensors, with_indices):
         ordinary = all_ordinary(members)
-        name = _choose(members[0].device, members[0].dtype, foreach, ordinary)[0]
-        found.append((_CLASSES[name](members, foreach, ordinary), indices))
+        kind = _choose(members[0].device, members[0].dtype, foreach, ordinary)[0]
+        found.append((kind(members, foreach, ordinary), indices))
     return found
 
 
 def serving(tensors: list[Tensor]) -> str:
     """One line on which back ends serve these tensors, and why."""
     answers = set()
-    for members, _ in by_device_and_dtype(tensors):
-        name, reason = _choose(members[0].device, members[0].dtype, None, all_ordinary(members))
-        for fit in set(map(fits, members)) if name == "triton" else {True}:
-            answers.add(f"{name} ({reason})" if fit else "foreach (tensors with gaps, or without memory of their own)")
+    for chosen, _ in back_ends(tensors, None):
+        own = f"{chosen.name} ({_choose(chosen.device, chosen.dtype, None, chosen.ordinary)[1]})"
+        for taken in set(map(chosen.takes, chosen.tensors)):
+            answers.add(own if taken else "foreach (tensors with gaps, or without memory of their own)")
     return ", ".join(sorted(answers, reverse=True)) or "none (there are no tensors)"
 
 
@@ -88,28 +85,30 @@ def require_foreach(tensors: list[Tensor]) -> None:
             raise RuntimeError(f"foreach=True, but {device.type} tensors have no foreach kernels; pass foreach=None.")
 
 
-def _choose(device: torch.device, dtype: torch.dtype, foreach: bool | None, ordinary: bool = True) -> tuple[str, str]:
-    """A back end's name, and the reason for it."""
+def _choose(
+    device: torch.device, dtype: torch.dtype, foreach: bool | None, ordinary: bool = True
+) -> tuple[type[BackEnd], str]:
+    """A back end, and the reason for it."""
     if tracing():
-        return "foreach", "the call is being traced"
+        return ForeachBackEnd, "the call is being traced"
     setting, kind = _switch(), device.type
     if setting == "foreach":
-        return "foreach", f"{_SWITCH}=foreach"
+        return ForeachBackEnd, f"{_SWITCH}=foreach"
     if kind == "cpu" and _cpu_serves(setting):
-        return ("cpu", "tensors in host memory") if ordinary else ("foreach", "a tensor subclass")
+        return (CpuBackEnd, "tensors in host memory") if ordinary else (ForeachBackEnd, "a tensor subclass")
     if kind not in ("cpu", "cuda"):
-        return "foreach", f"no Triton kernels for {kind}"
+        return ForeachBackEnd, f"no Triton kernels for {kind}"
     if not _wants_triton(setting):
-        return "foreach", f"Triton serves only with {_SWITCH}=triton"
-    if dtype not in launches.DTYPES:
-        return "foreach", f"no Triton kernels for {dtype}"
+        return ForeachBackEnd, f"Triton serves only with {_SWITCH}=triton"
+    if dtype not in launcher.DTYPES:
+        return ForeachBackEnd, f"no Triton kernels for {dtype}"
     if foreach is not None:
-        return "foreach", "an explicit foreach="
+        return ForeachBackEnd, "an explicit foreach="
     if kind == "cuda" and capturing():
-        return "foreach", "a CUDA graph is being captured"
+        return ForeachBackEnd, "a CUDA graph is being captured"
     if (failure := _failure(device, dtype, setting)) is not None:
-        return "foreach", f"Triton failed its first use: {failure}"
-    return "triton", "in its interpreter" if kind == "cpu" else "dense CUDA tensors"
+        return ForeachBackEnd, f"Triton failed its first use: {failure}"
+    return TritonBackEnd, "in its interpreter" if kind == "cpu" else "dense CUDA tensors"
 
 
 def _switch() -> str:
@@ -130,7 +129,7 @@ def _cpu_serves(setting: str) -> bool:
 
 def _interpreted() -> bool:
     try:
-        return bool(launches.kernels().INTERPRETED)
+        return bool(launcher.kernels().INTERPRETED)
     except Exception as error:
         raise RuntimeError(
             f"{_SWITCH}=triton, but Triton did not load ({error}); install it, or unset that."
@@ -141,7 +140,7 @@ def _failure(device: torch.device, dtype: torch.dtype, setting: str) -> str | No
     """Why Triton cannot serve on this device. The first question about each dtype runs the trial."""
     if device not in _failures and (device, dtype) not in _passed:
         try:
-            if launches.kernels().INTERPRETED and device != CPU:
+            if launcher.kernels().INTERPRETED and device != CPU:
                 raise RuntimeError("its interpreter cannot reach a device's memory, so unset TRITON_INTERPRET")
             trial.run(device, dtype)
             _passed.add((device, dtype))

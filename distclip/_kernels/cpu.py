@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from distclip._kernels import cpu_sums
+from distclip._kernels import cpu_sums, foreach
 from distclip._kernels.cpu_sums import CHUNK, ROW, SMALL
-from distclip._kernels.foreach import Foreach, reachable
+from distclip._kernels.foreach import ForeachBackEnd, reachable
 from distclip._torch.kernels import unscale_, without_autocast
 
-_UNSCALED = (torch.float32, torch.bfloat16, torch.float16)
+_GRAD_SCALER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Cpu(Foreach):
+class CpuBackEnd(ForeachBackEnd):
+    name = "cpu"
+    on_host = True
+
     def power(self, order: float) -> Tensor:
         with without_autocast():
             return cpu_sums.power(self.pieces(), order).view(1)
@@ -28,38 +30,19 @@ class Cpu(Foreach):
     def scale_(self, factor: Tensor) -> None:
         if factor.item() == 1:
             return
-        if self.dtype in _UNSCALED:
-            self._multiply_by_size_(self.pieces(), self._as_factors(factor))
-        else:
-            super().scale_(factor)
+        multiply = multiply_by_size_ if self.dtype in _GRAD_SCALER_DTYPES else multiply_
+        multiply(self._real(self.pieces()), self._as_factors(factor), self.foreach)
 
     def clamp_(self, bound: float, only_if: Tensor | None) -> None:
         if only_if is None or only_if.item():
-            super().clamp_(bound, None)
-
-    def exact_scale_(self, factor: Tensor) -> None:
-        # A complex inf times 1 gains a NaN, so only real tensors may skip the pass.
-        if self.dtype.is_complex or factor.ndim:
-            super().exact_scale_(factor)
-        elif (value := factor.item()) != 1:
-            # Otherwise the two kernels may give NaNs of different bits.
-            if self.dtype == factor.dtype == torch.float32 and not math.isnan(value):
-                self._multiply_by_size_(self.tensors, factor.cpu())
-            else:
-                super().exact_scale_(factor)
-
-    def exact_scale_each_(self, factors: Tensor) -> None:
-        if self.dtype.is_complex:
-            super().exact_scale_each_(factors)
-        else:
-            self._multiply_due_(self.tensors, factors)
+            clamp_by_size_(self.pieces(), reachable(bound, self.dtype), self.foreach)
 
     def powers(self, order: float) -> Tensor:
         with without_autocast():
             return cpu_sums.powers(self.tensors, order)
 
     def scale_each_(self, factors: Tensor) -> None:
-        self._multiply_due_(self._real(self.tensors), self._as_factors(factors))
+        multiply_unless_one_(self._real(self.tensors), self._as_factors(factors), self.foreach)
 
     def row_squares(self) -> Tensor:
         with without_autocast():
@@ -78,28 +61,33 @@ class Cpu(Foreach):
             else:
                 tensor.mul_(column)
 
-    def _multiply_(self, tensors: list[Tensor], factor: Tensor) -> None:
-        super()._multiply_(tensors[::-1], factor)  # The norm has just read the last ones, so they are in the cache.
 
-    def _multiply_by_size_(self, tensors: list[Tensor], factor: Tensor) -> None:
-        """GradScaler's kernel costs less for each tensor than `mul_`, and a little more for each element."""
-        small, large = _by_size(tensors, SMALL) if self._fused else ([], tensors)
-        if large:
-            self._multiply_(large, factor)
-        if small:
-            unscale_(small, factor)
+def multiply_(tensors: list[Tensor], factor: Tensor, use_foreach: bool) -> None:
+    """From the end: the norm has just read the last tensors, so they are in the cache."""
+    foreach.multiply_(tensors[::-1], factor, use_foreach)
 
-    def _multiply_due_(self, tensors: list[Tensor], factors: Tensor) -> None:
-        due = (factors != 1).tolist()
-        if any(due):
-            self._multiply_each_(list(compress(tensors, due)), list(compress(factors.unbind(), due)))
 
-    def _clamp_(self, tensors: list[Tensor], bound: float) -> None:
-        small, large = _by_size(tensors, ROW)
-        if small:  # The foreach kernels take two passes, which only small tensors can afford.
-            super()._clamp_(small, bound)
-        for tensor in large:
-            tensor.clamp_(-bound, bound)
+def multiply_by_size_(tensors: list[Tensor], factor: Tensor, use_foreach: bool) -> None:
+    """GradScaler's kernel costs less for each tensor than `mul_`, and a little more for each element."""
+    small, large = _by_size(tensors, SMALL) if use_foreach else ([], tensors)
+    if large:
+        multiply_(large, factor, use_foreach)
+    if small:
+        unscale_(small, factor)
+
+
+def multiply_unless_one_(tensors: list[Tensor], factors: Tensor, use_foreach: bool) -> None:
+    """Multiply each tensor by its own factor, and do not touch those whose factor is 1."""
+    due = (factors != 1).tolist()
+    if any(due):
+        foreach.multiply_each_(list(compress(tensors, due)), list(compress(factors.unbind(), due)), use_foreach)
+
+
+def clamp_by_size_(tensors: list[Tensor], bound: float, use_foreach: bool) -> None:
+    small, large = _by_size(tensors, ROW)
+    if small:  # The foreach kernels take two passes, which only small tensors can afford.
+        foreach.clamp_(small, bound, use_foreach)
+    foreach.clamp_(large, bound, False)
 
 
 def _by_size(tensors: list[Tensor], limit: int) -> tuple[list[Tensor], list[Tensor]]:

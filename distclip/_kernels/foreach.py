@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from distclip._kernels.devices import wide
-from distclip._kernels.memory import all_ordinary, joined_neighbours, overlapping
-from distclip._torch.kernels import has_foreach, tracing, unscale_, without_autocast
+from distclip._kernels.devices import vector, wide
+from distclip._kernels.forms import Form, UnitViews
+from distclip._kernels.interface import BackEnd, UnitKernels
+from distclip._kernels.memory import joined_neighbours, overlapping
+from distclip._torch.kernels import tracing, unscale_
 
 
-class Foreach:
-    """Tensors of one device and dtype. Powers are float64, on `wide(device)`."""
+class ForeachBackEnd(BackEnd):
+    name = "foreach"
 
     def __init__(self, tensors: list[Tensor], foreach: bool | None, ordinary: bool) -> None:
-        self.tensors, self.device, self.dtype = tensors, tensors[0].device, tensors[0].dtype
-        self.ordinary = ordinary
-        self._fused = ordinary and has_foreach(self.device) if foreach is None else foreach
+        super().__init__(tensors, foreach, ordinary)
         self._joined: list[Tensor] | None = None
-
-    # All tensors as one
 
     def power(self, order: float) -> Tensor:
         filled = [tensor for tensor in self.pieces() if tensor.numel()]
@@ -38,13 +37,12 @@ class Foreach:
         return self.power(2.0), self.excess(bound)
 
     def scale_(self, factor: Tensor) -> None:
-        """A factor of 1 changes nothing, and a small one does not vanish in float16."""
         self._scale_(self.pieces(), factor)
 
     def clamp_(self, bound: float, only_if: Tensor | None) -> None:
         bound = reachable(bound, self.dtype)
         if only_if is None:
-            self._clamp_(self.pieces(), bound)
+            clamp_(self.pieces(), bound, self.foreach)
             return
         high = torch.full_like(only_if, bound, dtype=self.dtype).masked_fill(~only_if, math.inf).to(self.device)
         low = -high
@@ -54,39 +52,47 @@ class Foreach:
     def overlaps(self) -> bool:
         return bool(overlapping(self.pieces()))
 
-    # With torch's bits
+    def pieces(self) -> list[Tensor]:
+        if self._joined is None:
+            self._joined = joined_neighbours(self.tensors) if self.ordinary and not tracing() else self.tensors
+        return self._joined
 
-    def exact_norms(self, order: float) -> Tensor:
-        return self.exact_norms_of(self.tensors, order)
+    def takes(self, tensor: Tensor) -> bool:
+        return True
 
-    def exact_norms_of(self, tensors: list[Tensor], order: float) -> Tensor:
-        """The norms of tensors that go with these, such as their weights."""
-        fused = self._fused and (tensors is self.tensors or all_ordinary(tensors))
-        norms = torch._foreach_norm(tensors, order) if fused else [vector_norm(tensor, order) for tensor in tensors]
-        with without_autocast():
-            return torch.stack(norms)
+    def has_fused_writes(self) -> bool:
+        return False
 
-    def exact_scale_(self, factor: Tensor) -> None:
-        self._multiply_(self.tensors, factor.to(self.device))
+    def by_units(self, forms: list[Form] | None, firsts: list[int] | None) -> list[UnitKernels]:
+        tensors = self.tensors
+        firsts = list(range(len(tensors))) if firsts is None else firsts
+        if (forms is None or forms.count(1) == len(forms)) and all(tensor.numel() for tensor in tensors):
+            return [_WholeTensors(self, tuple(firsts))]
+        views = UnitViews(tensors, [1] * len(tensors) if forms is None else forms, firsts)
+        found = [self._over([matrix]).by_rows(units) for matrix, units in views.wrapping]
+        if views.wholes:
+            found.append(_WholeTensors(self._over(views.wholes), tuple(views.whole_units)))
+        if views.matrices:
+            found.append(self._over(views.matrices).by_rows(views.row_units()))
+        return found
 
-    def exact_scale_each_(self, factors: Tensor) -> None:
-        self._multiply_each_(self.tensors, list(factors.unbind()))
+    def by_rows(self, units: Tensor) -> UnitKernels:
+        return _MatrixRows(self, units)
 
-    def exact_clamp_(self, bound: float) -> None:
-        self._clamp_(self.tensors, bound)
-
-    # Unit by unit. No tensor is empty.
+    # The four kernels behind `by_units` and `by_rows`. No tensor is empty.
 
     def powers(self, order: float) -> Tensor:
+        """The power of each tensor."""
         return self._powers(self.tensors, order)
 
     def scale_each_(self, factors: Tensor) -> None:
+        """Multiply each tensor by its own factor."""
         entries = list(self._as_factors(factors).unbind())
         if self.dtype == torch.float16:
             for tensor, factor in zip(self.tensors, entries, strict=True):
                 self._scale_([tensor], factor)
         else:
-            self._multiply_each_(self._real(self.tensors), entries)
+            multiply_each_(self._real(self.tensors), entries, self.foreach)
 
     def row_squares(self) -> Tensor:
         """The squared L2 norm of each index of the first dimension, tensor after tensor."""
@@ -95,25 +101,19 @@ class Foreach:
         return torch.cat(norms).to(wide(self.device)).double().square()
 
     def scale_rows_(self, factors: Tensor) -> None:
+        """Multiply each index of the first dimension by its own factor."""
         parts = self._as_factors(factors).split([len(tensor) for tensor in self.tensors])
         for tensor, part in zip(self._real(self.tensors), parts, strict=True):
             tensor.mul_(part.view(-1, *[1] * (tensor.ndim - 1)))
 
-    def pieces(self) -> list[Tensor]:
-        """The same elements in fewer tensors."""
-        if self._joined is None:
-            self._joined = joined_neighbours(self.tensors) if self.ordinary and not tracing() else self.tensors
-        return self._joined
-
-    def _in_one_launch(self, tensors: list[Tensor]) -> bool:
-        """Tensors that overlap would race in a multi-tensor kernel. The CPU has none: it takes them in turn."""
-        return self._fused and (self.device.type == "cpu" or not overlapping(tensors))
+    def _over(self, views: list[Tensor]) -> ForeachBackEnd:
+        return type(self)(views, self.foreach, self.ordinary)
 
     def _powers(self, tensors: list[Tensor], order: float) -> Tensor:
         dtype, device = self._accumulator(order), wide(self.device)
         if device != self.device and dtype.to_real() == torch.float64:
             norms = [vector_norm(tensor.to(device), order, dtype=dtype) for tensor in tensors]
-        elif self._fused and not torch.compiler.is_compiling():
+        elif self.foreach and not torch.compiler.is_compiling():
             norms = list(torch._foreach_norm(tensors, order, dtype=dtype))
         else:
             norms = [vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
@@ -140,34 +140,76 @@ class Foreach:
     def _scale_(self, tensors: list[Tensor], factor: Tensor) -> None:
         tensors, factor = self._real(tensors), self._as_factors(factor)
         if self.device.type == "cpu" or torch.compiler.is_compiling():
-            self._multiply_(tensors, factor)
+            multiply_(tensors, factor, self.foreach)
         elif self.dtype == torch.float16:  # `_foreach_mul_` would round the factor to float16.
             for some in [[tensor] for tensor in tensors] if len(tensors) > 1 and overlapping(tensors) else [tensors]:
                 unscale_(some, factor)
         else:  # CUDA's fused kernel needs the factor in the tensors' dtype.
-            self._multiply_(tensors, factor.to(tensors[0].dtype))
+            multiply_(tensors, factor.to(tensors[0].dtype), self.foreach)
 
-    def _multiply_(self, tensors: list[Tensor], factor: Tensor) -> None:
-        if self._in_one_launch(tensors):
-            torch._foreach_mul_(tensors, factor)
-        else:
-            for tensor in tensors:
-                tensor.mul_(factor)
 
-    def _multiply_each_(self, tensors: list[Tensor], factors: list[Tensor]) -> None:
-        if self._in_one_launch(tensors):
-            torch._foreach_mul_(tensors, factors)
-        else:
-            for tensor, factor in zip(tensors, factors, strict=True):
-                tensor.mul_(factor)
+class _WholeTensors(NamedTuple):
+    """Tensors that are one unit each."""
 
-    def _clamp_(self, tensors: list[Tensor], bound: float) -> None:
-        if self._fused:  # Overlap does no harm: every writer of an element writes the same value.
-            torch._foreach_clamp_min_(tensors, -bound)
-            torch._foreach_clamp_max_(tensors, bound)
+    back_end: ForeachBackEnd
+    units: tuple[int, ...]
+
+    def read_into(self, powers: Tensor, order: float) -> None:
+        own = self.back_end.powers(order).to(powers.device)
+        if len(own) == len(powers):
+            powers.copy_(own)
         else:
-            for tensor in tensors:
-                tensor.clamp_(-bound, bound)
+            powers.index_put_((vector(self.units, torch.int64, powers.device),), own)
+
+    def scale_(self, factors: Tensor) -> None:
+        if len(self.units) < len(factors):
+            factors = factors.index_select(0, vector(self.units, torch.int64, factors.device))
+        self.back_end.scale_each_(factors)
+
+
+class _MatrixRows(NamedTuple):
+    """Tensors, and the unit that each of their rows lies in."""
+
+    back_end: ForeachBackEnd
+    units: Tensor
+
+    def read_into(self, powers: Tensor, order: float) -> None:
+        if order != 2:
+            raise ValueError(f"Rows have L2 norms only, not norms of order {order}.")
+        powers.index_add_(0, self.units.to(powers.device), self.back_end.row_squares().to(powers.device))
+
+    def scale_(self, factors: Tensor) -> None:
+        self.back_end.scale_rows_(factors.index_select(0, self.units.to(factors.device)))
+
+
+def multiply_(tensors: list[Tensor], factor: Tensor, foreach: bool) -> None:
+    if foreach and _may_share_a_launch(tensors):
+        torch._foreach_mul_(tensors, factor)
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor)
+
+
+def multiply_each_(tensors: list[Tensor], factors: list[Tensor], foreach: bool) -> None:
+    if foreach and _may_share_a_launch(tensors):
+        torch._foreach_mul_(tensors, factors)
+    else:
+        for tensor, factor in zip(tensors, factors, strict=True):
+            tensor.mul_(factor)
+
+
+def clamp_(tensors: list[Tensor], bound: float, foreach: bool) -> None:
+    if foreach:  # Overlap does no harm: every writer of an element writes the same value.
+        torch._foreach_clamp_min_(tensors, -bound)
+        torch._foreach_clamp_max_(tensors, bound)
+    else:
+        for tensor in tensors:
+            tensor.clamp_(-bound, bound)
+
+
+def _may_share_a_launch(tensors: list[Tensor]) -> bool:
+    """Tensors that overlap would race in a multi-tensor kernel. The CPU has none: it takes them in turn."""
+    return tensors[0].is_cpu or not overlapping(tensors)
 
 
 def reachable(bound: float, dtype: torch.dtype) -> float:

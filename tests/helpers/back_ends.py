@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distclip._kernels.triton.launches import Launcher
+from distclip._kernels.triton.launcher import Launcher
 
 NARROW = [torch.float32, torch.bfloat16, torch.float16]
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -9,8 +9,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from distclip._kernels.triton import kernels, plans, tables
-from distclip._kernels.triton.launches import Launcher
+from distclip._kernels.triton import addresses, kernels, tiling
+from distclip._kernels.triton.launcher import Launcher
 
 HALF = torch.tensor(0.5, dtype=torch.float64)
 CALLS = [  # the form, the call, and how many aligned loops load and store in its kernel
@@ -21,7 +21,7 @@ CALLS = [  # the form, the call, and how many aligned loops load and store in it
     (1, lambda launcher: launcher.read_units(HALF.repeat(1), math.inf), 1, 0),
     (2, lambda launcher: launcher.read_units(HALF.repeat(2), 2.0), 4, 0),
     (1, lambda launcher: launcher.scale_(HALF), 1, 1),
-    (1, lambda launcher: launcher.scale_units_(HALF.bfloat16().repeat(1), exact=True), 1, 1),
+    (1, lambda launcher: launcher.scale_units_(HALF.bfloat16().repeat(1)), 1, 1),
     (2, lambda launcher: launcher.scale_units_(HALF.repeat(2)), 4, 4),
     (1, lambda launcher: launcher.clamp_(0.5, None), 1, 1),
     (1, lambda launcher: launcher.clamp_(0.5, HALF.bool()), 1, 1),
@@ -34,9 +34,6 @@ class Compiler(Launcher):
     def _run(self, name, programs, arguments, warps):
         kernel = getattr(kernels, name).warmup(*arguments, grid=(programs,), num_warps=warps)
         self.code = {**getattr(self, "code", {}), name: kernel.asm["ptx"]}
-
-    def _rounds(self, exact):
-        return exact
 
 
 def pretend(capability):
@@ -54,10 +51,10 @@ def main():
     compiled, dtypes = set(), itertools.cycle(kernels.TYPES)  # Each call gets two of the three, to keep this quick.
     for (form, call, loads, stores), capability in itertools.product(CALLS, (80, 90)):
         pretend(capability)
-        tensors = [torch.zeros(2, 2 * plans.CHUNK, dtype=next(dtypes))]
-        compiler = Compiler(tensors, tables.table_of(tensors, (form,), (0,)))
+        tensors = [torch.zeros(2, 2 * tiling.CHUNK, dtype=next(dtypes))]
+        compiler = Compiler(tensors, addresses.table_of(tensors, (form,), (0,)))
         call(compiler)
-        for_each_loop = plans.BLOCK * tensors[0].element_size() // 16 // (32 * kernels.WARPS)
+        for_each_loop = tiling.BLOCK * tensors[0].element_size() // 16 // (32 * kernels.WARPS)
         for name, code in compiler.code.items():
             assert f".target sm_{capability}" in code and not re.search(r"\b(atom|red)\.global", code)
             found = [len(re.findall(rf"{verb}\.global\.v4\.[bfu]32", code)) for verb in ("ld", "st")]

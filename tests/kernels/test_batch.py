@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from back_ends import NARROW, Arena, assert_rounded, assert_same_bits, widened
-from distclip._kernels import Batch
+from distclip._kernels import Batch, ExactBatch
 
 REAL = [*NARROW, torch.float64]
 
@@ -115,11 +115,11 @@ def test_views_of_one_buffer_in_two_dtypes_stay_apart(on):
     assert buffer.tolist() == [0.5] * 7 + [1]
 
 
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("kind", [Batch, ExactBatch])
 @pytest.mark.parametrize("dtype", NARROW)
-def test_tensors_that_overlap_are_written_in_turn(on, dtype, exact):
+def test_tensors_that_overlap_are_written_in_turn(on, dtype, kind):
     buffer = torch.ones(2**20 if on.type == "cuda" else 12, dtype=dtype, device=on)
-    Batch([buffer, buffer[4:], buffer], exact=exact).scale_(torch.tensor(0.5, dtype=dtype, device=on))
+    kind([buffer, buffer[4:], buffer]).scale_(torch.tensor(0.5, dtype=dtype, device=on))
     assert (buffer[:4] == 0.25).all() and (buffer[4:] == 0.125).all()
 
 
@@ -154,7 +154,7 @@ def test_the_callers_modes_change_nothing(on, mode):
 def test_an_exact_batch_has_torchs_bits(on, dtypes, shapes):
     grads = [torch.randn(shape, device=on).to(dtype) for shape in shapes for dtype in dtypes]
     theirs = holders([grad.clone() for grad in grads])
-    batch = Batch(grads, exact=True)
+    batch = ExactBatch(grads)
     for order in (2.0, 1.0, math.inf, 0.0):
         assert_same_bits([batch.norm(order)], [nn.utils.get_total_norm([p.grad for p in theirs], order)])
     for norm in (batch.norm(2.0), torch.tensor(1.23456789, dtype=torch.float64, device=on)):
@@ -169,7 +169,7 @@ def test_an_exact_batch_has_torchs_bits(on, dtypes, shapes):
 
 def test_the_exact_inf_norm_passes_over_empty_tensors(on):
     empty, full = torch.empty(0, device=on), torch.tensor([-3.0], device=on)
-    assert [Batch(tensors, exact=True).norm(math.inf).item() for tensors in ([empty, full], [empty])] == [3, 0]
+    assert [ExactBatch(tensors).norm(math.inf).item() for tensors in ([empty, full], [empty])] == [3, 0]
 
 
 def test_each_tensor_gets_its_own_factor_with_the_bits_of_a_loop(on):
@@ -181,6 +181,6 @@ def test_each_tensor_gets_its_own_factor_with_the_bits_of_a_loop(on):
 
     norms = [torch._foreach_norm([grad, value]) for grad, value in zip(grads, values, strict=True)]
     expected = [grad * factor(*pair) for grad, pair in zip(grads, norms, strict=True)]
-    batch = Batch(grads, exact=True)
+    batch = ExactBatch(grads)
     batch.scale_each_([factor(*pair) for pair in batch.norm_pairs(values)])
     assert_same_bits(grads, expected)

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distclip._kernels import Batch, Stretch, Units, constants, overlapping, segment_sums, vector, wide
+from distclip._kernels import Batch, ExactBatch, Stretch, Units, devices, overlapping, segment_sums, vector, wide
 
 CPU = torch.device("cpu")
 
@@ -59,7 +59,7 @@ def test_a_constant_is_shared_and_no_mode_spoils_it(device):
     [((2**53 + 1, -1), torch.int64), ((0.1, math.inf, 3), torch.float64), ((True, False), torch.bool)],
 )
 def test_a_constant_for_a_graph_has_the_same_values(values, dtype, device):
-    found = constants.from_kernel_arguments(values, dtype, device)
+    found = devices.from_kernel_arguments(values, dtype, device)
     assert (found.tolist(), found.dtype) == (list(values), dtype)
 
 
@@ -72,7 +72,7 @@ def test_segments_are_summed_apart(device):
 
 def everything(tensors):
     device, results = tensors[0].device, []
-    batch, exact = Batch(tensors), Batch(tensors, exact=True)
+    batch, exact = Batch(tensors), ExactBatch(tensors)
     results += [batch.power(3.0, device), *batch.square_and_excess(0.5, device)]
     batch.clamp_(1.5, results[-1])
     batch.scale_(1 / results[0][0])
@@ -117,7 +117,7 @@ def test_a_device_without_float64_is_never_asked_for_it(monkeypatch):
             return result
 
     assert wide(torch.device("mps")) == CPU and wide(torch.device("cuda", 1)) == torch.device("cuda", 1)
-    for module in ("foreach", "units"):
+    for module in ("foreach", "forms"):
         monkeypatch.setattr(f"distclip._kernels.{module}.wide", lambda device: CPU)
     tensors = [torch.empty(2, 4, device="meta")]
     with WithoutFloat64():

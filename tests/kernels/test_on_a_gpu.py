@@ -9,7 +9,7 @@ from torch import nn
 import distclip
 from back_ends import NARROW, assert_same_bits, launches, needs_triton
 from distclip import AGC, AutoClip, Clipper, Norm, Value, ZClip
-from distclip._kernels import Batch, Units, constants, vector
+from distclip._kernels import Batch, Units, devices, vector
 
 pytestmark = [pytest.mark.gpu, needs_triton]
 CUDA = torch.device("cuda", 0)
@@ -133,7 +133,7 @@ def captured(call):
     torch.cuda.current_stream().wait_stream(side)
     with torch.cuda.graph(graph):
         result = call()
-    constants._uploaded.cache_clear()  # The graph must not need what a cache may drop.
+    devices._uploaded.cache_clear()  # The graph must not need what a cache may drop.
     torch.cuda.empty_cache()
     return graph, result
 

@@ -10,9 +10,9 @@ import torch
 
 from back_ends import NARROW, Arena, assert_same_bits, interpreted, launches, needs_triton, work
 from distclip import _kernels
-from distclip._kernels import Batch, Stretch, Units, choice
-from distclip._kernels.triton import tables
-from distclip._kernels.triton.launches import Launcher
+from distclip._kernels import Batch, ExactBatch, Stretch, Units, choice, exact
+from distclip._kernels.triton import addresses
+from distclip._kernels.triton.launcher import Launcher
 from ranks import command
 
 CPU = torch.device("cpu")
@@ -35,8 +35,8 @@ def test_the_work_does_not_grow_with_the_number_of_tensors(on_triton, monkeypatc
         tensors = [
             t for _ in range(copies) for t in (None, *(torch.ones(2, 3, dtype=d, device=on_triton) for d in NARROW[:2]))
         ]
-        for name in ("_plans", "_tables"):  # New tables are the most work.
-            monkeypatch.setattr(tables, name, tables._Cache())
+        for name in ("_tilings", "_tables"):  # New tables are the most work.
+            monkeypatch.setattr(addresses, name, addresses._BoundedCache())
         with work() as counted:
             use_every_kernel(tensors, on_triton)
         counts.append(counted)
@@ -46,7 +46,7 @@ def test_the_work_does_not_grow_with_the_number_of_tensors(on_triton, monkeypatc
 
 def test_an_exact_batch_writes_through_triton(on_triton):
     tensors = [torch.ones(3, device=on_triton)]
-    batch = Batch(tensors, exact=True)
+    batch = ExactBatch(tensors)
     with launches() as counts:
         batch.scale_(1 / batch.norm(2.0))
         batch.scale_each_([norms for norms, _ in batch.norm_pairs(tensors)])
@@ -75,10 +75,10 @@ def test_a_bfloat16_product_is_rounded_once_to_the_nearest(on_triton):
 
 
 def test_the_exact_write_rounds_the_factor_as_cuda_does(on_triton, monkeypatch):
-    monkeypatch.setattr(Launcher, "_rounds", lambda self, exact: exact)
+    monkeypatch.setattr(exact, "_is_accelerator", lambda device: True)
     tensor, factor = torch.randn(500, device=on_triton).bfloat16(), torch.tensor(0.3, device=on_triton)
     expected = tensor * factor.bfloat16()
-    Batch([tensor], exact=True).scale_(factor)
+    ExactBatch([tensor]).scale_(factor)
     assert_same_bits([tensor], [expected])
 
 
@@ -118,9 +118,9 @@ def test_only_tensors_with_memory_of_their_own_enter_a_table(on_triton):
 
     freed = torch.ones(64, device=on_triton)
     views = [freed[:8], freed[8:]]
-    assert tables.table_of(views) is not None
+    assert addresses.table_of(views) is not None
     freed.untyped_storage().resize_(0)
-    assert [(tables.table_of([view]), tables.fits(view)) for view in views] == [(None, False)] * 2
+    assert [(addresses.table_of([view]), addresses.fits(view)) for view in views] == [(None, False)] * 2
     tensors = [torch.ones(3, device=on_triton).as_subclass(Subclass), torch.ones(2, device=on_triton)]
     with launches() as counts:
         Batch(tensors[:1]).scale_(torch.tensor(0.5))
@@ -132,11 +132,11 @@ def test_only_tensors_with_memory_of_their_own_enter_a_table(on_triton):
 
 @pytest.mark.parametrize("form", [4, Stretch(2, 5, 0, 2, 3), Stretch(0, 6, 1, 2, 3), Stretch(-1, 2, 0, 2, 3)])
 def test_a_form_that_leads_outside_its_tensor_or_its_units_gets_no_table(form):
-    assert tables.table_of([torch.ones(6)], (form,), (0,)) is None
+    assert addresses.table_of([torch.ones(6)], (form,), (0,)) is None
 
 
 def test_the_caches_are_bounded_and_keep_no_tensor_alive(on_triton, monkeypatch):
-    monkeypatch.setattr(tables._Cache, "BYTES", 0)
+    monkeypatch.setattr(addresses._BoundedCache, "BYTES", 0)
     gc.disable()
     try:
         tensor = torch.ones(2, 3, device=on_triton)
@@ -147,17 +147,17 @@ def test_the_caches_are_bounded_and_keep_no_tensor_alive(on_triton, monkeypatch)
     finally:
         gc.enable()
     for size in range(100, 140):
-        tables.table_of([torch.ones(size, device=on_triton)])
-    assert len(tables._plans._items) == len(tables._tables._items) == tables._Cache.LEAST
+        addresses.table_of([torch.ones(size, device=on_triton)])
+    assert len(addresses._tilings._items) == len(addresses._tables._items) == addresses._BoundedCache.LEAST
 
 
 def test_tensors_that_overlap_are_not_written_by_one_launch(on_triton):
     tensor, half = torch.ones(6, device=on_triton), torch.tensor([0.5, 0.5], device=on_triton)
     for second, expected in [(2, {}), (3, {"scale": 2, "scale_units": 2})]:
         with launches() as counts:
-            for exact in (False, True):
-                Batch([tensor[:3], tensor[second:]], exact=exact).scale_(half[0])
-            Batch([tensor[:3], tensor[second:]], exact=True).scale_each_([half])
+            for kind in (Batch, ExactBatch):
+                kind([tensor[:3], tensor[second:]]).scale_(half[0])
+            ExactBatch([tensor[:3], tensor[second:]]).scale_each_([half])
             Units([tensor, tensor], [Stretch(0, 3, 0, 1, 1), Stretch(second, 3, 0, 1, 1)]).scale_(half)
         assert counts == expected
 

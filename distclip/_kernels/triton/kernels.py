@@ -1,4 +1,4 @@
-"""The kernels. `plans` explains entries, parts and folds.
+"""The kernels. `tiling` explains segments, parts and folds.
 
 A 16-byte load needs a promise of alignment, so each loop has a second form for other addresses. Both give the same
 elements to the same lanes in the same order, and one reduction follows, so no sum depends on an address. Maxima are
@@ -12,35 +12,35 @@ import torch
 import triton
 import triton.language as tl
 
-from distclip._kernels.triton import plans
-from distclip._kernels.triton.plans import Field
+from distclip._kernels.triton import tiling
+from distclip._kernels.triton.tiling import SegmentField
 
 TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 WARPS, FOLD_WARPS = 8, 4
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
-_CHUNK, _BLOCK = tl.constexpr(plans.CHUNK), tl.constexpr(plans.BLOCK)
-_WIDE, _MEDIUM, _NARROW = tl.constexpr(plans.WIDE), tl.constexpr(plans.MEDIUM), tl.constexpr(plans.NARROW)
-_FIELDS = tl.constexpr(len(Field))
-_LENGTH, _WIDTH, _SKIP, _UNIT, _HEIGHT, _PARTS, _PROGRAM, _PARTIAL, _FOLD = (tl.constexpr(int(f)) for f in Field)
+_CHUNK, _BLOCK = tl.constexpr(tiling.CHUNK), tl.constexpr(tiling.BLOCK)
+_WIDE, _MEDIUM, _NARROW = tl.constexpr(tiling.WIDE), tl.constexpr(tiling.MEDIUM), tl.constexpr(tiling.NARROW)
+_FIELDS = tl.constexpr(len(SegmentField))
+_LENGTH, _WIDTH, _SKIP, _UNIT, _HEIGHT, _PARTS, _PROGRAM, _PARTIAL, _FOLD = (tl.constexpr(int(f)) for f in SegmentField)
 
 # In every kernel ORDER is 1 or 2, or 0 for the inf norm.
 
 
 @triton.jit
-def _locate(addresses: tl.tensor, entries: tl.tensor, owners: tl.tensor) -> tl.tuple:
-    """This program's entry, that entry's address, and the program's number within it."""
+def _locate(addresses: tl.tensor, segments: tl.tensor, owners: tl.tensor) -> tl.tuple:
+    """This program's segment, that segment's address, and the program's number within it."""
     owner = tl.load(owners + tl.program_id(0)).to(tl.int64)
-    entry = entries + owner * _FIELDS
-    return entry, tl.load(addresses + owner), tl.program_id(0) - tl.load(entry + _PROGRAM)
+    segment = segments + owner * _FIELDS
+    return segment, tl.load(addresses + owner), tl.program_id(0) - tl.load(segment + _PROGRAM)
 
 
 @triton.jit
-def _chunk(entry: tl.tensor, address: tl.tensor, part: tl.tensor, TYPE: tl.constexpr) -> tl.tuple:
-    """A part of an entry of one row: a pointer and length for its aligned whole blocks, and the same for the rest."""
+def _chunk(segment: tl.tensor, address: tl.tensor, part: tl.tensor, TYPE: tl.constexpr) -> tl.tuple:
+    """A part of a segment of one row: a pointer and length for its aligned whole blocks, and the same for the rest."""
     SIZE: tl.constexpr = TYPE.primitive_bitwidth // 8
-    count = tl.minimum(tl.load(entry + _LENGTH) - part * _CHUNK, _CHUNK).to(tl.int32)
+    count = tl.minimum(tl.load(segment + _LENGTH) - part * _CHUNK, _CHUNK).to(tl.int32)
     start = address + part * (_CHUNK * SIZE)
     body = tl.where(start % 16 == 0, count // _BLOCK * _BLOCK, 0)
     aligned = tl.multiple_of(start.to(tl.pointer_type(TYPE)), 16)
@@ -75,10 +75,10 @@ def _absorb(total: tl.tensor, x: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _read_chunk(
-    entry: tl.tensor, address: tl.tensor, part: tl.tensor, bound: tl.tensor, ORDER: tl.constexpr, TYPE: tl.constexpr
+    segment: tl.tensor, address: tl.tensor, part: tl.tensor, bound: tl.tensor, ORDER: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tuple:
     """The chunk's power, and for each lane whether an element lies beyond `bound`, unless that is None."""
-    aligned, body, rest, left = _chunk(entry, address, part, TYPE)
+    aligned, body, rest, left = _chunk(segment, address, part, TYPE)
     lanes = tl.arange(0, _BLOCK)
     total, beyond = tl.full([_BLOCK], 0, tl.float32), tl.full([_BLOCK], 0, tl.int1)
     for start in range(0, body, _BLOCK):
@@ -98,7 +98,7 @@ def _read_chunk(
 @triton.jit
 def read(
     addresses: tl.tensor,
-    entries: tl.tensor,
+    segments: tl.tensor,
     owners: tl.tensor,
     partials: tl.tensor,
     bound: tl.tensor,
@@ -106,8 +106,8 @@ def read(
     TYPE: tl.constexpr,
 ) -> None:
     """A power for each program. With a bound, a second row of `partials` says which programs found an excess."""
-    entry, address, part = _locate(addresses, entries, owners)
-    power, beyond = _read_chunk(entry, address, part, bound, ORDER, TYPE)
+    segment, address, part = _locate(addresses, segments, owners)
+    power, beyond = _read_chunk(segment, address, part, bound, ORDER, TYPE)
     tl.store(partials + tl.program_id(0), power)
     if bound is not None:
         tl.store(partials + tl.num_programs(0) + tl.program_id(0), tl.max(beyond.to(tl.int32)).to(tl.float64))
@@ -115,12 +115,12 @@ def read(
 
 @triton.jit
 def _tile(
-    entry: tl.tensor, address: tl.tensor, number: tl.tensor, HEIGHT: tl.constexpr, TYPE: tl.constexpr
+    segment: tl.tensor, address: tl.tensor, number: tl.tensor, HEIGHT: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tuple:
     """A program's rows and part; where each row starts, and its columns `low` to `high`; and how they may be loaded."""
     SIZE: tl.constexpr = TYPE.primitive_bitwidth // 8
-    length, width, skip = tl.load(entry + _LENGTH), tl.load(entry + _WIDTH), tl.load(entry + _SKIP)
-    parts = tl.load(entry + _PARTS).to(tl.int32)
+    length, width, skip = tl.load(segment + _LENGTH), tl.load(segment + _WIDTH), tl.load(segment + _SKIP)
+    parts = tl.load(segment + _PARTS).to(tl.int32)
     part = number.to(tl.int32) % parts
     rows = (number.to(tl.int32) // parts).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     column = part.to(tl.int64) * _CHUNK
@@ -158,7 +158,7 @@ def _square_columns(
 
 @triton.jit
 def _read_rows(
-    entry: tl.tensor,
+    segment: tl.tensor,
     address: tl.tensor,
     number: tl.tensor,
     powers: tl.tensor,
@@ -166,24 +166,24 @@ def _read_rows(
     HEIGHT: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> None:
-    rows, part, exists, starts, low, high, span, is_aligned = _tile(entry, address, number, HEIGHT, TYPE)
+    rows, part, exists, starts, low, high, span, is_aligned = _tile(segment, address, number, HEIGHT, TYPE)
     if is_aligned:
         pointers, first, last = _corners(address, starts, low, high, True, TYPE)
         total = _square_columns(pointers, first, last, span, HEIGHT)
     else:
         pointers, first, last = _corners(address, starts, low, high, False, TYPE)
         total = _square_columns(pointers, first, last, span, HEIGHT)
-    squares, parts = tl.sum(total, 1).to(tl.float64), tl.load(entry + _PARTS)
+    squares, parts = tl.sum(total, 1).to(tl.float64), tl.load(segment + _PARTS)
     if parts == 1:
-        tl.store(powers + tl.load(entry + _UNIT) + rows, squares, exists)
+        tl.store(powers + tl.load(segment + _UNIT) + rows, squares, exists)
     else:
-        tl.store(partials + tl.load(entry + _PARTIAL) + rows * parts + part, squares, exists)
+        tl.store(partials + tl.load(segment + _PARTIAL) + rows * parts + part, squares, exists)
 
 
 @triton.jit
 def read_units(
     addresses: tl.tensor,
-    entries: tl.tensor,
+    segments: tl.tensor,
     owners: tl.tensor,
     powers: tl.tensor,
     partials: tl.tensor,
@@ -192,36 +192,36 @@ def read_units(
     TYPE: tl.constexpr,
 ) -> None:
     """The power of each unit that has one part. The others' parts go to `partials`. Rows have order 2 only."""
-    entry, address, number = _locate(addresses, entries, owners)
-    height = tl.load(entry + _HEIGHT)
+    segment, address, number = _locate(addresses, segments, owners)
+    height = tl.load(segment + _HEIGHT)
     if height == 1:
-        power, _ = _read_chunk(entry, address, number, None, ORDER, TYPE)
-        if tl.load(entry + _PARTS) == 1:
-            tl.store(powers + tl.load(entry + _UNIT), power)
+        power, _ = _read_chunk(segment, address, number, None, ORDER, TYPE)
+        if tl.load(segment + _PARTS) == 1:
+            tl.store(powers + tl.load(segment + _UNIT), power)
         else:
-            tl.store(partials + tl.load(entry + _PARTIAL) + number, power)
+            tl.store(partials + tl.load(segment + _PARTIAL) + number, power)
     elif ROWS:
         if height == _WIDE:
-            _read_rows(entry, address, number, powers, partials, _WIDE, TYPE)
+            _read_rows(segment, address, number, powers, partials, _WIDE, TYPE)
         elif height == _MEDIUM:
-            _read_rows(entry, address, number, powers, partials, _MEDIUM, TYPE)
+            _read_rows(segment, address, number, powers, partials, _MEDIUM, TYPE)
         else:
-            _read_rows(entry, address, number, powers, partials, _NARROW, TYPE)
+            _read_rows(segment, address, number, powers, partials, _NARROW, TYPE)
 
 
 @triton.jit(do_not_specialize_on_alignment=["owners"])
-def fold(entries: tl.tensor, owners: tl.tensor, powers: tl.tensor, partials: tl.tensor, LARGEST: tl.constexpr) -> None:
+def fold(segments: tl.tensor, owners: tl.tensor, powers: tl.tensor, partials: tl.tensor, LARGEST: tl.constexpr) -> None:
     """Combine the parts of one unit."""
     LANES: tl.constexpr = 1024
-    entry = entries + tl.load(owners + tl.program_id(0)).to(tl.int64) * _FIELDS
-    row, parts = tl.program_id(0) - tl.load(entry + _FOLD), tl.load(entry + _PARTS).to(tl.int32)
-    own, lanes = partials + tl.load(entry + _PARTIAL) + row * parts, tl.arange(0, LANES)
+    segment = segments + tl.load(owners + tl.program_id(0)).to(tl.int64) * _FIELDS
+    row, parts = tl.program_id(0) - tl.load(segment + _FOLD), tl.load(segment + _PARTS).to(tl.int32)
+    own, lanes = partials + tl.load(segment + _PARTIAL) + row * parts, tl.arange(0, LANES)
     total = tl.full([LANES], 0, tl.int64 if LARGEST else tl.float64)
     for start in range(0, parts, LANES):
         x = tl.load(own + start + lanes, start + lanes < parts, 0)
         total = tl.maximum(total, tl.abs(x).to(tl.int64, bitcast=True)) if LARGEST else total + x
     power = tl.max(total).to(tl.float64, bitcast=True) if LARGEST else tl.sum(total)
-    tl.store(powers + tl.load(entry + _UNIT) + row, power)
+    tl.store(powers + tl.load(segment + _UNIT) + row, power)
 
 
 # Writing
@@ -229,15 +229,15 @@ def fold(entries: tl.tensor, owners: tl.tensor, powers: tl.tensor, partials: tl.
 
 @triton.jit
 def _scale_rows(
-    entry: tl.tensor,
+    segment: tl.tensor,
     address: tl.tensor,
     number: tl.tensor,
     factors: tl.tensor,
     HEIGHT: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> None:
-    rows, _, exists, starts, low, high, span, is_aligned = _tile(entry, address, number, HEIGHT, TYPE)
-    factor = tl.load(factors + tl.load(entry + _UNIT) + rows, exists, 1).to(tl.float32)
+    rows, _, exists, starts, low, high, span, is_aligned = _tile(segment, address, number, HEIGHT, TYPE)
+    factor = tl.load(factors + tl.load(segment + _UNIT) + rows, exists, 1).to(tl.float32)
     high = tl.where(factor != 1, high, 0)  # A row that stays as it is is not even read.
     if tl.max(high) > 0:
         if is_aligned:
@@ -266,8 +266,10 @@ def _scale_columns(
 
 
 @triton.jit
-def _scale_chunk(entry: tl.tensor, address: tl.tensor, part: tl.tensor, factor: tl.tensor, TYPE: tl.constexpr) -> None:
-    aligned, body, rest, left = _chunk(entry, address, part, TYPE)
+def _scale_chunk(
+    segment: tl.tensor, address: tl.tensor, part: tl.tensor, factor: tl.tensor, TYPE: tl.constexpr
+) -> None:
+    aligned, body, rest, left = _chunk(segment, address, part, TYPE)
     lanes = tl.arange(0, _BLOCK)
     for start in range(0, body, _BLOCK):
         x = tl.load(aligned + start + lanes).to(tl.float32)
@@ -277,60 +279,50 @@ def _scale_chunk(entry: tl.tensor, address: tl.tensor, part: tl.tensor, factor: 
         tl.store(rest + start + lanes, _narrowed(x * factor, TYPE), start + lanes < left)
 
 
-@triton.jit
-def _factor(pointer: tl.tensor, ROUND: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    factor = tl.load(pointer).to(tl.float32)
-    if ROUND:
-        factor = _narrowed(factor, TYPE).to(tl.float32)
-    return factor
-
-
 @triton.jit(do_not_specialize_on_alignment=["factors"])
 def scale(
     addresses: tl.tensor,
-    entries: tl.tensor,
+    segments: tl.tensor,
     owners: tl.tensor,
     factors: tl.tensor,
-    ROUND: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> None:
-    """Multiply by one factor, which `ROUND` first rounds to the tensors' type."""
-    factor = _factor(factors, ROUND, TYPE)
+    """Multiply by one factor."""
+    factor = tl.load(factors).to(tl.float32)
     if factor != 1:  # The branch that the host cannot take without waiting.
-        entry, address, part = _locate(addresses, entries, owners)
-        _scale_chunk(entry, address, part, factor, TYPE)
+        segment, address, part = _locate(addresses, segments, owners)
+        _scale_chunk(segment, address, part, factor, TYPE)
 
 
 @triton.jit(do_not_specialize_on_alignment=["factors"])
 def scale_units(
     addresses: tl.tensor,
-    entries: tl.tensor,
+    segments: tl.tensor,
     owners: tl.tensor,
     factors: tl.tensor,
     ROWS: tl.constexpr,
-    ROUND: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> None:
-    """Multiply each unit by its own factor. Only entries of one row know `ROUND`."""
-    entry, address, number = _locate(addresses, entries, owners)
-    height = tl.load(entry + _HEIGHT)
+    """Multiply each unit by its own factor."""
+    segment, address, number = _locate(addresses, segments, owners)
+    height = tl.load(segment + _HEIGHT)
     if height == 1:
-        factor = _factor(factors + tl.load(entry + _UNIT), ROUND, TYPE)
+        factor = tl.load(factors + tl.load(segment + _UNIT)).to(tl.float32)
         if factor != 1:
-            _scale_chunk(entry, address, number, factor, TYPE)
+            _scale_chunk(segment, address, number, factor, TYPE)
     elif ROWS:
         if height == _WIDE:
-            _scale_rows(entry, address, number, factors, _WIDE, TYPE)
+            _scale_rows(segment, address, number, factors, _WIDE, TYPE)
         elif height == _MEDIUM:
-            _scale_rows(entry, address, number, factors, _MEDIUM, TYPE)
+            _scale_rows(segment, address, number, factors, _MEDIUM, TYPE)
         else:
-            _scale_rows(entry, address, number, factors, _NARROW, TYPE)
+            _scale_rows(segment, address, number, factors, _NARROW, TYPE)
 
 
 @triton.jit(do_not_specialize_on_alignment=["only_if"])
 def clamp(
     addresses: tl.tensor,
-    entries: tl.tensor,
+    segments: tl.tensor,
     owners: tl.tensor,
     bound: tl.tensor,
     only_if: tl.tensor,
@@ -338,8 +330,8 @@ def clamp(
 ) -> None:
     """Clamp to a bound that `TYPE` holds exactly, if `only_if` is None or points at a true value. NaN stays."""
     if True if only_if is None else tl.load(only_if) != 0:
-        entry, address, part = _locate(addresses, entries, owners)
-        aligned, body, rest, left = _chunk(entry, address, part, TYPE)
+        segment, address, part = _locate(addresses, segments, owners)
+        aligned, body, rest, left = _chunk(segment, address, part, TYPE)
         lanes = tl.arange(0, _BLOCK)
         for start in range(0, body, _BLOCK):
             x = tl.load(aligned + start + lanes).to(tl.float32)

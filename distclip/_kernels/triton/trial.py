@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from distclip._kernels.devices import CPU
-from distclip._kernels.triton.launches import Launcher
-from distclip._kernels.triton.plans import BLOCK, CHUNK
-from distclip._kernels.triton.tables import table_of
+from distclip._kernels.triton.addresses import table_of
+from distclip._kernels.triton.launcher import Launcher
+from distclip._kernels.triton.tiling import BLOCK, CHUNK
 from distclip._torch.kernels import without_autocast
 
 _SHAPES = [(1, CHUNK + 8), (3, 16), (2, 200), (2, BLOCK // 4), (3, 5)]  # Every tile, a fold, and an odd length.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -13,19 +13,18 @@ from torch import Tensor, nn
 from distclip._kernels.devices import CPU, current_stream, upload
 from distclip._kernels.forms import Form, Stretch
 from distclip._kernels.memory import disjoint, footprint
-from distclip._kernels.triton import plans
-from distclip._kernels.triton.plans import Plan
+from distclip._kernels.triton.tiling import Tiling, segment, tile
 
 _Item = TypeVar("_Item")
 
 
-class Table(NamedTuple):
-    plan: Plan
+class AddressTable(NamedTuple):
+    tiling: Tiling
     addresses: Tensor
     overlaps: bool
 
 
-class _Cache(Generic[_Item]):
+class _BoundedCache(Generic[_Item]):
     """The items used last. They hold numbers only, so they keep no gradient alive."""
 
     BYTES, LEAST = 2**22, 16  # A step of a large model may need several tables that each exceed the budget.
@@ -41,8 +40,8 @@ class _Cache(Generic[_Item]):
             self._items.move_to_end(key)
             return found[0]
 
-    def put(self, key: Hashable, item: _Item, plan: Plan) -> None:
-        size = 2048 + 128 * len(plan.lengths) + 4 * (plan.programs + plan.folds)
+    def put(self, key: Hashable, item: _Item, tiling: Tiling) -> None:
+        size = 2048 + 128 * len(tiling.lengths) + 4 * (tiling.programs + tiling.folds)
         with self._lock:
             self._bytes += size - self._items.get(key, (None, 0))[1]
             self._items[key] = item, size
@@ -50,13 +49,13 @@ class _Cache(Generic[_Item]):
                 self._bytes -= self._items.popitem(last=False)[1][1]
 
 
-_plans: _Cache[Plan] = _Cache()
-_tables: _Cache[Table] = _Cache()
+_tilings: _BoundedCache[Tiling] = _BoundedCache()
+_tables: _BoundedCache[AddressTable] = _BoundedCache()
 
 
 def table_of(
-    tensors: list[Tensor], forms: tuple[Form, ...] | None = None, firsts: tuple[int, ...] | None = None
-) -> Table | None:
+    tensors: list[Tensor], forms: Sequence[Form] | None = None, firsts: Sequence[int] | None = None
+) -> AddressTable | None:
     """For ordinary tensors of one device and dtype. None unless all of them `fit`.
 
     A table is a function of its key, which is read from the tensors on every call, so it cannot go stale.
@@ -70,23 +69,24 @@ def table_of(
     except RuntimeError:  # Inside `torch.func`, a tensor has no address.
         return None
     device, itemsize, sizes = tensors[0].device, tensors[0].element_size(), tuple(map(Tensor.numel, tensors))
-    plan_key = (sizes, forms, firsts, device, current_stream(device))
-    key = (plan_key, itemsize, addresses)
+    forms, firsts = None if forms is None else tuple(forms), None if firsts is None else tuple(firsts)
+    tiling_key = (sizes, forms, firsts, device, current_stream(device))
+    key = (tiling_key, itemsize, addresses)
     if (table := _tables.get(key)) is not None:
         return table
     if not all(map(_is_live, tensors, addresses)):
         return None
-    if (plan := _plans.get(plan_key)) is None:
-        if (plan := plans.plan(sizes, forms, firsts, device)) is None:
+    if (tiling := _tilings.get(tiling_key)) is None:
+        if (tiling := tile(sizes, forms, firsts, device)) is None:
             return None
-        _plans.put(plan_key, plan, plan)
+        _tilings.put(tiling_key, tiling, tiling)
     starts = [
         address + offset * itemsize if length else 0
-        for address, offset, length in zip(addresses, plan.offsets, plan.lengths, strict=True)
+        for address, offset, length in zip(addresses, tiling.offsets, tiling.lengths, strict=True)
     ]
-    overlaps = not disjoint(starts, [length * itemsize for length in plan.lengths])
-    table = Table(plan, upload(torch.tensor(starts, dtype=torch.int64, device=CPU), device), overlaps)
-    _tables.put(key, table, plan)
+    overlaps = not disjoint(starts, [length * itemsize for length in tiling.lengths])
+    table = AddressTable(tiling, upload(torch.tensor(starts, dtype=torch.int64, device=CPU), device), overlaps)
+    _tables.put(key, table, tiling)
     return table
 
 
@@ -95,7 +95,7 @@ def fits(tensor: Tensor, form: Form = 1) -> bool:
     if type(tensor) not in (Tensor, nn.Parameter) or not _in_order(tensor, form):
         return False
     try:
-        return _is_live(tensor, tensor.data_ptr()) and plans.entry(tensor.numel(), form, 0) is not None
+        return _is_live(tensor, tensor.data_ptr()) and segment(tensor.numel(), form, 0) is not None
     except RuntimeError:
         return False
 

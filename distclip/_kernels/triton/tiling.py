@@ -1,6 +1,6 @@
 """How a launch divides a list of tensors among its programs. That depends on sizes and forms, and on no address.
 
-Each tensor or stretch is an *entry*: a matrix whose first row may start late and whose last may end early. One unit
+Each tensor or stretch is a *segment*: a matrix whose first row may start late and whose last may end early. One unit
 is a matrix of one row. A program takes up to `height` rows and up to `CHUNK` columns, so a row may have several
 *parts*, whose partial results a second launch *folds*.
 """
@@ -21,8 +21,8 @@ BLOCK = 4096  # Elements that a program loads at once, as 1, 4, 32 or 256 rows.
 WIDE, MEDIUM, NARROW = 4, 32, 256  # Those heights, for rows of at least 1024, at least 65 and fewer columns.
 
 
-class Field(IntEnum):
-    """The columns of `Plan.entries`."""
+class SegmentField(IntEnum):
+    """The columns of `Tiling.segments`."""
 
     LENGTH = 0
     WIDTH = 1
@@ -30,12 +30,12 @@ class Field(IntEnum):
     UNIT = 3  # of the first row
     HEIGHT = 4
     PARTS = 5
-    PROGRAM = 6  # the entry's first
+    PROGRAM = 6  # the segment's first
     PARTIAL = 7  # likewise
     FOLD = 8  # likewise
 
 
-class Entry(NamedTuple):
+class Segment(NamedTuple):
     offset: int
     length: int
     width: int
@@ -43,9 +43,9 @@ class Entry(NamedTuple):
     unit: int
 
 
-class Plan(NamedTuple):
-    entries: Tensor
-    owners: Tensor  # the entry of each program
+class Tiling(NamedTuple):
+    segments: Tensor
+    owners: Tensor  # the segment of each program
     fold_owners: Tensor
     programs: int
     partials: int
@@ -55,37 +55,37 @@ class Plan(NamedTuple):
     lengths: list[int]
 
 
-def entry(size: int, form: Form, first: int) -> Entry | None:
+def segment(size: int, form: Form, first: int) -> Segment | None:
     """None if the units do not follow one another, or if the form would lead outside the tensor or its units."""
     if not isinstance(form, Stretch):
         if size and (form < 1 or size % form):
             return None
-        return Entry(0, size, size // form if size else 1, 0, first)
+        return Segment(0, size, size // form if size else 1, 0, first)
     offset, length, start, width, rows = form
     if not length:
-        return Entry(0, 0, 1, 0, first)
+        return Segment(0, 0, 1, 0, first)
     if min(form) < 0 or offset + length > size:
         return None
     if rows == 1:
-        return Entry(offset, length, length, 0, first)
+        return Segment(offset, length, length, 0, first)
     if not (width and rows) or start % (width * rows) + length > width * rows:
         return None
-    return Entry(offset, length, width, start % width, first + start // width % rows)
+    return Segment(offset, length, width, start % width, first + start // width % rows)
 
 
-def plan(
+def tile(
     sizes: tuple[int, ...], forms: tuple[Form, ...] | None, firsts: tuple[int, ...] | None, device: torch.device
-) -> Plan | None:
+) -> Tiling | None:
     """Without `forms` each tensor is one unit, and without `firsts` they are numbered from zero."""
     if forms is None:
         length = _on_host(sizes)
         offset = skip = torch.zeros_like(length)
         width, unit = length.clamp(min=1), torch.arange(len(sizes), device=CPU) if firsts is None else _on_host(firsts)
     else:
-        entries = list(map(entry, sizes, forms, firsts or ()))
-        if None in entries:
+        segments = list(map(segment, sizes, forms, firsts or ()))
+        if None in segments:
             return None
-        offset, length, width, skip, unit = _on_host(entries).unbind(1)
+        offset, length, width, skip, unit = _on_host(segments).unbind(1)
     rows, parts = _ceil(skip + length, width), _ceil(width, CHUNK)
     height = torch.where(width >= BLOCK // WIDE, WIDE, torch.where(width > BLOCK // MEDIUM // 2, MEDIUM, NARROW))
     height = height.masked_fill((skip == 0) & (length <= width), 1)
@@ -94,7 +94,7 @@ def plan(
     table = torch.cat([torch.stack([length, width, skip, unit, height, parts], 1), counts.cumsum(0) - counts], 1)
     totals = counts.sum(0).tolist()
     owners = upload(torch.cat([torch.repeat_interleave(programs.int()), torch.repeat_interleave(folds.int())]), device)
-    return Plan(
+    return Tiling(
         upload(table, device),
         owners,
         owners[totals[0] :],
