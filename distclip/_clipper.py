@@ -16,7 +16,7 @@ from distclip._check.watchdog import Watchdog
 from distclip._engine.draft import Draft
 from distclip._engine.gradients import Gradients
 from distclip._engine.survey import Survey
-from distclip._history.history import LONGEST, History
+from distclip._history.history import LONGEST, History, Observation
 from distclip._history.names import about_nonfinite
 from distclip._history.tally import Tally
 from distclip._kernels import check_switch
@@ -218,7 +218,10 @@ class Clipper:
         self._tally.add_(draft.total_norm, report.finite, report.clipped, report.skipped)
         if self._history is not None:
             own = None if self._own_norm is None else self._own_norm.take_(step.unscaling(), draft.survey.device)
-            self._history._record(draft, verdict, report.clipped, report.skipped, own)
+            outcome = draft.total_norm, report.clipped, report.skipped, verdict.scale, verdict.threshold
+            vectors = draft.measured.vectors["norms"], draft.factors()
+            is_scaled = step.scaler is not None
+            self._history._record(Observation(draft.survey.needs.order, *outcome, *vectors, own, None, is_scaled))
 
     def _checked(self, report: ClipReport, survey: Survey, step: Step) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""

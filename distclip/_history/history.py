@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from distclip._engine.draft import Draft
 from distclip._history import explanation
 from distclip._history.ring import ABSENT, Ring, Snapshot, merged
 from distclip._layout.arguments import flag, whole_number
 from distclip._reduce.by_rank import from_each_rank
-from distclip._rules.consult import Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LONGEST = 1_000_000
 _LAST_STEP = 2**53  # The ring counts in float64.
+
+
+class Observation(NamedTuple):
+    """What a `Clipper` tells its history after a call. The tensors are on the device."""
+
+    order: float
+    norm: Tensor
+    clipped: Tensor
+    skipped: Tensor
+    scale: Tensor | None  # None: there was no one factor
+    threshold: Tensor | None
+    norms: Tensor  # one for each row of the parameter table
+    factors: Tensor | None  # likewise, unless all rows got one factor
+    own: Tensor | None = None  # this rank's norm before the reduction
+    dropped: Tensor | None = None  # how many of this rank's passes were dropped since the last call
+    is_scaled: bool = False  # whether a scaler was at work
 
 
 class History:
@@ -85,10 +99,10 @@ class History:
             ) from error
         return draw(snapshot, worst, depth, self._rule)
 
-    def _record(self, draft: Draft, verdict: Verdict, clipped: Tensor, skipped: Tensor, own: Tensor | None) -> None:
-        scale, threshold = (math.nan if value is None else value for value in (verdict.scale, verdict.threshold))
-        fields: list[Tensor | float] = [draft.survey.needs.order, draft.total_norm, clipped, skipped, scale, threshold]
-        self._ring.write_([*fields, ABSENT if own is None else own], draft.measured.vectors["norms"], draft.factors())
+    def _record(self, seen: Observation) -> None:
+        scale, threshold = (math.nan if value is None else value for value in (seen.scale, seen.threshold))
+        fields: list[Tensor | float] = [seen.order, seen.norm, seen.clipped, seen.skipped, scale, threshold]
+        self._ring.write_([*fields, ABSENT if seen.own is None else seen.own], seen.norms, seen.factors)
 
     def _own_norms(
         self, snapshot: Snapshot, step: int | None, group: dist.ProcessGroup | None

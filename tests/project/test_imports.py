@@ -27,10 +27,9 @@ def imports(path):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_imports_only_from_below(name):
-    allowed = {"integrations", "top", "_step"} if name == "integrations" else set(LAYERS[LAYERS.index(name) :])
-    paths = list(
-        set(PACKAGE.glob("*.py")) - {PACKAGE / "__main__.py"} if name == "top" else (PACKAGE / name).rglob("*.py")
-    )
+    allowed = set(LAYERS[LAYERS.index(name) :])
+    top = set(PACKAGE.glob("*.py")) - {PACKAGE / "__main__.py"}
+    paths = list(top if name == "top" else (PACKAGE / name).rglob("*.py"))
     ours = [(path.name, module) for path in paths for module in imports(path) if re.match(r"distclip\b", module)]
     assert paths and [pair for pair in ours if layer(pair[1]) not in allowed] == []
 
