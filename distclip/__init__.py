@@ -14,6 +14,9 @@ from distclip._functions import (
     total_grad_norm,
 )
 from distclip._gradient_clipper import GradientClipper
+from distclip._history.folder import read_records
+from distclip._history.history import History
+from distclip._history.spikes import Spike
 from distclip._layout.topology import Split, Topology
 from distclip._report import ClipReport
 from distclip._rules import AGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes, Value, ZClip
@@ -32,9 +35,11 @@ __all__ = [
     "Decision",
     "GradientClipper",
     "Groups",
+    "History",
     "Norm",
     "Rule",
     "SkipSpikes",
+    "Spike",
     "Split",
     "Stats",
     "Topology",
@@ -47,5 +52,6 @@ __all__ = [
     "clip_grads_with_norm_",
     "get_total_norm",
     "named_grad_norms",
+    "read_records",
     "total_grad_norm",
 ]

@@ -3,43 +3,53 @@
 from __future__ import annotations
 
 import math
-import statistics
+from collections.abc import Collection, Sequence
 
 from distclip._history.names import spoken
-from distclip._history.ring import ABSENT, Call, Snapshot, medians
+from distclip._history.snapshot import ABSENT, Call, Snapshot, medians
+from distclip._history.spikes import RankNorm, above_peers, by_norm, standing_out
 
 _SHOWN = 5
 _MOST = 0.9  # the share of the norm that the listed parameters should hold
-_STANDS_OUT = 3  # times the norm of the median rank
+_COMBINATIONS = ("Chain", "Groups")  # They are not named as if they acted.
 
 
-def about_step(snapshot: Snapshot, row: int, rule: str) -> list[str]:
-    call = snapshot.calls[row]
-    usual = float(medians(snapshot.norms.new_tensor([each.norm for each in snapshot.calls])))
-    ratio = f", {figure(call.norm / usual)} times the median" if math.isfinite(call.norm / usual) else ""
-    head = f"Step {call.step:,}: norm {figure(call.norm)}{ratio}. {_action(call, rule)}"
-    return [head, *_holders(snapshot, row), *_clipped_most(snapshot, row)]
+def about_step(snapshot: Snapshot, place: int, rule: str) -> list[str]:
+    call = snapshot.call(place)
+    ratio = call.norm / float(medians(snapshot.field("norm")))
+    compared = f", {_times(ratio, 'the')}" if math.isfinite(ratio) else ""
+    head = f"Step {call.step:,}: norm {figure(call.norm)}{compared}. {_action(call, rule)}"
+    return [head.rstrip(), *_holders(snapshot, place), *_clipped_most(snapshot, place)]
 
 
-def about_ranks(norms: list[float]) -> str:
-    if ABSENT in norms:
-        return f"No rank can be named: {unwatched(norms)}"
-    ranked = sorted(range(len(norms)), key=lambda rank: -min(math.inf, norms[rank]))
-    usual = statistics.median_low([norm for norm in norms if math.isfinite(norm)] or [0.0])
-    count = 1 + sum(not norms[rank] <= _STANDS_OUT * usual for rank in ranked[1:])
-    parts = [f"rank {rank} computed {figure(norms[rank])}" for rank in ranked[: min(count, _SHOWN)]]
-    parts += [f"{count - _SHOWN} more stand out"] if count > _SHOWN else []
-    text = f"Before the reduction, {', '.join(parts)}"
-    if not (others := [norms[rank] for rank in ranked[count:]]):
+def about_ranks(ranks: Sequence[RankNorm]) -> str:
+    if late := [one.rank for one in ranks if one.norm == ABSENT]:
+        return f"No rank can be named: {unwatched(late[0])}"
+    high, far = standing_out(ranks), above_peers(ranks)
+    named = high or by_norm(ranks)[:1]
+    parts = [
+        f"rank {one.rank} computed {figure(one.norm)}"
+        + (f" ({_times(one.ratio, 'its')})" if high and one.rank not in far else "")
+        for one in named[:_SHOWN]
+    ]
+    parts += [f"{len(named) - _SHOWN} more stand out"] if len(named) > _SHOWN else []
+    text, taken = f"Before the reduction, {', '.join(parts)}", {one.rank for one in named}
+    if not (others := [one.norm for one in ranks if one.rank not in taken]):
         return f"{text}."
-    span = " to ".join(dict.fromkeys([figure(others[-1]), figure(others[0])]))
-    calm = " None stands out." if norms[ranked[0]] <= _STANDS_OUT * usual else ""
-    return f"{text}; the other{'s' * (len(others) > 1)} {span}.{calm}"
+    span = " to ".join(dict.fromkeys([figure(min(others)), figure(max(others))]))
+    return f"{text}; the other{'s' * (len(others) > 1)} {span}.{'' if high else ' None stands out.'}"
 
 
-def unwatched(norms: list[float]) -> str:
+def about_drops(ranks: Sequence[RankNorm]) -> list[str]:
+    dropping = [one for one in ranks if one.dropped]
+    lines = [f"Rank {one.rank} dropped {counted(one.dropped, 'backward pass')}." for one in dropping[:_SHOWN]]
+    lines += [f"So did {rank_list([one.rank for one in dropping[_SHOWN:]])}."] if dropping[_SHOWN:] else []
+    return [" ".join(lines)] if lines else []
+
+
+def unwatched(rank: int) -> str:
     return (
-        f"rank {norms.index(ABSENT)} ran a backward pass before the Clipper could watch all its parameters. Make the "
+        f"rank {rank} ran a backward pass before the Clipper could watch all its parameters. Make the "
         "Clipper after wrapping the model and before the backward pass, and run the model as model(inputs)."
     )
 
@@ -49,46 +59,90 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if 999.5 <= value < 1e7 else f"{value:.3g}"
 
 
-def _action(call: Call, rule: str) -> str:
-    if not math.isfinite(call.norm):
-        return "The step was skipped."
-    if call.skipped:
-        # A Chain reports its least threshold, which need not be that of the rule that skipped.
-        is_the_cause = call.norm > call.threshold and rule != "Chain"
-        return f"{rule} skipped it" + (f", above {figure(call.threshold)}." if is_the_cause else ".")
-    if not call.clipped:
-        return f"{rule} left it as it was."
-    if math.isnan(call.scale):
-        return f"{rule} clipped some gradients."
-    return f"{rule} {'clipped' if abs(call.scale) < 1 else 'scaled'} it to {figure(abs(call.scale) * call.norm)}."
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
-def _holders(snapshot: Snapshot, row: int) -> list[str]:
-    call, norms, usual = snapshot.calls[row], snapshot.norms[row].tolist(), medians(snapshot.norms).tolist()
-    names = [spoken(name) for name in snapshot.names]
+def listed(names: Collection[str], most: int = 4) -> str:
+    shown = list(names)[:most]
+    shown += [f"{len(names) - most:,} more"] if len(names) > most else []
+    return f"{', '.join(shown[:-1])} and {shown[-1]}" if len(shown) > 1 else "".join(shown)
+
+
+def rank_list(ranks: Collection[int]) -> str:
+    ordered = sorted(ranks)
+    if len(ordered) > 8:
+        return f"{len(ordered):,} ranks [{', '.join(map(str, ordered[:4]))}, ..., {ordered[-1]}]"
+    return f"rank {ordered[0]}" if len(ordered) == 1 else f"ranks {ordered}"
+
+
+def largest_parameters(snapshot: Snapshot, place: int) -> list[int]:
+    """The columns that hold most of a step's norm, largest first. If it is not finite, all those that are not."""
+    call, norms = snapshot.call(place), snapshot.norms(place)
     if not math.isfinite(call.norm):
-        broken = [(name, figure(norm)) for name, norm in zip(names, norms, strict=True) if not math.isfinite(norm)]
-        more = [f"  and {len(broken) - _SHOWN} more that are not finite"] if len(broken) > _SHOWN else []
-        elsewhere = "  These parameters' norms are finite: look at other stages, and at what only an optimizer holds."
-        return [*_table(broken[:_SHOWN]), *more] or [elsewhere]
-    power = 1 if call.order == math.inf else call.order
-    of = {1.0: "the norm", 2.0: "the squared norm"}.get(power, f"the norm to the power {power:g}")
-    rows: list[tuple[str, str]] = []
+        return [column for column, norm in enumerate(norms) if not math.isfinite(norm)]
+    found: list[int] = []
     held = 0.0
     for column in sorted(range(len(norms)), key=lambda column: -norms[column])[:_SHOWN]:
         if norms[column] <= 0 or not call.norm or held >= _MOST:
             break
-        share, times = (norms[column] / call.norm) ** power, figure(norms[column] / usual[column])
-        text = f"{share:4.0%}, {times} times" if rows else f"{share:4.0%} of {of}, {times} times its median"
-        rows.append((names[column], text))
-        held += share
+        found.append(column)
+        held += _share(norms[column], call)
+    return found
+
+
+def _share(norm: float, call: Call) -> float:
+    return float(min(norm / call.norm, 1.0) ** (1 if call.order == math.inf else call.order))
+
+
+def _times(ratio: float, whose: str) -> str:
+    return f"at {whose} median" if figure(ratio) == "1" else f"{figure(ratio)} times {whose} median"
+
+
+def _action(call: Call, rule: str) -> str:
+    if not math.isfinite(call.norm):
+        routine = " A loss scaler was at work, so this may be a routine overflow." * call.scaled
+        return ("The step was skipped." * call.skipped + routine).strip()
+    actor = "The rules" if rule in _COMBINATIONS else rule
+    if call.skipped:
+        # A Chain reports its least threshold, which need not be that of the rule that skipped.
+        is_the_cause = call.norm > call.threshold and rule != "Chain"
+        return f"{actor} skipped it" + (f", above {figure(call.threshold)}." if is_the_cause else ".")
+    if not call.clipped:
+        return f"{actor} left it as it was."
+    if math.isnan(call.scale):
+        return f"{actor} clipped some gradients."
+    return f"{actor} {'clipped' if abs(call.scale) < 1 else 'scaled'} it to {figure(abs(call.scale) * call.norm)}."
+
+
+def _holders(snapshot: Snapshot, place: int) -> list[str]:
+    call, norms, columns = snapshot.call(place), snapshot.norms(place), largest_parameters(snapshot, place)
+    names = [spoken(snapshot.names[column]) for column in columns[:_SHOWN]]
+    if set(norms) <= {ABSENT}:
+        return ["  No parameter's own norm is known."]
+    if not math.isfinite(call.norm):
+        more = [f"  and {len(columns) - _SHOWN} more that are not finite"] if len(columns) > _SHOWN else []
+        elsewhere = "  These parameters' norms are finite: look at other stages, and at what only an optimizer holds."
+        return [*_table([(name, figure(norms[at])) for name, at in zip(names, columns, strict=False)]), *more] or [
+            elsewhere
+        ]
+    of = {1.0: "the norm", 2.0: "the squared norm", math.inf: "the norm"}.get(call.order)
+    rows: list[tuple[str, str]] = []
+    for name, column in zip(names, columns, strict=True):
+        share = f"{_share(norms[column], call):4.0%}"
+        times = _times(norms[column] / float(medians(snapshot.series([column]))), "its")
+        if rows:
+            rows.append((name, f"{share}, {times.replace('times its median', 'times')}"))
+        else:
+            rows.append((name, f"{share} of {of or f'the norm to the power {call.order:g}'}, {times}"))
     return _table(rows)
 
 
-def _clipped_most(snapshot: Snapshot, row: int) -> list[str]:
-    if snapshot.factors is None or snapshot.calls[row].skipped:
+def _clipped_most(snapshot: Snapshot, place: int) -> list[str]:
+    if snapshot.factors is None or snapshot.call(place).skipped:
         return []
-    each = zip(snapshot.factors[row].tolist(), snapshot.norms[row].tolist(), snapshot.names, strict=True)
+    factors = snapshot.factors[int(snapshot.rows[place])].tolist()
+    each = zip(factors, snapshot.norms(place), snapshot.names, strict=True)
     clipped = sorted((abs(factor), name) for factor, norm, name in each if norm > 0 and abs(factor) < 1)
     rows = [(spoken(name), f"scaled by {figure(factor)}") for factor, name in clipped[:_SHOWN]]
     return [f"Clipped most, of {len(clipped):,}:", *_table(rows)] if rows else []

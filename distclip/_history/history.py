@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from distclip._engine.survey import Survey
 from distclip._history import explanation
-from distclip._history.ring import ABSENT, Ring, Snapshot, merged
+from distclip._history.recorder import Recorder
+from distclip._history.ring import Ring
+from distclip._history.snapshot import ABSENT, Snapshot, merged
+from distclip._history.spikes import RankNorm, Spike, spikes_in
+from distclip._history.writer import checked_folder
 from distclip._layout.arguments import flag, whole_number
 from distclip._reduce.by_rank import from_each_rank
+from distclip._reduce.exchange import this_rank
+from distclip._torch.hooks import never_compiled
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LONGEST = 1_000_000
+LENGTH_BESIDE_A_RECORD = 1_000
 _LAST_STEP = 2**53  # The ring counts in float64.
 
 
@@ -37,13 +46,18 @@ class Observation(NamedTuple):
 
 
 class History:
-    """Each parameter's norm, after unscaling and before clipping, in a `Clipper`'s last calls.
+    """Each parameter's norm, after unscaling and before clipping, in a `Clipper`'s last calls or in a record.
 
     A `step` is a call's number, or counts back from the last call if negative. The methods wait for the device. Unless
     they ask for ranks' own norms they are local, so one rank may call them alone.
     """
 
-    def __init__(self, length: int, rule: str, keeps_own_norm: bool) -> None:
+    _recorder: Recorder | None = None
+
+    def __init__(
+        self, length: int, rule: str, keeps_own_norm: bool, folder: str | os.PathLike[str] | None = None
+    ) -> None:
+        self._recorder = None if folder is None else Recorder(checked_folder("record", folder), rule, keeps_own_norm)
         self._ring, self._rule, self._keeps_own_norm = Ring(length), rule, keeps_own_norm
 
     @property
@@ -58,38 +72,53 @@ class History:
     @property
     def worst_step(self) -> int:
         """The latest step whose norm was not finite, else the one with the largest norm."""
-        snapshot = self._ring.snapshot()
-        return snapshot.calls[_row(snapshot, None)].step
+        snapshot = self._snapshot()
+        return snapshot.call(place_of(snapshot, None)).step
+
+    def spikes(self, count: int = 5) -> list[Spike]:
+        """Up to `count` finite steps whose norm is at least twice the median around them, by that ratio.
+
+        The first 10 steps of a run are left out.
+        """
+        return spikes_in(self._snapshot(), whole_number("count", count, 0))
 
     def norms(self, step: int = -1, *, depth: int | None = None) -> dict[str, float]:
         """Each parameter's norm by its name. `depth` merges the names that share their first `depth` dotted parts."""
-        snapshot = self._ring.snapshot()
-        row, (names, norms) = _row(snapshot, step), merged(snapshot, _checked_depth(depth))
-        return {name: norm for name, norm in zip(names, norms[row].tolist(), strict=True) if norm != ABSENT}
+        snapshot, depth = self._snapshot(_checked_step(step)), _checked_depth(depth)
+        place = place_of(snapshot, step)
+        found = dict(zip(snapshot.names, snapshot.norms(place), strict=True))
+        if depth is not None:
+            found = {name: float(norms) for name, norms in merged(snapshot.only(place), depth)}
+        return {name: norm for name, norm in found.items() if norm != ABSENT}
 
     def by_rank(self, step: int | None = None, *, group: dist.ProcessGroup | None = None) -> list[float]:
         """The L2 norm of what each rank computed before any reduction, by default in the worst step.
 
         All ranks of `group` (default: all ranks) must call it. The list is in the order of their ranks in it.
+        A history from `read_records` sends nothing, and has NaN for a rank whose file lacks the step.
         """
-        number, norms = self._own_norms(self._ring.snapshot(), step, group)
-        if ABSENT in norms:
-            raise ValueError(f"In step {number:,}, {explanation.unwatched(norms)}")
-        return norms
+        number, ranks = self._own_norms(self._snapshot(), step, group)
+        if late := [one.rank for one in ranks if one.norm == ABSENT]:
+            raise ValueError(f"In step {number:,}, {explanation.unwatched(late[0])}")
+        norms = {one.rank: one.norm for one in ranks}
+        return [norms.get(rank, math.nan) for rank in self._members(ranks, group)]
 
     def explain(self, step: int | None = None, *, by_rank: bool = False) -> str:
         """A few lines on a step, by default the worst: what the rule did, and which parameters hold the norm.
 
         With `by_rank` it also names the ranks that stand out, and all ranks must call it.
         """
-        snapshot = self._ring.snapshot()
-        ranks = [explanation.about_ranks(self._own_norms(snapshot, step, None)[1])] if flag("by_rank", by_rank) else []
-        return "\n".join([*explanation.about_step(snapshot, _row(snapshot, step), self._rule), *ranks])
+        snapshot = self._snapshot()
+        ranks = self._own_norms(snapshot, step, None)[1] if flag("by_rank", by_rank) else []
+        place = place_of(snapshot, step)
+        lines = explanation.about_step(snapshot, place, self._rule)
+        lines += [explanation.about_ranks(ranks)] if ranks else []
+        return "\n".join([*lines, *self._remarks(snapshot, place, ranks or self._known_ranks(snapshot, place))])
 
     def plot(self, depth: int | None = None) -> Figure:
         """The norm and the threshold, above a heat map of layers by steps. `None` picks a `depth` that can be read."""
-        snapshot = self._ring.snapshot()
-        worst, depth = _row(snapshot, None), _checked_depth(depth)
+        snapshot = self._snapshot()
+        worst, depth = place_of(snapshot, None), _checked_depth(depth)
         try:
             from distclip._history.picture import draw
         except ModuleNotFoundError as error:
@@ -99,52 +128,87 @@ class History:
             ) from error
         return draw(snapshot, worst, depth, self._rule)
 
+    @never_compiled
+    def _prepare(self, survey: Survey, roots: list[nn.Module]) -> None:
+        """Before a call's first collective, since it may raise."""
+        has_changed = self._ring.ready_(survey, roots)
+        if self._recorder is not None:
+            self._recorder.prepare(survey.layout, roots, self._ring.names, has_changed)
+
+    @never_compiled
     def _record(self, seen: Observation) -> None:
         scale, threshold = (math.nan if value is None else value for value in (seen.scale, seen.threshold))
-        fields: list[Tensor | float] = [seen.order, seen.norm, seen.clipped, seen.skipped, scale, threshold]
-        self._ring.write_([*fields, ABSENT if seen.own is None else seen.own], seen.norms, seen.factors)
+        own, dropped = ABSENT if seen.own is None else seen.own, 0.0 if seen.dropped is None else seen.dropped
+        fields: list[Tensor | float] = [seen.norm, seen.order, seen.clipped, seen.skipped, scale, threshold]
+        written = self._ring.write_([*fields, own, dropped, float(seen.is_scaled)], seen.norms, seen.factors)
+        if self._recorder is not None:
+            self._recorder.append(*written)
+
+    def _snapshot(self, step: int | None = None) -> Snapshot:
+        """With a `step`, the other calls may be left out."""
+        return self._ring.snapshot(step)
+
+    def _known_ranks(self, snapshot: Snapshot, place: int) -> list[RankNorm]:
+        """What can be said of ranks without a message."""
+        steps, own = snapshot.field("step"), snapshot.field("own")
+        return [RankNorm.at(this_rank(), place, steps, own, snapshot.call(place).dropped)]
+
+    def _members(self, ranks: list[RankNorm], group: dist.ProcessGroup | None) -> list[int]:
+        return [one.rank for one in ranks]
+
+    def _remarks(self, snapshot: Snapshot, place: int, ranks: list[RankNorm]) -> list[str]:
+        return explanation.about_drops(ranks)
 
     def _own_norms(
         self, snapshot: Snapshot, step: int | None, group: dist.ProcessGroup | None
-    ) -> tuple[int, list[float]]:
+    ) -> tuple[int, list[RankNorm]]:
         if not self._keeps_own_norm:
             raise ValueError("Ranks' own norms were not kept; make the Clipper with by_rank=True.")
         try:
-            call = snapshot.calls[_row(snapshot, step)]
+            place = place_of(snapshot, step)
         except MissingStep:  # Other ranks may have that step, and would wait for this one.
-            from_each_rank([ABSENT, ABSENT], group)
+            from_each_rank([ABSENT] * 5, group)
             raise
-        steps, norms = zip(*from_each_rank([call.step, call.own], group), strict=True)
-        if others := [rank for rank, number in enumerate(steps) if number != call.step]:
-            theirs = "has no such step" if steps[others[0]] == ABSENT else f"asks for step {steps[others[0]]:,.0f}"
-            raise ValueError(
-                f"This rank asks for step {call.step:,}, but rank {others[0]} {theirs}. Pass the same step, and assign "
-                "the same next_step, on all ranks."
-            )
-        return call.step, list(norms)
+        number, (ours,) = snapshot.call(place).step, self._known_ranks(snapshot, place)
+        answers = from_each_rank([number, ours.norm, ours.ratio, ours.margin, ours.dropped], group)
+        for rank, (asked, *_) in enumerate(answers):
+            if asked != number:
+                theirs = "has no such step" if asked == ABSENT else f"asks for step {asked:,.0f}"
+                raise ValueError(
+                    f"This rank asks for step {number:,}, but rank {rank} {theirs}. Pass the same step, and assign "
+                    "the same next_step, on all ranks."
+                )
+        return number, [
+            RankNorm(rank, norm, ratio, margin, int(dropped))
+            for rank, (_, norm, ratio, margin, dropped) in enumerate(answers)
+        ]
 
 
 def _checked_depth(depth: int | None) -> int | None:
     return None if depth is None else whole_number("depth", depth, 1)
 
 
-def _row(snapshot: Snapshot, step: int | None) -> int:
-    calls = snapshot.calls
-    step = None if step is None else whole_number("step", step)
-    if not calls:
+def _checked_step(step: int | None) -> int | None:
+    return None if step is None else whole_number("step", step, -_LAST_STEP, _LAST_STEP)
+
+
+def place_of(snapshot: Snapshot, step: int | None) -> int:
+    """Where a step is among a snapshot's calls. `None` is the worst step."""
+    steps, step = snapshot.field("step"), _checked_step(step)
+    if not len(steps):
         raise MissingStep("The history is empty; ask after the Clipper's first step() or clip().")
     if step is None:
-        return max(range(len(calls)), key=lambda row: (min(math.inf, calls[row].norm), row))
-    steps = [call.step for call in calls]
+        norms = snapshot.field("norm").nan_to_num(math.inf, math.inf)
+        return int((norms == norms.max()).nonzero()[-1])
     if -len(steps) <= step < 0:
         return len(steps) + step
-    if step not in steps:
-        cure = "Ask sooner, or keep a longer history." if step < max(steps) else "Ask for one of those."
+    if not len(found := (steps == step).nonzero()):
+        first, last = int(steps.min()), int(steps.max())
+        cure = "Ask sooner, or keep a longer history." if step < last else "Ask for one of those."
         raise MissingStep(
-            f"Step {step:,} is not in the history, which holds {len(steps):,} from {min(steps):,} to {max(steps):,}. "
-            + cure
+            f"Step {step:,} is not in the history, which holds {len(steps):,} from {first:,} to {last:,}. {cure}"
         )
-    return steps.index(step)
+    return int(found)
 
 
 class MissingStep(IndexError, ValueError):

@@ -34,7 +34,12 @@ def unique_names(layout: Layout) -> dict[Key, str]:
 
 
 def spoken(name: str) -> str:
-    return f"parameter {name}" if name.isdigit() else name
+    return f"parameter {name}" if name.isdigit() else printable(name)
+
+
+def printable(text: str) -> str:
+    """With escapes for the characters that a terminal would obey instead of showing."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def outline(roots: list[nn.Module]) -> list[str | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from distclip._history.explanation import figure as in_words
 from distclip._history.names import spoken
-from distclip._history.ring import Snapshot, medians, merged
+from distclip._history.snapshot import Snapshot, medians, merged, usable
 
 _ROWS = 120  # that get a label each
 _FEW_ROWS = 40  # A depth with up to this many is always taken over a coarser one.
@@ -23,20 +24,24 @@ _LABEL = 48  # characters
 
 
 def draw(snapshot: Snapshot, worst: int, depth: int | None, rule: str) -> Figure:
-    names, norms = merged(snapshot, depth or _readable_depth(snapshot.names))
+    wide = -(-len(snapshot.calls) // _COLUMNS)
+    layers = {name: _ratios(norms, wide) for name, norms in merged(snapshot, depth or _readable_depth(snapshot.names))}
+    names = [*layers]
     height = max(1.5, _ROW_INCHES * min(len(names), _ROWS))
     figure = Figure(figsize=(10, height + 3), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[2.2, height])
     _draw_norm(top, snapshot, rule)
-    call = snapshot.calls[worst]
+    call = snapshot.call(worst)
     top.set_title(f"Worst: step {call.step:,}, norm {in_words(call.norm)}", loc="left", fontsize=10, pad=18)
     if names:
-        _draw_layers(figure, bottom, names, norms)
+        _draw_layers(figure, bottom, names, torch.stack([*layers.values()]), wide)
 
     # Calls are evenly spaced, whatever jumps their numbers make.
-    steps = dict(enumerate(f"{call.step:,}" for call in snapshot.calls))
+    steps = snapshot.field("step").long().tolist()
     bottom.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    bottom.xaxis.set_major_formatter(FuncFormatter(lambda place, _: steps.get(round(place), "")))
+    bottom.xaxis.set_major_formatter(
+        FuncFormatter(lambda at, _: f"{steps[round(at)]:,}" if 0 <= round(at) < len(steps) else "")
+    )
     bottom.set(xlabel="step", xlim=(-0.5, len(steps) - 0.5))
     top.tick_params(labelbottom=True)
     return figure
@@ -55,33 +60,37 @@ def _readable_depth(names: list[str]) -> int:
 
 
 def _draw_norm(axes: Axes, snapshot: Snapshot, rule: str) -> None:
-    calls = snapshot.calls
-    norms = [call.norm if 0 < call.norm < math.inf else math.nan for call in calls]
-    thresholds = [call.threshold if 0 < call.threshold < math.inf else math.nan for call in calls]
-    axes.plot(norms, color="#1f4e79", linewidth=1, marker="." if len(calls) < 50 else "", label="norm")
+    norms, thresholds = usable(snapshot.field("norm")).tolist(), usable(snapshot.field("threshold")).tolist()
+    finite, skipped = snapshot.field("norm").isfinite(), snapshot.field("skipped") != 0
+    axes.plot(norms, color="#1f4e79", linewidth=1, marker="." if len(norms) < 50 else "", label="norm")
     if not all(map(math.isnan, thresholds)):
-        axes.plot(thresholds, color="gray", linewidth=1, linestyle="--", label=f"{rule}'s threshold")
+        axes.plot(thresholds, color="gray", linewidth=1, linestyle="--", label=_as_text(f"{rule}'s threshold"))
     for label, marker, color in (("clipped", "o", "darkorange"), ("skipped", "X", "crimson")):
-        if places := [at for at, call in enumerate(calls) if getattr(call, label) and math.isfinite(call.norm)]:
+        if places := ((snapshot.field(label) != 0) & finite).nonzero().flatten().tolist():
             axes.scatter(places, [norms[at] for at in places], 18, color, marker=marker, label=label, zorder=3)
-    if places := [at for at, call in enumerate(calls) if not math.isfinite(call.norm)]:
-        axes.vlines(places, 0, 1, "crimson", label="not finite, skipped", transform=axes.get_xaxis_transform(), lw=1)
+    if places := (~finite).nonzero().flatten().tolist():
+        label = "not finite" + ", skipped" * bool(skipped[places].all())
+        axes.vlines(places, 0, 1, "crimson", label=label, transform=axes.get_xaxis_transform(), lw=1)
     axes.set(ylabel="gradient norm", yscale="linear" if all(map(math.isnan, norms)) else "log")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize=8, borderaxespad=0)
 
 
-def _draw_layers(figure: Figure, axes: Axes, names: list[str], norms: Tensor) -> None:
-    """A cell that stands for several layers or steps shows the largest ratio among them."""
-    ratios = (norms / medians(norms)).nan_to_num(0.0).clamp_min(0).where(norms.isfinite(), math.inf).T
-    tall, wide = -(-len(names) // _ROWS), -(-len(norms) // _COLUMNS)
-    cells = nn.functional.max_pool2d(ratios[None], (tall, wide), ceil_mode=True)[0]
+def _ratios(norms: Tensor, wide: int) -> Tensor:
+    """A layer's norms over their median. A cell that stands for several steps shows the largest."""
+    ratios = (norms / medians(norms)).nan_to_num(0.0).clamp_min(0).where(norms.isfinite(), math.inf)
+    return nn.functional.max_pool1d(ratios[None], wide, ceil_mode=True)[0]
+
+
+def _draw_layers(figure: Figure, axes: Axes, names: list[str], ratios: Tensor, wide: int) -> None:
+    tall = -(-len(names) // _ROWS)
+    cells = nn.functional.max_pool2d(ratios[None], (tall, 1), ceil_mode=True)[0]
     highest = max(10.0, float(cells.nan_to_num(posinf=0.0).max()))
     colors = colormaps["Blues"].with_extremes(bad="crimson")
     extent = (-0.5, cells.shape[1] * wide - 0.5, len(cells) - 0.5, -0.5)
     image = axes.imshow(
         cells.clamp_min(1).tolist(), colors, LogNorm(1, highest), aspect="auto", interpolation="nearest", extent=extent
     )
-    labels = [_short(spoken(name)) for name in names]
+    labels = [_as_text(_short(spoken(name))) for name in names]
     if tall > 1:
         labels = [f"{labels[at]} (+{min(tall, len(names) - at) - 1})" for at in range(0, len(names), tall)]
     axes.set_yticks(range(len(labels)), labels, fontsize=8)
@@ -91,3 +100,8 @@ def _draw_layers(figure: Figure, axes: Axes, names: list[str], norms: Tensor) ->
 
 def _short(name: str) -> str:
     return name if len(name) <= _LABEL else f"…{name[1 - _LABEL :]}"
+
+
+def _as_text(label: str) -> str:
+    """matplotlib reads a formula between two dollar signs."""
+    return label.replace("$", r"\$")

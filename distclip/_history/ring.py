@@ -2,46 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from distclip._engine.survey import Survey
 from distclip._history.names import outline, unique_names
+from distclip._history.snapshot import ABSENT, FIELDS, Snapshot
 from distclip._kernels import vector
 from distclip._rules.state import is_on, refuse_capture
 from distclip._torch.hooks import never_compiled
 from distclip._torch.modes import lasting_tensors
 
-ABSENT = -1.0  # No norm is negative.
-
-
-class Call(NamedTuple):
-    """What is kept of a call, beside its vectors."""
-
-    step: int
-    order: float
-    norm: float
-    clipped: bool
-    skipped: bool
-    scale: float  # NaN: there was no one factor
-    threshold: float  # NaN: there was none
-    own: float  # this rank's norm before the reduction, or ABSENT
-
-
-class Snapshot(NamedTuple):
-    """A ring on the host, oldest call first. The matrices have a row for each call and a column for each name."""
-
-    calls: list[Call]
-    names: list[str]
-    norms: Tensor  # ABSENT where the model had no such parameter
-    factors: Tensor | None
+_FIELDS_OF_0_2 = ("step", "order", "norm", "clipped", "skipped", "scale", "threshold", "own")
 
 
 class Ring:
     """`ready_` comes before a call's first collective, since it may allocate, and `write_` after its decision."""
+
+    _factors_fit = True
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -49,7 +32,7 @@ class Ring:
             self._tensors = {
                 "row": torch.zeros(1, dtype=torch.int64, device="cpu"),
                 "step": torch.zeros((), dtype=torch.float64, device="cpu"),
-                "calls": torch.full((length, len(Call._fields)), ABSENT, dtype=torch.float64, device="cpu"),
+                "calls": torch.full((length, len(FIELDS)), ABSENT, dtype=torch.float64, device="cpu"),
                 "norms": torch.zeros(length, 0, dtype=torch.float64, device="cpu"),
             }
         self._names: list[str] = []
@@ -61,6 +44,16 @@ class Ring:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_seen": None}  # It holds ids.
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if (old := self._tensors["calls"]).shape[1] == len(_FIELDS_OF_0_2):
+            self._tensors["calls"] = old.new_zeros(len(old), len(FIELDS))
+            self._tensors["calls"][:, [FIELDS[name] for name in _FIELDS_OF_0_2]] = old
+
+    @property
+    def names(self) -> list[str]:
+        return self._names
+
     @property
     def next_step(self) -> int:
         return int(self._tensors["step"])
@@ -70,89 +63,97 @@ class Ring:
         self._tensors["step"].fill_(step)
 
     @never_compiled
-    def ready_(self, survey: Survey, roots: list[torch.nn.Module]) -> None:
-        """Follow the parameters: to their device, and to their names."""
+    def ready_(self, survey: Survey, roots: list[torch.nn.Module]) -> bool:
+        """Follow the parameters: to their device, and to their names. Tell whether they have changed."""
         if not is_on(self._tensors["row"], survey.device):
             refuse_capture()
-            with lasting_tensors():
+            with self._allocating(len(self._names)):
                 self._tensors = {key: tensor.to(survey.device) for key, tensor in self._tensors.items()}
         keys = survey.entries.keys()
-        if (seen := (keys, outline(roots))) != self._seen:
+        seen = keys, outline(roots)
+        if has_changed := seen != self._seen:
             entry_of = {key: entry for entry, key in enumerate(keys)}
             self._rename_({name: entry_of[key] for key, name in unique_names(survey.layout).items()})
             self._seen = seen
+        return has_changed
 
     def _rename_(self, entries: dict[str, int]) -> None:
         """A parameter that has left keeps its column until its last call has left the ring."""
-        self._left_at = {name: self._left_at.get(name, self._count) for name in self._names if name not in entries}
+        left_at = {name: self._left_at.get(name, self._count) for name in self._names if name not in entries}
         if not entries.keys() <= set(self._names):
             refuse_capture()
-            self._left_at = {name: at for name, at in self._left_at.items() if self._count - at < self.length}
-            old, self._names = {name: place for place, name in enumerate(self._names)}, [*entries, *self._left_at]
-            places = tuple([old.get(name, len(old)) for name in self._names])
+            left_at = {name: at for name, at in left_at.items() if self._count - at < self.length}
+            old, names = {name: place for place, name in enumerate(self._names)}, [*entries, *left_at]
+            places, kept = tuple([old.get(name, len(old)) for name in names]), ("norms", "factors")
+            with self._allocating(len(names)):
+                self._tensors |= {key: _columns(self._tensors[key], places) for key in kept if key in self._tensors}
+            self._names = names
+        self._left_at, self._entries = left_at, tuple([entries.get(name, len(entries)) for name in self._names])
+
+    @contextmanager
+    def _allocating(self, columns: int) -> Iterator[None]:
+        try:
             with lasting_tensors():
-                for key in self._tensors.keys() & {"norms", "factors"}:
-                    self._tensors[key] = _columns(self._tensors[key], places)
-        self._entries = tuple([entries.get(name, len(entries)) for name in self._names])
+                yield
+        except (RuntimeError, MemoryError) as error:
+            raise RuntimeError(
+                f"A history of {self.length:,} calls of {columns:,} parameters needs "
+                f"{8 * self.length * columns / 1e9:,.1f} GB, which could not be allocated. Pass a shorter `history`; "
+                "`record` keeps every step on disk."
+            ) from error
 
     @never_compiled
-    def write_(self, fields: list[Tensor | float], norms: Tensor, factors: Tensor | None) -> None:
-        """`fields` are a `Call`'s but for the step. The vectors have a value for each entry."""
+    def write_(self, fields: list[Tensor | float], norms: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`fields` are a `Call`'s but for the step, and the vectors have a value for each entry.
+
+        Returns:
+            New tensors with what was written: all the fields, and a norm for each of `names`.
+        """
         tensors, row = self._tensors, self._tensors["row"]
-        if factors is not None and "factors" not in tensors:
-            refuse_capture()
-            with lasting_tensors():
-                tensors["factors"] = torch.ones_like(tensors["norms"])
         values = [x if isinstance(x, Tensor) else vector((x,), torch.float64, row.device)[0] for x in fields]
-        tensors["calls"].index_copy_(0, row, torch.stack([tensors["step"], *values])[None])
-        tensors["norms"].index_copy_(0, row, _columns(norms[None], self._entries))
-        if factors is not None:
+        call, by_name = torch.stack([tensors["step"], *values]), _columns(norms[None], self._entries)
+        tensors["calls"].index_copy_(0, row, call[None])
+        tensors["norms"].index_copy_(0, row, by_name)
+        problem = self._add_factors_() if factors is not None and "factors" not in tensors else None
+        if "factors" in tensors and factors is not None:
             tensors["factors"].index_copy_(0, row, _columns(factors[None], self._entries))
         elif "factors" in tensors:
             tensors["factors"].index_fill_(0, row, 1)
         row.add_(1).remainder_(self.length)
         tensors["step"].add_(1)
         self._count += 1
+        if problem:
+            warnings.warn(problem, RuntimeWarning, stacklevel=2)
+        return call, by_name[0]
 
-    def snapshot(self) -> Snapshot:
-        """Where a step's number was used twice, as after a rollback, the later call stands for it."""
-        host = {key: tensor.cpu() for key, tensor in self._tensors.items()}
-        table, start, rows = host["calls"].tolist(), int(host["row"]), dict[float, int]()
-        for row in [*range(start, self.length), *range(start)]:
-            if (step := table[row][0]) != ABSENT:
-                rows.pop(step, None)
-                rows[step] = row
-        calls = [
-            Call(int(step), order, norm, bool(clipped), bool(skipped), *rest)
-            for step, order, norm, clipped, skipped, *rest in map(table.__getitem__, rows.values())
-        ]
-        chosen = torch.tensor([*rows.values()], dtype=torch.int64, device="cpu")
-        factors = host["factors"][chosen] if "factors" in host else None
-        return Snapshot(calls, self._names, host["norms"][chosen], factors)
+    def _add_factors_(self) -> str | None:
+        """The gradients have been clipped by now, so a lack of memory must not raise."""
+        if self._factors_fit:
+            refuse_capture()
+            try:
+                with self._allocating(len(self._names)):
+                    self._tensors["factors"] = torch.ones_like(self._tensors["norms"])
+            except RuntimeError as error:
+                self._factors_fit = False
+                return f"explain() will not list the parameters that were clipped most. {error}"
+        return None
+
+    def snapshot(self, step: int | None = None) -> Snapshot:
+        """All calls, or only those that `step` needs. Of two calls with one number, as after a rollback, the later."""
+        tensors, start = self._tensors, int(self._tensors["row"])
+        steps = tensors["calls"][:, FIELDS["step"]]
+        count = start if steps[start] == ABSENT else self.length
+        rows = torch.arange(start - (min(count, 1) if step == -1 else count), start, device="cpu") % self.length
+        numbers = steps[rows.to(steps.device)].cpu()
+        if step is not None and step >= 0 and (numbers == step).any():
+            rows = rows[numbers == step][-1:]
+        elif not (numbers.diff() > 0).all():
+            numbers, order = numbers.sort(stable=True)
+            rows = rows[order[numbers.diff(append=numbers[-1:] + 1) != 0].sort().values]
+        calls, forgotten = tensors["calls"][rows.to(steps.device)].cpu(), max(0, self._count - count)
+        return Snapshot(calls, self._names, rows, tensors["norms"], tensors.get("factors"), forgotten)
 
 
 def _columns(matrix: Tensor, places: tuple[int, ...]) -> Tensor:
     padded = torch.nn.functional.pad(matrix, (0, 1), value=ABSENT)
     return padded.index_select(1, vector(places, torch.int64, matrix.device))
-
-
-def merged(snapshot: Snapshot, depth: int | None) -> tuple[list[str], Tensor]:
-    """The names and norms that result if names which share their first `depth` parts count as one tensor."""
-    if depth is None:
-        return snapshot.names, snapshot.norms
-    members: dict[str, list[int]] = {}
-    for column, name in enumerate(snapshot.names):
-        members.setdefault(".".join(name.split(".")[:depth]), []).append(column)
-    norms = snapshot.norms.new_empty(len(snapshot.calls), len(members))
-    orders = norms.new_tensor([call.order for call in snapshot.calls])
-    for place, columns in enumerate(members.values()):
-        part = snapshot.norms[:, columns]
-        powers = part.clamp_min(0).pow(orders[:, None]).sum(1).pow(1 / orders)
-        largest = part.amax(1)
-        norms[:, place] = largest.where((orders == math.inf) | (largest == ABSENT), powers)
-    return [*members], norms
-
-
-def medians(norms: Tensor) -> Tensor:
-    """Of each column's finite norms. Zeros are left out, or a parameter that is seldom used would have no ratio."""
-    return norms.where((norms > 0) & (norms < math.inf), math.nan).nanmedian(0).values

@@ -132,9 +132,10 @@ def test_the_history_follows_a_model_that_changes_and_does_not_grow():
     [
         (Norm(2), "Norm clipped it to 2."),
         (Norm(500), "Norm left it as it was."),
+        (Chain(SkipSpikes(), Norm(2)), "The rules clipped it to 2."),
         (Value(1), "Value clipped some gradients."),
         (SkipSpikes(None, above=7), "SkipSpikes skipped it, above 7."),
-        (Chain(SkipSpikes(None, above=7), Norm(1)), "Chain skipped it."),
+        (Chain(SkipSpikes(None, above=7), Norm(1)), "The rules skipped it."),
     ],
 )
 def test_explain_says_what_the_rule_did_and_where_the_norm_was(rule, action):
@@ -144,7 +145,8 @@ def test_explain_says_what_the_rule_did_and_where_the_norm_was(rule, action):
         "  b   64% of the squared norm, 80 times its median",
         "  a   36%, 30 times",
     ]
-    assert history.explain(1).startswith("Step 1: norm 3, 1 times")
+    assert history.explain(1).startswith("Step 1: norm 3, at the median.")
+    assert "1 times" not in history.explain(1)
 
 
 @pytest.mark.filterwarnings("ignore:None of this Clipper")

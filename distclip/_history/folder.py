@@ -1,0 +1,103 @@
+"""From the files in a folder to starts and records."""
+
+from __future__ import annotations
+
+import copy
+import os
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from distclip._history import format
+from distclip._history.explanation import rank_list
+from distclip._history.history import History
+from distclip._history.names import printable
+from distclip._history.reader import RankFile
+from distclip._history.record import StoredHistory
+from distclip._history.shards import components
+from distclip._history.writer import writer
+
+
+class StoredStart(NamedTuple):
+    """All ranks' files from one start of a job, oldest first."""
+
+    files: list[RankFile]
+
+    @property
+    def absent(self) -> set[int]:
+        return set(range(self.files[0].world)) - {file.rank for file in self.files}
+
+    def records(self) -> Iterator[StoredHistory]:
+        """One at a time, since each may be large. What is loaded for them goes when they do."""
+        files = [copy.copy(file) for file in self.files if file.first_row]
+        for file in files:
+            file.load()
+        for record in _sorted_into_records([file for file in files if len(file)]):
+            yield StoredHistory(sorted(record, key=lambda file: file.rank), self.absent)
+
+
+def read_records(folder: str | os.PathLike[str]) -> list[History]:
+    """Read every record in or below a folder, oldest first. It needs no process group, and sends nothing.
+
+    It warns if some ranks' files are missing. A foreign, damaged or newer file is a `ValueError` that names it.
+
+    Args:
+        folder: What was given to a `Clipper` as `record`, or to `distclip run` as `--record`.
+    """
+    with torch.device("cpu"):
+        records = [record for start in starts_in(folder) for record in start.records()]
+    for record in records:
+        if record.missing:
+            place = printable(str(record.files[0].path.parent))
+            warnings.warn(f"The record in {place} has no file of {rank_list(record.missing)}.", stacklevel=2)
+    return [*records]
+
+
+def starts_in(folder: str | os.PathLike[str]) -> list[StoredStart]:
+    """Oldest first."""
+    if not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"folder must be a path, not {folder!r}.")
+    writer().flush()
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        kind = NotADirectoryError if root.exists() else FileNotFoundError
+        raise kind(f"There is no folder {printable(str(root))}; name the one that the job recorded in.")
+    paths = sorted((path for path in root.rglob(f"*{format.SUFFIX}") if path.is_file()), key=os.path.getsize)
+    # A file may have been copied to another place below the folder, and the longer one stands for both.
+    files = {(file.start, file.rank, file.id): file for file in map(RankFile, paths) if file.kind}
+    starts: dict[str, StoredStart] = {}
+    for file in sorted(files.values(), key=lambda file: (file.time, file.rank)):
+        starts.setdefault(file.start, StoredStart([])).files.append(file)
+    return [*starts.values()]
+
+
+def _sorted_into_records(files: list[RankFile]) -> list[list[RankFile]]:
+    """Ranks exchange nothing about their records, and need not have the same ones.
+
+    Clippers that work together have the same norm, or the same parameters over one group. Watched ranks with the same
+    parameters belong together, and so do those that are left over, as the stages of a pipeline are.
+    """
+    uses, links = Counter[Hashable](), []
+    for file in files:
+        keys: list[Hashable] = [file.signature]
+        if file.kind != "run":
+            keys = [(file.rule, repr(file.first_row)), *[(file.rule, file.signature, group) for group in file.groups]]
+        uses.update((file.rank, key) for key in keys)
+        links.append([(key, uses[file.rank, key]) for key in keys])
+    linked: dict[Hashable, list[RankFile]] = {}
+    for file, first in zip(files, components(links), strict=True):
+        uses[file.rank, first] += 1
+        linked.setdefault((first, uses[file.rank, first]), []).append(file)
+    records: list[list[RankFile]] = []
+    for found in linked.values():
+        ranks = {file.rank for file in found}
+        others = (record for record in records if record[0].kind == found[0].kind == "run")
+        if (record := next((each for each in others if ranks.isdisjoint(f.rank for f in each)), None)) is None:
+            records.append(found)
+        else:
+            record += found
+    return records

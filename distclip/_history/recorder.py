@@ -1,0 +1,96 @@
+"""A `Clipper`'s side of its record: which norms this rank writes, and when."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from distclip._history import format
+from distclip._history.format import Column
+from distclip._history.names import unique_names
+from distclip._history.writer import HostCopy, RecordFile, this_start
+from distclip._kernels import capturing
+from distclip._layout.groups import Axis
+from distclip._layout.layout import Layout, Piece
+from distclip._layout.replicas import ddp_groups
+
+
+class Shard(NamedTuple):
+    """What this rank holds of one of the model's tensors, and who holds the rest."""
+
+    piece: Piece
+    name: str
+    cuts: tuple[Axis, ...]
+    copies: tuple[Axis, ...]
+    private: tuple[Axis, ...]
+
+
+def shards_of(layout: Layout, roots: Sequence[nn.Module]) -> list[Shard]:
+    """In the model's order."""
+    ddp, names, found = ddp_groups(roots), unique_names(layout), {}
+    for sharding, params in layout.buckets.items():
+        cuts = tuple(cut.axis for cut in sharding.cuts)
+        for piece in layout.pieces(params):
+            copies = (*sharding.copies, *filter(None, [ddp.get(id(piece.param))]))
+            found[piece.key] = Shard(piece, names[piece.key], cuts, copies, sharding.private)
+    return [found[key] for key in names]
+
+
+def group_numbers(axes: Iterable[Axis]) -> dict[frozenset[int], int]:
+    """A rank outside a mesh has groups without members, which are left out."""
+    members = dict.fromkeys(axis.members for axis in axes if axis.members)
+    return {ranks: number for number, ranks in enumerate(members)}
+
+
+def columns_note(columns: Sequence[Column], groups: Iterable[frozenset[int]], held: Sequence[Column]) -> bytes:
+    """The signature tells which ranks have `held` the same parameters, though some may write none of them."""
+    signature = hashlib.sha256(repr([column[:2] for column in held]).encode()).hexdigest()[:12]
+    return format.note(columns=columns, groups=[sorted(group) for group in groups], signature=signature)
+
+
+class Recorder:
+    """Nothing is written before the first step, since the integrations make clippers that never take one."""
+
+    def __init__(self, folder: Path, rule: str, by_rank: bool) -> None:
+        self._folder, self._rule, self._by_rank = folder, rule, by_rank
+        self._file: RecordFile | None = None
+        self._note = self._written_note = b""
+        self._places: list[int] = []  # of the columns that this rank writes, among the ring's
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._folder, self._rule, self._by_rank)  # A copy makes a record of its own.
+
+    def prepare(self, layout: Layout, roots: Sequence[nn.Module], names: list[str], has_changed: bool) -> None:
+        if capturing():
+            raise RuntimeError(
+                "A CUDA graph's replay runs no Python, so its steps would be missing from the record. "
+                "Clip outside the graph, or pass `history` in place of `record`."
+            )
+        if self._note and not has_changed:
+            return
+        shards, stage = shards_of(layout, roots), 0 if layout.pipeline is None else layout.pipeline.position
+        held = [Column(each.name, place=(stage, *[axis.position for axis in each.private])) for each in shards]
+        # The norms are whole, so the first of the ranks that share a tensor writes for all.
+        firsts = [not any(axis.position for axis in (*each.cuts, *each.copies)) for each in shards]
+        columns = [column for column, is_first in zip(held, firsts, strict=True) if is_first]
+        groups = group_numbers(axis for each in shards for axis in (*each.cuts, *each.copies))
+        places = {name: place for place, name in enumerate(names)}
+        self._places, self._note = [places[column.name] for column in columns], columns_note(columns, groups, held)
+
+    def append(self, call: Tensor, norms: Tensor) -> None:
+        if self._file is None or self._file.pid != os.getpid():
+            header = {"kind": "clipper", "rule": self._rule, "by_rank": self._by_rank}
+            self._file, self._written_note = RecordFile(self._folder, this_start(), **header), b""
+        note = b"" if self._note == self._written_note else self._note
+        copy, places, self._written_note = HostCopy([call, norms]), self._places, self._note
+
+        def encode() -> bytes:
+            fields, values = copy.lists()
+            return note + format.row([*fields, 0, 0, *map(values.__getitem__, places)])
+
+        self._file.append(encode, [copy])

@@ -1,0 +1,201 @@
+"""Appending to a record's files from a thread, so that a step waits neither for the device nor for the disk."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import os
+import sys
+import threading
+import time
+import uuid
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distclip._history import format
+from distclip._torch.store import default_store
+
+_PAUSE = 0.1  # seconds between two writes
+_IDLE_PAUSES = 10  # after which the thread ends, until there is more to write
+_PATIENCE = 5.0  # seconds to wait at the exit for a device, which may hang
+
+
+class Start(NamedTuple):
+    """One start of a job, as one of its ranks sees it."""
+
+    name: str
+    rank: int
+    world: int
+
+
+class HostCopy:
+    """Tensors on their way to the host. Nothing else may write to them afterwards."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=tensor.is_cuda or tensor.is_xpu) for tensor in tensors]
+        devices = {tensor.device for tensor in tensors if tensor.is_cuda or tensor.is_xpu}
+        self._events = [torch.accelerator.current_stream(device).record_event() for device in devices]
+
+    def has_arrived(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def lists(self) -> list[Any]:
+        return [tensor.tolist() for tensor in self._copies]
+
+
+class RecordFile:
+    """A rank's file of one record. It is made with its first contents, and never over another file."""
+
+    def __init__(self, folder: Path, start: Start, **header: Any) -> None:
+        self._folder, self._start, self._exists = folder, start, False
+        self._header = header | {"start": start.name, "rank": start.rank, "world": start.world, "time": time.time()}
+        self._header["id"] = uuid.uuid4().hex[:8]
+        self._has_failed = False
+        self.pid = os.getpid()
+
+    def append(self, encode: Callable[[], bytes], copies: Sequence[HostCopy] = ()) -> None:
+        """Have the thread write what `encode` returns, once the `copies` have arrived."""
+        if not self._has_failed:
+            writer().submit(_Job(self, encode, copies))
+
+    def write(self, encoders: list[Callable[[], bytes]]) -> None:
+        if self._has_failed:
+            return
+        path = self._folder / self._start.name / f"rank{self._start.rank}-{self._header['id']}{format.SUFFIX}"
+        try:
+            data = b"".join([encode() for encode in encoders])
+            if not self._exists:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                data = format.PREAMBLE + format.note(**self._header) + data
+            # Without O_CREAT a deleted file is a failure, and not the start of one that has no header.
+            flags = os.O_WRONLY | os.O_APPEND | (0 if self._exists else os.O_CREAT | os.O_EXCL)
+            with open(os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666), "ab") as file:
+                self._exists = True
+                file.write(data)
+        except Exception as error:
+            self._has_failed = True
+            if self._folder not in writer().failed_folders:
+                writer().failed_folders.add(self._folder)
+                warn(f"distclip cannot write its record in {self._folder} ({error}). Training goes on without it.")
+
+
+def warn(message: str) -> None:
+    """A warning that ends nothing, even where warnings are errors."""
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:
+        print(message, file=sys.stderr)
+
+
+class _Job(NamedTuple):
+    file: RecordFile
+    encode: Callable[[], bytes]
+    copies: Sequence[HostCopy]
+
+
+class Writer:
+    """One for each process. Its thread is no daemon, since a process of `multiprocessing` joins its threads at the exit
+    but runs no `atexit` handler."""
+
+    def __init__(self) -> None:
+        self.failed_folders: set[Path] = set()
+        self.own_start: str | None = None
+        self.starts: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by the default group
+        self.collect: Callable[[bool], None] = lambda is_last: None  # called before each write, to submit more
+        self._jobs: deque[_Job] = deque()
+        self._writing, self._waking = threading.Lock(), threading.Lock()
+        self._is_awake = self._was_woken = False
+
+    def submit(self, job: _Job) -> None:
+        self._jobs.append(job)
+        self.wake()
+
+    def wake(self) -> None:
+        with self._waking:
+            self._was_woken = True
+            if not self._is_awake and threading.main_thread().is_alive():
+                threading.Thread(target=self._work, name="distclip record", daemon=False).start()
+                self._is_awake = True
+
+    def flush(self) -> None:
+        """Write everything now."""
+        self.collect(True)
+        deadline = time.monotonic() + _PATIENCE
+        while self._write_what_has_arrived() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _work(self) -> None:
+        idle, main = 0, threading.main_thread()
+        while main.is_alive():
+            with self._waking:
+                idle, self._was_woken = 0 if self._was_woken else idle + 1, False
+                if idle >= _IDLE_PAUSES and not self._jobs:
+                    self._is_awake = False
+                    return
+            self.collect(False)
+            self._write_what_has_arrived()
+            main.join(_PAUSE)
+        self.flush()
+
+    def _write_what_has_arrived(self) -> bool:
+        """Tell whether any job is left."""
+        with self._writing:
+            ready: dict[RecordFile, list[Callable[[], bytes]]] = {}
+            for _ in range(len(self._jobs)):
+                if not all(copy.has_arrived() for copy in self._jobs[0].copies):
+                    break
+                job = self._jobs.popleft()
+                ready.setdefault(job.file, []).append(job.encode)
+            for file, encoders in ready.items():
+                file.write(encoders)
+        return bool(self._jobs)
+
+
+_WRITERS: dict[int, Writer] = {}  # by the process, since a fork inherits its parent's jobs and locks, but no thread
+
+
+def writer() -> Writer:
+    return _WRITERS.get(pid := os.getpid()) or _WRITERS.setdefault(pid, Writer())
+
+
+atexit.register(lambda: writer().flush())
+
+
+def this_start() -> Start:
+    """Ranks agree on its name through the default group's store, where none waits for another."""
+    known, attempt = writer(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    proposal = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    if dist.is_available() and dist.is_initialized():
+        group, rank, world = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+        if group not in known.starts:
+            # A store may outlive its job, so the key also counts this rank's starts.
+            store, prefix = default_store(), f"distclip/{attempt}/{world}"
+            key = f"{prefix}/start{store.add(f'{prefix}/rank{rank}', 1)}"
+            known.starts[group] = store.compare_set(key, "", proposal).decode()
+        return Start(known.starts[group], rank, world)
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun makes a new folder for each attempt.
+        name = f"torchrun-{hashlib.sha256(os.fsencode(Path(error_file).parent.parent)).hexdigest()[:12]}"
+        return Start(name, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    known.own_start = known.own_start or proposal
+    return Start(known.own_start, 0, 1)
+
+
+def checked_folder(name: str, folder: object) -> Path:
+    """The absolute path, since the program may change its directory. Nothing is created."""
+    if not isinstance(folder, (str, os.PathLike)):
+        raise TypeError(f"{name} must be the path of a folder, not {folder!r}.")
+    text = os.fsdecode(folder)
+    if not text or "\0" in text:
+        raise ValueError(f"{name} is {text!r}, which names no folder; pass a path such as 'distclip-record'.")
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if os.path.isfile(path):
+        raise ValueError(f"{name} is {text!r}, which is a file; pass a folder, or a path where one can be made.")
+    return path
