@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from itertools import compress
+from operator import attrgetter, not_
 
 import torch
 from torch import Tensor
 
 from distclip._kernels import cpu_sums, foreach
-from distclip._kernels.cpu_sums import CHUNK, ROW, SMALL
+from distclip._kernels.cpu_sums import CHUNK, ROW, SMALL, Packing
 from distclip._kernels.foreach import ForeachBackEnd, reachable
+from distclip._kernels.memory import overlapping
 from distclip._torch.kernels import unscale_, without_autocast
 
 _GRAD_SCALER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -18,24 +20,32 @@ _GRAD_SCALER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 class CpuBackEnd(ForeachBackEnd):
     name = "cpu"
     on_host = True
+    _packed: Packing | None = None
 
     def power(self, order: float) -> Tensor:
         with without_autocast():
-            return cpu_sums.power(self.pieces(), order).view(1)
+            return cpu_sums.power(self.pieces(), self._packing(), order).view(1)
 
     def excess(self, bound: float) -> Tensor:
         with without_autocast():
-            return torch.tensor(cpu_sums.exceeds(self.pieces(), reachable(bound, self.dtype)), device=self.device)
+            return torch.tensor(
+                cpu_sums.exceeds(self.pieces(), self._packing(), reachable(bound, self.dtype)), device=self.device
+            )
 
     def scale_(self, factor: Tensor) -> None:
         if factor.item() == 1:
             return
-        multiply = multiply_by_size_ if self.dtype in _GRAD_SCALER_DTYPES else multiply_
-        multiply(self._real(self.pieces()), self._as_factors(factor), self.foreach)
+        if self.dtype in _GRAD_SCALER_DTYPES:
+            multiply_by_size_(self.pieces(), self._as_factors(factor), self.foreach, self._known_sizes())
+        else:
+            multiply_(self._real(self.pieces()), self._as_factors(factor), self.foreach)
 
     def clamp_(self, bound: float, only_if: Tensor | None) -> None:
         if only_if is None or only_if.item():
-            clamp_by_size_(self.pieces(), reachable(bound, self.dtype), self.foreach)
+            clamp_by_size_(self.pieces(), reachable(bound, self.dtype), self.foreach, self._known_sizes())
+
+    def overlaps(self) -> bool:
+        return bool(overlapping(self.pieces(), self._packing().sizes))
 
     def powers(self, order: float) -> Tensor:
         with without_autocast():
@@ -61,15 +71,26 @@ class CpuBackEnd(ForeachBackEnd):
             else:
                 tensor.mul_(column)
 
+    def _packing(self) -> Packing:
+        """With many small tensors, each look at all of them costs a tenth of a write, so their shapes are read once."""
+        if self._packed is None:
+            self._packed = cpu_sums.packing(tuple(map(attrgetter("shape"), self.pieces())))
+        return self._packed
+
+    def _known_sizes(self) -> tuple[int, ...] | None:
+        return None if self._packed is None else self._packed.sizes
+
 
 def multiply_(tensors: list[Tensor], factor: Tensor, use_foreach: bool) -> None:
     """From the end: the norm has just read the last tensors, so they are in the cache."""
     foreach.multiply_(tensors[::-1], factor, use_foreach)
 
 
-def multiply_by_size_(tensors: list[Tensor], factor: Tensor, use_foreach: bool) -> None:
+def multiply_by_size_(
+    tensors: list[Tensor], factor: Tensor, use_foreach: bool, sizes: tuple[int, ...] | None = None
+) -> None:
     """GradScaler's kernel costs less for each tensor than `mul_`, and a little more for each element."""
-    small, large = _by_size(tensors, SMALL) if use_foreach else ([], tensors)
+    small, large = _by_size(tensors, sizes, SMALL) if use_foreach else ([], tensors)
     if large:
         multiply_(large, factor, use_foreach)
     if small:
@@ -83,18 +104,22 @@ def multiply_unless_one_(tensors: list[Tensor], factors: Tensor, use_foreach: bo
         foreach.multiply_each_(list(compress(tensors, due)), list(compress(factors.unbind(), due)), use_foreach)
 
 
-def clamp_by_size_(tensors: list[Tensor], bound: float, use_foreach: bool) -> None:
-    small, large = _by_size(tensors, ROW)
+def clamp_by_size_(
+    tensors: list[Tensor], bound: float, use_foreach: bool, sizes: tuple[int, ...] | None = None
+) -> None:
+    small, large = _by_size(tensors, sizes, ROW)
     if small:  # The foreach kernels take two passes, which only small tensors can afford.
         foreach.clamp_(small, bound, use_foreach)
     foreach.clamp_(large, bound, False)
 
 
-def _by_size(tensors: list[Tensor], limit: int) -> tuple[list[Tensor], list[Tensor]]:
+def _by_size(tensors: list[Tensor], sizes: tuple[int, ...] | None, limit: int) -> tuple[list[Tensor], list[Tensor]]:
     """Those of at most `limit` elements, and the others."""
-    if max(map(Tensor.numel, tensors)) <= limit:
+    sizes = sizes or tuple(map(Tensor.numel, tensors))
+    if max(sizes) <= limit:
         return tensors, []
-    return [t for t in tensors if t.numel() <= limit], [t for t in tensors if t.numel() > limit]
+    small = [size <= limit for size in sizes]
+    return list(compress(tensors, small)), list(compress(tensors, map(not_, small)))
 
 
 def _scale_narrow_rows_(tensor: Tensor, column: Tensor) -> None:

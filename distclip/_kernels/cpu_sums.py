@@ -5,11 +5,13 @@ Tensors in one call share a dtype.
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,18 +22,47 @@ from distclip._torch.kernels import concatenate
 ROW = 2048  # Added up in float32 on 8 vector lanes, a norm of this many stays within 1e-5 at worst.
 CHUNK = 2**18  # Elements that are copied at once. As float32 they stay in the core's own cache.
 SMALL = 2**13  # Up to here a copy into a batch is cheaper than a kernel call for the tensor.
+_MANY = 32  # From this many tensors on, the views that a `cat` of their own saves pay for one more vector to read.
 
 _SCRATCH = threading.local()
 
 
-def power(tensors: list[Tensor], order: float) -> Tensor:
+class Packing(NamedTuple):
+    """How a list of tensors is read as few vectors. Tensors are named by their positions, and empty ones not at all."""
+
+    sizes: tuple[int, ...]
+    large: list[int]  # Each is read where it lies.
+    alike: list[list[int]]  # Batches that differ in their first dimension only, which `cat` joins as they are.
+    mixed: list[list[int]]  # Batches that need a flat view of each tensor first, which is most of the cost of joining.
+
+
+@functools.lru_cache(maxsize=16)
+def packing(shapes: tuple[torch.Size, ...]) -> Packing:
+    """It depends on the shapes alone, so a cached one cannot go stale."""
+    sizes = tuple(map(math.prod, shapes))
+    by_row_shape: dict[tuple[int, ...] | None, list[int]] = {}
+    for index, shape in enumerate(shapes):
+        if 0 < sizes[index] <= SMALL:
+            by_row_shape.setdefault(tuple(shape)[1:] if shape else None, []).append(index)
+    alike, mixed = [], by_row_shape.pop(None, [])
+    for indices in by_row_shape.values():
+        for batch in _batches([sizes[index] for index in indices]):
+            if len(members := indices[batch]) >= _MANY:
+                alike.append(members)
+            else:
+                mixed += members
+    large = [index for index, size in enumerate(sizes) if size > SMALL]
+    return Packing(sizes, large, alike, [mixed[batch] for batch in _batches([sizes[index] for index in mixed])])
+
+
+def power(tensors: list[Tensor], packed: Packing, order: float) -> Tensor:
     """The power of all the tensors together, in float64."""
-    return torch.tensor(_power(_vectors(tensors), order), dtype=torch.float64, device="cpu")
+    return torch.tensor(_power(_vectors(tensors, packed), order), dtype=torch.float64, device="cpu")
 
 
-def exceeds(tensors: list[Tensor], bound: float) -> bool:
+def exceeds(tensors: list[Tensor], packed: Packing, bound: float) -> bool:
     """Whether an element lies beyond ±`bound`. It stops at the first that does, where a pass to clamp will follow."""
-    chunks = (chunk for vector in _vectors(tensors) for chunk in vector.split(8 * CHUNK))
+    chunks = (chunk for vector in _vectors(tensors, packed) for chunk in vector.split(8 * CHUNK))
     return any(bool(_largest(chunk) > bound) for chunk in chunks)
 
 
@@ -174,24 +205,14 @@ def _batches(sizes: list[int]) -> Iterator[slice]:
         start = stop
 
 
-def _vectors(tensors: list[Tensor]) -> Iterator[Tensor]:
+def _vectors(tensors: list[Tensor], packed: Packing) -> Iterator[Tensor]:
     """All elements, in any order, as contiguous vectors that are not empty. Large dense tensors are not copied."""
-    sizes = list(map(Tensor.numel, tensors))
-    if max(sizes) > SMALL or not min(sizes):
-        for tensor, size in zip(tensors, sizes, strict=True):
-            if size > SMALL:
-                yield from _flattened(tensor)
-        tensors = [tensor for tensor, size in zip(tensors, sizes, strict=True) if 0 < size <= SMALL]
-        sizes = [size for size in sizes if 0 < size <= SMALL]
-    for batch in _batches(sizes):
-        vectors: list[Tensor] = []
-        others: list[Tensor] = []
-        for tensor in tensors[batch]:
-            (vectors if tensor.ndim == 1 else others).append(tensor)
-        if vectors:  # These need no view first, which is most of the cost of joining a small tensor.
-            yield torch.cat(vectors)
-        if others:
-            yield concatenate(others)
+    for index in packed.large:
+        yield from _flattened(tensors[index])
+    for batch in packed.alike:
+        yield from _flattened(torch.cat([tensors[index] for index in batch]))
+    for batch in packed.mixed:
+        yield concatenate([tensors[index] for index in batch])
 
 
 def _flattened(tensor: Tensor) -> Iterator[Tensor]:

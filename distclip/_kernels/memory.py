@@ -44,16 +44,22 @@ def disjoint(starts: Sequence[int], lengths: Sequence[int]) -> bool:
     return all(map(le, sorted(map(add, starts, lengths)), sorted(starts)[1:]))
 
 
-_still_disjoint = functools.lru_cache(maxsize=8)(disjoint)  # Gradients tend to stay where they are.
+@functools.lru_cache(maxsize=8)  # Gradients tend to stay where they are.
+def _still_disjoint(starts: tuple[int, ...], sizes: tuple[int, ...], itemsize: int) -> bool:
+    return disjoint(starts, [size * itemsize for size in sizes])
 
 
-def overlapping(tensors: list[Tensor]) -> list[int]:
-    """The positions of tensors that may share an element with themselves, or with one that is not returned."""
+def overlapping(tensors: list[Tensor], sizes: tuple[int, ...] | None = None) -> list[int]:
+    """The positions of tensors that may share an element with themselves, or with one that is not returned.
+
+    For tensors of one dtype, a caller that knows their numbers of elements may pass them as `sizes`.
+    """
     if torch.compiler.is_compiling():
         return []
     if all_ordinary(tensors) and all(map(Tensor.is_contiguous, tensors)):
         try:
-            if _still_disjoint(tuple(map(Tensor.data_ptr, tensors)), tuple(map(_NBYTES, tensors))):
+            lengths = (sizes, tensors[0].element_size()) if sizes else (tuple(map(_NBYTES, tensors)), 1)
+            if _still_disjoint(tuple(map(Tensor.data_ptr, tensors)), *lengths):
                 return []
         except RuntimeError:  # Inside `torch.func`, a tensor has no address.
             return []
@@ -103,13 +109,18 @@ def joined_neighbours(tensors: list[Tensor]) -> list[Tensor]:
     if all(base is None for base in view_bases([tensors[0], tensors[-1]])):
         return tensors
     addresses, lengths = tuple(map(Tensor.data_ptr, tensors)), tuple(map(_NBYTES, tensors))
-    joined = []
-    for start, stop in _runs(addresses, lengths, tuple(map(Tensor.is_contiguous, tensors))):
-        first, last = view_bases([tensors[start], tensors[stop - 1]])
+    runs = _runs(addresses, lengths, tuple(map(Tensor.is_contiguous, tensors)))
+    firsts = view_bases([tensors[start] for start, _ in runs])
+    lasts = view_bases([tensors[stop - 1] for _, stop in runs])
+    joined, dtype = [], tensors[0].dtype
+    for (start, stop), first, last in zip(runs, firsts, lasts, strict=True):
         if stop - start == 1:
             joined.append(tensors[start])
         elif first is last and first is not None:
-            joined.append(_extended(tensors[start], addresses[stop - 1] + lengths[stop - 1] - addresses[start]))
+            nbytes = addresses[stop - 1] + lengths[stop - 1] - addresses[start]
+            # The buffer itself costs less than a new view of it.
+            is_whole = _is_vector(first, dtype, addresses[start], nbytes)
+            joined.append(first if is_whole else _extended(tensors[start], nbytes))
         else:  # An allocator has put several buffers side by side.
             run = tensors[start:stop]
             for base, pairs in groupby(zip(view_bases(run), run, strict=True), lambda pair: id(pair[0])):
@@ -127,6 +138,13 @@ def _runs(addresses: tuple[int, ...], lengths: tuple[int, ...], dense: tuple[boo
         if not (place and dense[place] and dense[place - 1] and address == addresses[place - 1] + lengths[place - 1])
     ]
     return list(pairwise([*starts, len(addresses)]))
+
+
+def _is_vector(base: Tensor, dtype: torch.dtype, address: int, nbytes: int) -> bool:
+    """Whether a view's base, which may be any kind of tensor, is a plain vector of exactly this memory."""
+    if type(base) is not Tensor or base.layout != torch.strided or base.ndim != 1:
+        return False
+    return base.nbytes == nbytes and base.data_ptr() == address and base.dtype == dtype and base.is_contiguous()
 
 
 def _extended(tensor: Tensor, nbytes: int) -> Tensor:

@@ -1,6 +1,8 @@
 """`Batch` on every back end, against float64 and against torch."""
 
+import gc
 import math
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -113,6 +115,46 @@ def test_views_of_one_buffer_in_two_dtypes_stay_apart(on):
     assert Batch(tensors).power(1.0, on).item() == 7
     Batch(tensors).scale_(torch.tensor(0.5, device=on))
     assert buffer.tolist() == [0.5] * 7 + [1]
+
+
+def test_neighbours_stand_for_their_own_elements_whatever_they_are_views_of(on):
+    storage = torch.ones(12, device=on)
+    for views_of, changed in [
+        (lambda: storage[:6].detach(), range(6)),
+        (lambda: storage[:8].detach()[:6], range(6)),
+        (lambda: storage[:6].detach().as_strided((6,), (1,), 3), range(3, 9)),
+        (lambda: storage[::2].detach().as_strided((6,), (1,)), range(6)),
+        (lambda: torch.view_as_real(storage[:6].view(torch.complex64).detach()).flatten(), range(6)),
+    ]:
+        storage.fill_(1)
+        batch = Batch(list(views_of().split([2, 4])))
+        assert batch.power(1.0, on).item() == 6
+        batch.scale_(torch.tensor(0.5, device=on))
+        assert storage.tolist() == [0.5 if index in changed else 1 for index in range(12)]
+    assert Batch(list(torch.ones(6, device=on).to_sparse().values().split(3))).power(1.0, on).item() == 6
+
+
+def test_the_cpu_joins_many_small_tensors_of_any_shapes_follows_changes_and_keeps_none_alive():
+    cpu, shapes = torch.device("cpu"), [(), (0, 3), (5,), (2, 3), (4, 3), (3, 2), (1, 8000), (2, 3, 2, 2)]
+    tensors = [torch.randn(shape) for shape in shapes * 40] + [torch.randn(3, 9000), torch.randn(2, 7)]
+    tensors = [t.contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t for t in tensors]
+    for change in (lambda: None, tensors[3].t_, lambda: tensors[2].resize_(9000).fill_(2), tensors.reverse):
+        change()
+        batch, expected = Batch(tensors), [widened(tensor) / 2 for tensor in tensors]
+        for order in (1.0, 2.0, math.inf):
+            assert batch.power(order, cpu).item() == pytest.approx(power_of(tensors, order), rel=1e-6)
+        batch.scale_(torch.tensor(0.5))
+        assert not batch.overlaps() and all(map(torch.equal, map(widened, tensors), expected))
+    row = torch.ones(9)
+    assert [Batch([row[start:], row[:7]]).overlaps() for start in (6, 7)] == [True, False]
+    gc.disable()
+    try:
+        reference = weakref.ref(tensors[5])
+        tensors.clear()
+        del batch
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("kind", [Batch, ExactBatch])
