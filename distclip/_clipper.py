@@ -115,7 +115,7 @@ class Clipper:
         If the report says `skipped`, the next `optimizer.step()` or `scaler.step(optimizer)` of each of `optimizers`
         does nothing. Without them, nothing stops a step on NaN gradients. The scaler is not updated.
         """
-        with Step(optimizers, scaler, self) as step:
+        with Step(optimizers, scaler, self, [*self._models, *self._sources]) as step:
             if step.is_accumulating:
                 return idle_report(step.params)
             report, survey = self._clip(step)
@@ -132,7 +132,7 @@ class Clipper:
             optimizers: One or several, as you hold them. A stage without parameters passes `[]`.
             scaler: The `GradScaler`. accelerate's, Fabric's and Lightning's optimizers bring their own.
         """
-        with Step(optimizers, scaler, self) as step:
+        with Step(optimizers, scaler, self, [*self._models, *self._sources], will_step=True) as step:
             if step.is_accumulating:
                 return idle_report(step.params)
             report, survey = step.resumed() or self._clip(step)

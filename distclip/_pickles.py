@@ -13,7 +13,7 @@ _MOVED = {
     "_base.arguments": {name: f"_layout.arguments.{name}" for name in ("Empty", "Spent", "Unordered")},
     "_inspect": {},
     "_inspect.history": {name: f"_history.history.{name}" for name in ("History", "MissingStep")},
-    "_inspect.own_norm": {name: f"_passes.own_norm.{name}" for name in ("OwnNorm", "_Scout")},
+    "_inspect.own_norm": {"OwnNorm": "_passes.own_norm.OwnNorm", "_Scout": "_passes.hooks._ForwardHook"},
     "_inspect.ring": {"Ring": "_history.ring.Ring"},
     "_inspect.tally": {"Tally": "_history.tally.Tally"},
     "_inspect.watchdog": {"Watchdog": "_check.watchdog.Watchdog"},

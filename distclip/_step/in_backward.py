@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from distclip._layout.arguments import Source
 from distclip._step.wrappers import held
-from distclip._torch import in_backward
+from distclip._torch import hooks
 
 _KNOWN = {"LayerWiseDummyOptimizer": "A layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
 
@@ -28,7 +28,7 @@ def refuse_known(optimizers: Iterable[Optimizer], sources: Iterable[Source] = ()
         for kind in type(held(optimizer).inner).__mro__:
             if kind.__name__ in _KNOWN:
                 refuse(_KNOWN[kind.__name__])
-    if any(map(in_backward.has_an_optimizer, _trainable(sources))):
+    if any(map(hooks.has_optimizer_in_backward, _trainable(sources))):
         refuse("An optimizer from _apply_optimizer_in_backward")
 
 
@@ -36,7 +36,9 @@ def refuse_others(sources: Iterable[Source]) -> None:
     """After a backward pass: every parameter has a hook, and none a gradient. A sound step leaves at the first."""
     param = None
     for param in _trainable(sources):
-        if param.grad is not None or not (in_backward.has_a_hook(param) or in_backward.has_an_optimizer(param)):
+        if param.grad is not None or not (
+            hooks.has_post_accumulate_hook(param) or hooks.has_optimizer_in_backward(param)
+        ):
             return
     if param is not None:
         refuse("It seems that a hook on each parameter")

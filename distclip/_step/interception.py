@@ -1,4 +1,4 @@
-"""Stand in for one method of one object."""
+"""Wrap one method of one object, such as an optimizer's `step`."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from distclip._layout import arguments, fsdp1
 from distclip._layout.arguments import Parameters, Source
 from distclip._layout.collect import Collection
 from distclip._layout.layout import Layout
-from distclip._step.scaling import largest
+from distclip._step.scaler import largest
 from distclip._step.step import Step
 from distclip._step.wrappers import parameters_of
 

@@ -1,200 +1,310 @@
 """Undo a GradScaler's loss scale on local tensors, exactly once for each gradient.
 
 `GradScaler.unscale_` cannot serve: it judges each rank's gradients alone, so scales drift apart, and it raises or
-hangs on mixed tensors and on ranks without gradients. Nor do its records say whether a gradient is scaled: an update
-wipes them, and a dropped step leaves them. So each gradient that is unscaled gets a stamp.
+hangs on mixed tensors and on ranks without gradients. Nor does a scaler know whether a gradient is scaled: an update
+wipes its notes, and a dropped step leaves them. So this file remembers what happened to each gradient:
+
+- It is *unscaled* from the call that unscaled it, and stays so when the user changes it in place.
+- It is *scaled* again once a backward pass has reached it, which a hook on its leaf reports.
+- It is *mixed* if that pass added to the unscaled values. Using a mixed gradient is an error.
+
+Gradients can also arrive without a pass, as when the user assigns them or a CUDA graph replays. For those, see
+`UnscaledGradients._scaled_among`.
 """
 
 from __future__ import annotations
 
-import gc
-import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip._kernels import Batch
+from distclip._kernels import Batch, wide
 from distclip._layout import dtensor
-from distclip._layout.gradients import stored_gradients, unshare_
+from distclip._layout.arguments import Source
+from distclip._layout.gradients import dense_values, local_tensor, stored_gradients, unshare_
+from distclip._passes.hooks import HookedLeaf, LeafHooks, find_leaves
+from distclip._passes.snapshots import GradientId
 from distclip._step.wrappers import parameters_of
-from distclip._torch import amp
+from distclip._torch import amp, hooks
+from distclip._torch.modes import lasting_tensors
 
 
-class Mark(NamedTuple):
-    """Tells a gradient from a later one in the same place, and keeps neither alive."""
+@dataclass(eq=False)
+class _Period:
+    """The time between two updates of the scaler, in which the scale stays the same."""
 
-    local: weakref.ref[Tensor]
-    version: int
-
-    @classmethod
-    def on(cls, grad: Tensor) -> Mark:
-        return cls(weakref.ref(dtensor.local(grad)), dtensor.version(grad))
-
-    def is_on(self, grad: Tensor) -> bool:
-        return self.local() is dtensor.local(grad)
-
-    def is_intact(self, grad: Tensor) -> bool:
-        return self.is_on(grad) and self.version == dtensor.version(grad)
+    scale: Tensor | None = None  # kept once the period has ended
+    has_step: bool = False
 
 
-class _Call(NamedTuple):
-    owner: weakref.ref[Any]
-    passes: int
-    period: object
-    factor: Tensor
-    follows_a_pass: bool  # Else its gradients came unseen, as from a CUDA graph's replay.
-    is_torn: bool = False  # Its multiplication was interrupted.
+@dataclass(eq=False)
+class _Unscaling:
+    """One call that left some gradients unscaled: a clipping call, or the scaler's own `unscale_`."""
+
+    period: _Period
+    losses_before: int
+    by_the_scaler: bool
+    overflow: Tensor | None = None  # what the ranks of a clipping call agreed on
 
 
-class _Served(NamedTuple):
-    period: object
-    has_stepped: bool
+@dataclass(eq=False, slots=True)
+class _GradientState:
+    """What has happened to one parameter's gradient since a call left it unscaled."""
+
+    call: _Unscaling
+    grad: GradientId | None = None  # as that call left it. None if there was no gradient.
+    came_without_a_pass: bool = False
+    is_interrupted: bool = False  # Its multiplication may or may not have happened.
+    stepped_by: int | None = None  # the id of an optimizer
+    stepped_in: _Period | None = None
+    pass_in: _Period | None = None  # when a backward pass last reached it
+    is_mixed: Tensor | None = None  # a flag on the device, where that is in doubt
 
 
-def clients(optimizers: Sequence[Optimizer], owner: object) -> list[Any]:
-    """Whom a call serves. Without optimizers, its owner's calls mark the steps."""
-    return [*optimizers] if optimizers else [owner]
+class Findings(NamedTuple):
+    overflows: list[Tensor]  # the flags that ranks have agreed on
+    unchecked: list[Tensor]  # the parameters for which no flag holds
 
 
-class Ledger:
-    """What has been unscaled for one scaler. `unscale_` opens a call, and `seal` ends it after its last write."""
+class UnscaledGradients:
+    """The gradients that have been unscaled for one scaler. It keeps no scaler, parameter or gradient alive."""
 
-    def __init__(self) -> None:
-        self.losses_scaled = 0
-        self.is_watched = False  # whether that count runs
-        self._stamps: dict[int, tuple[Mark, _Call]] = {}  # by the id of the parameter
-        self._served: weakref.WeakKeyDictionary[Any, _Served] = weakref.WeakKeyDictionary()
-        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._last: _Call | None = None
-        self._open: list[Tensor] = []
-        self._unzeroed: set[int] = set()  # parameters whose unscaled gradient was still there when a loss was scaled
+    def __init__(self, has_scaled_a_loss: bool) -> None:
+        self._states: dict[int, _GradientState] = {}  # by the id of the parameter
+        self._hooks = LeafHooks(self._on_gradient)
+        self._period = self._period_of_last_loss = self._period_last_undone = _Period()
+        self._losses = int(has_scaled_a_loss)
+        self._last_call = _Unscaling(self._period, self._losses, by_the_scaler=False)
+        self._unfinished: list[Tensor] = []  # its parameters, while it may still write their gradients
 
-    def passes(self) -> int:
-        """A count that grows whenever new scaled gradients may have come."""
-        return amp.backward_passes() + self.losses_scaled
+    # What the scaler and autograd report
+
+    def note_loss(self) -> None:
+        self._losses, self._period_of_last_loss = self._losses + 1, self._period
+
+    def note_update(self, old_scale: Tensor) -> None:
+        self._period.scale, self._period = old_scale, _Period()
+
+    def note_step(self, optimizer: object, params: Iterable[Tensor]) -> None:
+        self._period.has_step = True
+        for state in self._states_of(params):
+            state.stepped_by, state.stepped_in = id(optimizer), self._period
+
+    def note_overflow(self, overflow: Tensor) -> None:
+        """Keep what the ranks have agreed on, for the gradients of the last `unscale_`."""
+        self._last_call.overflow = overflow
+
+    def note_unscaled_by_the_scaler(self, optimizer: Optimizer) -> None:
+        params = parameters_of(optimizer)
+        self._watch(params, [])
+        self._begin(params, [], by_the_scaler=True)
+        self._period_last_undone = self._period
+        self.finish()
+
+    def _on_gradient(self, leaf: HookedLeaf, new_grad: Tensor, accumulates: bool) -> None:
+        for param in leaf.holders() if accumulates else ():
+            if (state := self._states.get(id(param))) is not None:
+                state.is_mixed = self._holds_unscaled_values(state, hooks.accumulated_gradient(param))
+                state.pass_in = self._period
+
+    def _holds_unscaled_values(self, state: _GradientState, grad: Tensor | None) -> Tensor | None:
+        """Whether a pass is about to add to the unscaled gradient. `None` is a no that needs no look at the values."""
+        if grad is None or state.grad is None:
+            return None
+        if state.pass_in is not None:  # A mixed gradient may have been zeroed since.
+            return None if state.is_mixed is None else state.is_mixed & _is_nonzero(grad)
+        was_written = not state.grad.is_same(grad) or dtensor.version(grad) > state.grad.version
+        if was_written and state.call.period is not self._period:
+            return None  # This is the usual `zero_grad(set_to_none=False)` between two steps.
+        return _is_nonzero(grad)  # An edit looks like zeroing, and zeroing through `.data` looks like nothing.
+
+    # Unscaling
 
     def unscale_(
-        self, scaler: GradScaler, optimizers: Sequence[Optimizer], others: list[Tensor], owner: object
-    ) -> bool:
-        """Unscale the optimizers' gradients and the `others`. Tell whether that met float16 ones."""
-        self.seal()
-        passes, served = self.passes(), clients(optimizers, owner)
-        params = {id(p): p for p in [*others, *(p for each in optimizers for p in parameters_of(each))]}
-        by_the_user = self._unscaled_by_the_user(scaler, optimizers)
-        is_new_round = self._begin_round(scaler, served)
-        is_repeat = is_new_round or self._is_repeat(scaler, served)
-        due = [p for key, p in params.items() if key not in by_the_user and self._is_scaled(p, passes, is_repeat)]
+        self,
+        scaler: GradScaler,
+        optimizers: Sequence[Optimizer],
+        others: list[Tensor],
+        sources: list[Source],
+        may_be_replaced: bool = False,
+    ) -> list[Tensor]:
+        """Unscale the optimizers' gradients and the `others`, or raise and change none. Returns those that were scaled.
 
-        last, factor = self._last, amp.loss_scale(scaler).double().reciprocal().float()
-        follows_a_pass = last is None or last.passes < passes
-        if last is not None and not follows_a_pass and not is_repeat:
-            # Optimizers take turns on one backward pass, and an update may have changed the scale.
-            follows_a_pass = last.follows_a_pass
-            factor = last.factor if last.owner() is owner or (follows_a_pass and self.is_watched) else factor
-        grads = stored_gradients(due)
-        if unshare_(due, grads):
-            grads = stored_gradients(due)
-        self._served.update(dict.fromkeys(served, _Served(amp.period(scaler), False)))
-        call = _Call(weakref.ref(owner), passes, amp.period(scaler), factor, follows_a_pass)
-        self._last, self._open = call._replace(is_torn=bool(due)), [*(params | by_the_user).values()]
-        Batch(grads).scale_(factor)
-        self._last = call
-        return torch.float16 in dtensor.dtypes(due)
-
-    def seal(self) -> None:
-        call = self._last
-        if call is not None and self._open:
-            grads = [(id(param), param.grad) for param in self._open]
-            self._stamps.update({key: (Mark.on(grad), call) for key, grad in grads if grad is not None})
-            self._unzeroed -= {key for key, _ in grads}
-            self._open = []
-
-    def follow_edits(self, scaler: GradScaler, optimizer: Optimizer) -> None:
-        """Before another backward pass, accept what was changed in place, which would look like its work after it."""
-        passes = self.passes()
-        for param in parameters_of(optimizer):
-            if id(param) in self._stamps and param.grad is not None:
-                mark, call = self._stamps[id(param)]
-                is_unzeroed = call.period is amp.period(scaler) and mark.is_intact(param.grad)
-                (self._unzeroed.add if is_unzeroed else self._unzeroed.discard)(id(param))
-                if call.passes == passes and call.period is amp.period(scaler) and mark.is_on(param.grad):
-                    self._stamps[id(param)] = Mark.on(param.grad), call
-
-    def has_unscaled_some(self, scaler: GradScaler, optimizer: Optimizer) -> bool:
-        self._begin_round(scaler, [optimizer])
-        stamped = [param for param in parameters_of(optimizer) if id(param) in self._stamps and param.grad is not None]
-        passes, is_repeat = self.passes() if stamped else 0, self._is_repeat(scaler, [optimizer])
-        return not all(self._is_scaled(param, passes, is_repeat) for param in stamped)
-
-    def last_factor(self) -> Tensor | None:
-        return None if self._last is None else self._last.factor
-
-    def last_owner(self) -> object | None:
-        return None if self._last is None else self._last.owner()
-
-    def note_step(self, scaler: GradScaler, client: object) -> None:
-        self._served[client] = _Served(amp.period(scaler), True)
-
-    def _is_repeat(self, scaler: GradScaler, clients: list[Any]) -> bool:
-        return any(
-            client in self._served and self._served[client].period is not amp.period(scaler) for client in clients
-        )
-
-    def _begin_round(self, scaler: GradScaler, clients: list[Any]) -> bool:
-        """An optimizer that comes back after its step and an update brings new gradients, whatever the stamps say.
-
-        A CUDA graph's replay, or a write through `.data`, leaves no other trace.
+        `sources` hold the modules around the parameters. Call `finish` after the last write to the gradients.
         """
-        period = amp.period(scaler)
-        finished = [
-            client for client, served in self._served.items() if served.has_stepped and served.period is not period
-        ]
-        if not any(client is other for client in clients for other in finished):
-            return False
-        for client in finished:
-            del self._served[client]
-        waiting = {id(p) for each in self._served if hasattr(each, "param_groups") for p in parameters_of(each)}
-        waiting -= {id(p) for each in clients if hasattr(each, "param_groups") for p in parameters_of(each)}
-        self._unzeroed.clear()
-        self._stamps = {
-            key: stamp for key, stamp in self._stamps.items() if stamp[1].period is period or key in waiting
-        }
-        return True
+        self.finish()
+        params = [*{id(p): p for p in [*others, *(p for each in optimizers for p in parameters_of(each))]}.values()]
+        self._watch(params, sources)
+        scaled = self._scaled_among(optimizers, params)
+        self._refuse_doubtful(params, scaled, may_be_replaced)
+        grads = stored_gradients(scaled)
+        if unshare_(scaled, grads):
+            grads = stored_gradients(scaled)
+        by_period: dict[_Period, list[Tensor]] = {}
+        for param, grad in zip(scaled, grads, strict=True):
+            by_period.setdefault(self._period_of_scale(param), []).append(grad)
+        factors = [self._factor(scaler, period) for period in by_period]
 
-    def _is_scaled(self, param: Tensor, passes: int, is_repeat: bool) -> bool:
-        grad = param.grad
-        if grad is None or id(param) not in self._stamps:
-            return grad is not None
-        mark, call = self._stamps[id(param)]
-        if id(param) in self._unzeroed and passes > call.passes + 1 and mark.is_on(grad) and not mark.is_intact(grad):
-            raise RuntimeError(
-                "A backward pass has added scaled gradients to ones that were unscaled already. Clip once, after the "
-                "last backward pass of a step; after a step that you drop, zero the gradients before scaler.scale()."
-            )
-        if not mark.is_intact(grad) and (passes > call.passes or is_repeat or call.owner() is None):
-            return True
-        if call.is_torn:
-            raise RuntimeError(
-                "An exception came while these gradients were being unscaled, so some may be and some not; "
-                "zero them and run the backward pass again."
-            )
-        if not mark.is_on(grad):
-            raise RuntimeError(
-                f"A gradient of shape {tuple(grad.shape)} was replaced after distclip had unscaled it, with no "
-                "backward pass since, so it may or may not be scaled. Change gradients in place, or before clipping."
-            )
-        return False
+        self._begin(params, scaled, by_the_scaler=False)
+        for (self._period_last_undone, some), factor in zip(by_period.items(), factors, strict=True):
+            Batch(some).scale_(factor)
+        for state in self._states_of(scaled):
+            state.is_interrupted = False
+        return scaled
 
-    def _unscaled_by_the_user(self, scaler: GradScaler, optimizers: Sequence[Optimizer]) -> dict[int, Tensor]:
-        keys = {key for key, record in amp.records(scaler).items() if not record.is_ours}
-        if not keys:
-            return {}
-        self._known.update({id(optimizer): optimizer for optimizer in optimizers})
-        if not keys <= set(self._known):  # The scaler keeps only an id, so look for its optimizer, once.
-            self._known.update({id(x): x for x in gc.get_objects() if id(x) in keys and hasattr(x, "param_groups")})
-        found = [self._known[key] for key in keys if isinstance(key, int) and key in self._known]
-        return {id(param): param for optimizer in found for param in parameters_of(optimizer)}
+    def finish(self) -> None:
+        """Remember the gradients as the call has left them."""
+        for param in self._unfinished:
+            if (state := self._states.get(id(param))) is not None:
+                state.grad = None if param.grad is None else GradientId.of(param.grad)
+        self._unfinished = []
+
+    def last_factor(self, scaler: GradScaler) -> Tensor:
+        """The factor that undid the loss scale most recently, whoever applied it."""
+        return self._factor(scaler, self._period_last_undone)
+
+    def findings_for(self, optimizer: Optimizer, may_be_replaced: bool) -> Findings | None:
+        """What clipping calls have found in the optimizer's gradients. `None` if none has seen the present ones."""
+        self.finish()
+        params = parameters_of(optimizer)
+        seen = [param for param in params if (state := self._states.get(id(param))) and not state.call.by_the_scaler]
+        if not seen:
+            return None
+        scaled, states = self._scaled_among([optimizer], params), self._states_of(seen)
+        self._refuse_doubtful(seen, scaled, may_be_replaced)
+        renewed = [*self._states_of(scaled), *(state for state in states if state.pass_in or self._is_used_up(state))]
+        calls = {state.call for state in states} - {state.call for state in renewed}
+        if not calls and set(map(id, scaled)).issuperset(map(id, _with_gradients(seen))):
+            return None
+        overflows = {call: call.overflow for call in calls if call.overflow is not None}
+        checked = {id(param) for param, state in zip(seen, states, strict=True) if state.call in overflows}
+        return Findings([*overflows.values()], [param for param in params if id(param) not in checked])
+
+    def _scaled_among(self, optimizers: Sequence[Optimizer], params: list[Tensor]) -> list[Tensor]:
+        """The parameters whose gradients are scaled.
+
+        A gradient that no pass has reached is still the unscaled one, with three exceptions:
+
+        - An optimizer comes back after its step and an update, so the next step has begun. A CUDA graph's replay
+          leaves no other trace.
+        - It has changed, and a pass has reached another gradient of its optimizer. DDP writes the gradient of a
+          parameter that only other ranks have used.
+        - It has changed, and the user seems to assign gradients: see `_looks_assigned`.
+        """
+        stepped: set[int] = set()
+        restarted: set[int] = set()
+        is_next_step = not optimizers and all(map(self._is_used_up, self._states_of(_with_gradients(params))))
+        for optimizer in optimizers:
+            own = parameters_of(optimizer)
+            states = self._states_of(_with_gradients(own))
+            is_next_step |= any(state.stepped_by == id(optimizer) and self._is_used_up(state) for state in states)
+            stepped.update(map(id, own))
+            restarted.update(map(id, own) if any(state.pass_in for state in states) else ())
+        has_pass = any(state.pass_in for state in self._states_of(params))
+
+        def is_scaled(param: Tensor) -> bool:
+            state = self._states.get(id(param))
+            if state is None or state.grad is None or state.pass_in is not None:
+                return True
+            has_changed = not state.grad.is_unchanged(param.grad)
+            if self._is_used_up(state):
+                return is_next_step or has_changed
+            if is_next_step and id(param) not in stepped and state.call.period is not self._period:
+                return has_changed or not has_pass  # It is clipped with the others, but no optimizer here steps it.
+            return has_changed and (id(param) in restarted or self._looks_assigned(state))
+
+        return [param for param in _with_gradients(params) if is_scaled(param)]
+
+    def _is_used_up(self, state: _GradientState) -> bool:
+        """Whether an optimizer has stepped on the gradient, and the scaler has been updated since."""
+        return state.stepped_in is not None and state.stepped_in is not self._period
+
+    def _looks_assigned(self, state: _GradientState) -> bool:
+        """Whether a change is a new gradient, such as a master weight's after a dropped step, and no edit."""
+        may_have_a_new_loss = self._losses == 0 or self._losses > state.call.losses_before
+        was_dropped = state.call.period is not self._period and not state.call.period.has_step
+        return may_have_a_new_loss and (was_dropped or state.came_without_a_pass)
+
+    def _refuse_doubtful(self, params: list[Tensor], scaled: list[Tensor], may_be_replaced: bool) -> None:
+        scaled_ids, mixed = set(map(id, scaled)), []
+        for param in params:
+            state, grad = self._states.get(id(param)), param.grad
+            if state is None or state.grad is None or grad is None:
+                continue
+            if id(param) in scaled_ids:
+                mixed += [] if state.is_mixed is None else [state.is_mixed & _is_nonzero(grad)]
+            elif state.is_interrupted:
+                raise RuntimeError(
+                    "An exception came while these gradients were being unscaled, so some may be and some not; "
+                    "zero them and run the backward pass again."
+                )
+            elif not may_be_replaced and not state.grad.is_same(grad):
+                raise RuntimeError(
+                    f"A gradient of shape {tuple(grad.shape)} was replaced after distclip had unscaled it, with no "
+                    "backward pass since, so it may or may not be scaled. "
+                    "Change gradients in place, or before clipping."
+                )
+        if mixed and torch.stack([flag.to(mixed[0].device) for flag in mixed]).any():
+            raise RuntimeError(
+                "A backward pass has added to gradients that were unscaled already, so no one factor can unscale them. "
+                "Clip once, after the last backward pass of a step, and zero all the gradients that the call sees "
+                "before the next pass, also after a step that you drop."
+            )
+
+    def _period_of_scale(self, param: Tensor) -> _Period:
+        """When the gradient got its scale. Another optimizer's step may have updated the scaler since."""
+        state = self._states.get(id(param))
+        if state is not None and state.pass_in is not None:
+            return state.pass_in
+        has_new_loss = self._losses > (0 if state is None else state.call.losses_before)
+        return self._period_of_last_loss if has_new_loss else self._period
+
+    def _factor(self, scaler: GradScaler, period: _Period) -> Tensor:
+        scale = amp.loss_scale(scaler) if period.scale is None else period.scale
+        # These are the bits of the scaler's own factor.
+        return scale.double().reciprocal().float() if wide(scale.device) == scale.device else scale.reciprocal()
+
+    def _begin(self, params: list[Tensor], scaled: list[Tensor], by_the_scaler: bool) -> None:
+        """Start new states for the gradients that a call is about to leave unscaled."""
+        call, scaled_ids = _Unscaling(self._period, self._losses, by_the_scaler), set(map(id, scaled))
+        states = {}
+        for param in params:
+            old, new = self._states.get(id(param)), _GradientState(call, is_interrupted=id(param) in scaled_ids)
+            if old is not None and new.is_interrupted:
+                new.came_without_a_pass = old.grad is not None and old.pass_in is None
+            elif old is not None and param.grad is not None and not by_the_scaler:
+                new = replace(old, call=call)
+            states[id(param)] = new
+        self._last_call, self._unfinished = call, params
+        self._states.update(states)
+
+    def _watch(self, params: list[Tensor], sources: list[Source]) -> None:
+        """Hook the parameters' leaves. In an ordinary step each hook has just run, which spares the search."""
+
+        def may_lack_a_hook(param: Tensor) -> bool:
+            state = self._states.get(id(param))
+            if state is None or state.pass_in is not None or param.grad is None:
+                return state is None
+            return state.grad is None or self._is_used_up(state) or not state.grad.is_same(param.grad)
+
+        if any(map(may_lack_a_hook, params)):
+            for leaf in self._hooks.add(find_leaves([*sources, *params], set(map(id, params)))):
+                for param in filter(may_lack_a_hook, leaf.holders):  # A freed parameter may have had this id.
+                    self._states.pop(id(param), None)
+
+    def _states_of(self, params: Iterable[Tensor]) -> list[_GradientState]:
+        return [state for state in map(self._states.get, map(id, params)) if state is not None]
+
+
+def _with_gradients(params: list[Tensor]) -> list[Tensor]:
+    return [param for param in params if param.grad is not None]
+
+
+def _is_nonzero(grad: Tensor) -> Tensor:
+    with lasting_tensors():
+        return dense_values(local_tensor(grad)).any()

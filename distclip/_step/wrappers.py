@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from distclip._kernels import on_host
+from distclip._torch.hooks import never_compiled
 
 Optimizers: TypeAlias = Optimizer | Iterable[Optimizer]
 
@@ -34,7 +37,7 @@ class Held(NamedTuple):
         return [scaler for owner in owners if (scaler := active(getattr(owner, "scaler", None))) is not None]
 
     def report(self, skipped: Tensor | None) -> None:
-        """Let accelerate's `step_was_skipped`, and with it the schedulers, know. On a device, only who asks waits."""
+        """Let accelerate's `step_was_skipped`, and with it the schedulers, know. On a device, it stays a tensor."""
         for wrapper in self.wrappers:
             if _is(wrapper, _ACCELERATE):
                 wrapper._is_overflow = bool(skipped) if skipped is None or on_host(skipped) else skipped
@@ -67,6 +70,23 @@ def all_held(optimizers: Optimizers) -> list[Held]:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+@never_compiled
+def refuse_required_closure(optimizer: Optimizer) -> None:
+    kind: type = type(optimizer)
+    if _requires_closure(kind):
+        raise TypeError(
+            f"{kind.__name__}.step needs a closure, which Clipper.step cannot give it. Call "
+            "optimizer.step(closure) yourself, with clipper.clip(optimizer) at the end of the closure."
+        )
+
+
+@functools.lru_cache(maxsize=64)
+def _requires_closure(kind: type) -> bool:
+    step = getattr(kind, "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if inspect.isfunction(step) else None
+    return issubclass(kind, LBFGS) or (closure is not None and closure.default is closure.empty)
 
 
 def active(scaler: GradScaler | None) -> GradScaler | None:

@@ -1,4 +1,4 @@
-"""Gradient scalers, the optimizers that work with them, and autograd's count of its passes."""
+"""Gradient scalers, and the optimizers that work with them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.distributed import ProcessGroup
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from distclip._torch.modes import lasting_tensors
-
-_probes = 0
 
 
 def loss_scale(scaler: GradScaler) -> Tensor:
@@ -28,25 +27,28 @@ def takes_float16(scaler: GradScaler) -> bool:
     return isinstance(scaler, ShardedGradScaler)
 
 
-def overflow_as_shared(scaler: GradScaler, overflow: Tensor) -> Tensor:
-    """Send what a sharded scaler's own `unscale_` would. Ranks that hold none of the gradients are in that call."""
-    if not isinstance(scaler, ShardedGradScaler):
-        return overflow
-    flag = overflow.to(torch.float32).view(1)
-    torch.distributed.all_reduce(flag, group=scaler.process_group)
-    return flag[0] > 0
+def has_scaled_a_loss(scaler: GradScaler) -> bool:
+    """This holds only before the first `loss_scale`."""
+    return scaler._scale is not None
 
 
-class Record(NamedTuple):
+def own_group(scaler: GradScaler) -> list[ProcessGroup | None]:
+    """The group in which the scaler's own `unscale_` agrees on an overflow, if it has one. `None` is all ranks."""
+    return [scaler.process_group] if isinstance(scaler, ShardedGradScaler) else []
+
+
+class OptimizerStatus(NamedTuple):
+    """What a scaler has noted of an optimizer that was unscaled since the last update."""
+
     stepped: bool
     overflows: Sequence[Tensor]
     is_ours: bool
 
 
-def records(scaler: GradScaler) -> dict[Hashable, Record]:
-    """What has been unscaled since the scaler's last update, by the id of the optimizer."""
+def statuses(scaler: GradScaler) -> dict[Hashable, OptimizerStatus]:
+    """By the id of the optimizer."""
     return {
-        key: Record(
+        key: OptimizerStatus(
             state["stage"] is OptState.STEPPED, list(state["found_inf_per_device"].values()), "distclip" in state
         )
         for key, state in scaler._per_optimizer_states.items()
@@ -54,21 +56,17 @@ def records(scaler: GradScaler) -> dict[Hashable, Record]:
     }
 
 
-def period(scaler: GradScaler) -> object:
-    """An object that each update replaces."""
-    return scaler._per_optimizer_states
-
-
-def record(scaler: GradScaler, key: Hashable, overflow: Tensor, stepped: bool) -> None:
-    # A copy for each record, in the shape of the scaler's own, because `update` adds them up in place.
-    with lasting_tensors():
+def set_status(scaler: GradScaler, key: Hashable, overflow: Tensor, *, stepped: bool, for_step: bool = False) -> None:
+    """Note the optimizer as unscaled. With `for_step`, the scaler's `step` is the next to read the flag."""
+    with lasting_tensors():  # Each gets a copy, because `update` adds the flags up in place.
         flag = overflow.to(loss_scale(scaler).device, torch.float32, copy=True)
-    flags = {flag.device: flag.view(1) if isinstance(scaler, ShardedGradScaler) else flag}
+    # A sharded scaler adds ours to its own vectors of one element, but a fused optimizer takes only a scalar.
+    flags = {flag.device: flag.view(1) if isinstance(scaler, ShardedGradScaler) and not for_step else flag}
     stage = OptState.STEPPED if stepped else OptState.UNSCALED
     scaler._per_optimizer_states[cast(int, key)] = {"stage": stage, "found_inf_per_device": flags, "distclip": True}
 
 
-def forget(scaler: GradScaler, key: Hashable) -> None:
+def clear_status(scaler: GradScaler, key: Hashable) -> None:
     scaler._per_optimizer_states.pop(cast(int, key), None)
 
 
@@ -91,15 +89,3 @@ def tell_schedulers_of_a_step(optimizer: Optimizer) -> None:
     """Or a scheduler would take a skipped first step for its being called too early."""
     if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         cast(Any, optimizer)._opt_called = True
-
-
-def backward_passes() -> int:
-    """How many backward passes this process has begun. Autograd numbers them, but tells only from inside one."""
-    global _probes
-    numbers: list[int] = []
-    with torch.inference_mode(False), torch.enable_grad():
-        probe = torch.zeros((), device="cpu", requires_grad=True)
-        probe.register_hook(lambda _: numbers.append(torch._C._current_graph_task_id()))
-        probe.backward(probe.detach())
-    _probes += 1
-    return numbers[0] - _probes

@@ -57,7 +57,8 @@ def clip_grad_norm_(
         return _clip(sources, limit, norm_type)
 
     params = checked_parameters(sources, norm_type)
-    with Step(_optimizers_of(accelerator, params), _accelerator.shared_scaler(accelerator), accelerator) as step:
+    scaler, models = _accelerator.shared_scaler(accelerator), _accelerator.prepared_models(accelerator)
+    with Step(_optimizers_of(accelerator, params), scaler, accelerator, [*models, *sources]) as step:
         fault = step.unscale_(params, accelerator.device)
         norm = _clip(sources, limit, norm_type)
         overflow, is_agreed = overflow_here(step, params, norm, fault)

@@ -93,6 +93,7 @@ def _without_syncs(wrapper):
     optimizer, clipper = torch.optim.AdamW(model.parameters(), fused=True), Clipper(model, ZClip())
     calls = [*every_call(model), lambda: clipper.step(optimizer, scaler)]
     for mode in ("default", "error"):  # The first step creates the optimizer's state.
+        optimizer.zero_grad()
         scaler.scale(loss(model, batch(0, 0))).backward()
         torch.cuda.set_sync_debug_mode(mode)
         for call in calls:

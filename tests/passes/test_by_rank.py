@@ -304,3 +304,42 @@ def test_the_hooks_go_with_their_clipper_and_keep_nothing_alive():
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_other_uses_of_autograd_work_and_do_not_count():
+    model, inputs = mlp(), batch(0, 0)
+    params = dict(model.named_parameters())
+
+    def others():
+        def of(weights):
+            return torch.func.functional_call(model, weights, inputs).sum()
+
+        leaves, moved = (
+            {k: v.detach().requires_grad_() for k, v in params.items()},
+            {k: 2 * v for k, v in params.items()},
+        )
+        of(leaves).backward()
+        return [
+            torch.func.grad(of)(params),
+            torch.func.jacrev(model)(inputs),
+            torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(inputs),
+            torch.autograd.grad(model(inputs).flatten(), [*params.values()], torch.eye(4), is_grads_batched=True),
+            torch.autograd.grad(of(moved), [*params.values()]),
+            [leaf.grad for leaf in leaves.values()],
+        ]
+
+    without = others()
+    clipper = Clipper(model, Norm(1), history=1, by_rank=True)
+    torch.testing.assert_close(others(), without, rtol=0, atol=0)
+    found, expected = _own_norm(model, clipper)
+    assert found == expected
+
+
+def test_gradients_that_only_autograd_grad_made_count():
+    """Zero-bubble pipeline schedules make theirs that way."""
+    model = mlp()
+    clipper, params = Clipper(model, Norm(1), history=1, by_rank=True), [*model.parameters()]
+    for param, grad in zip(params, torch.autograd.grad(loss(model, batch(0, 0)), params), strict=True):
+        param.grad = grad
+    norm = clipper.clip().total_norm.item()
+    assert clipper.history.by_rank() == pytest.approx([norm])

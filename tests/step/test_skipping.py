@@ -1,6 +1,7 @@
 """`Clipper.clip(optimizers)` guards the caller's own step, whatever the optimizer is."""
 
 import gc
+import math
 import warnings
 import weakref
 
@@ -48,7 +49,7 @@ def test_a_skip_leaves_weights_and_gradients_and_ends_with_its_step(kind, how, k
         assert weight(layer) == -1.5
 
 
-def test_a_verdict_ends_at_the_next_clipping_call_and_a_bare_clip_guards_nothing():
+def test_a_skip_ends_at_the_next_clipping_call_and_a_bare_clip_guards_nothing():
     (layer, optimizer), other = zero_layer(), zero_layer()[1]
     clipper = Clipper(layer, Norm(1))
     backward(layer, NANS)
@@ -63,7 +64,7 @@ def test_a_verdict_ends_at_the_next_clipping_call_and_a_bare_clip_guards_nothing
     assert layer.weight.isnan().all()
 
 
-def test_a_verdict_outlasts_an_exception_in_its_step(monkeypatch):
+def test_a_skip_outlasts_an_exception_in_its_step(monkeypatch):
     monkeypatch.setenv("DISTCLIP_KERNELS", "foreach")  # The fused optimizer is called, and told to do nothing.
     layer, optimizer = zero_layer(fused=True)
     backward(layer, NANS)
@@ -125,7 +126,7 @@ def test_float32_gradients_of_bfloat16_weights_survive_a_skip():
     assert layer.weight.isfinite().all() and layer.weight.grad.dtype == torch.float32
 
 
-def test_neither_guard_nor_watch_keeps_an_optimizer_or_a_gradient_alive():
+def test_nothing_keeps_an_optimizer_or_a_gradient_alive():
     (layer, optimizer), scaler = zero_layer(), GradScaler("cpu")
     backward(layer, ONES, scaler)
     Clipper(layer, Norm(1)).clip(optimizer, scaler)
@@ -192,7 +193,7 @@ def test_a_fused_optimizer_skips_under_a_late_scheduler_and_with_a_step_of_its_o
     assert weight(layer) == expected
 
 
-def test_a_fused_step_heeds_the_verdict_and_a_scaler_that_the_call_was_not_given(monkeypatch):
+def test_a_fused_step_heeds_the_skip_and_a_scaler_that_the_call_was_not_given(monkeypatch):
     monkeypatch.setenv("DISTCLIP_KERNELS", "foreach")
     (layer, optimizer), scaler = zero_layer(fused=True), GradScaler("cpu", init_scale=8)
     clipper = Clipper(layer, SkipSpikes(above=10))
@@ -203,3 +204,66 @@ def test_a_fused_step_heeds_the_verdict_and_a_scaler_that_the_call_was_not_given
         clipper.clip(optimizer)
         scaler.step(optimizer), scaler.update()
         assert weight(layer) == expected
+
+
+@pytest.mark.parametrize("kernels", ["auto", "foreach"])
+@pytest.mark.parametrize("call", ["clip", "step"])
+@pytest.mark.parametrize("between", ["nothing", "an edit", "the first again", "new gradients", "zeroing and a pass"])
+def test_another_clipper_cannot_lift_a_skip_on_the_same_gradients(between, call, kernels, monkeypatch):
+    monkeypatch.setenv("DISTCLIP_KERNELS", kernels)
+    parts = nn.ModuleList(zero_layer()[0] for _ in range(2))
+    optimizer, first = torch.optim.SGD(parts.parameters(), 1), Clipper(parts[0], SkipSpikes(above=10))
+    (100 * parts[0](ONES) + parts[1](ONES)).sum().backward()
+    assert first.clip(optimizer).skipped
+    if between in ("an edit", "the first again"):
+        parts[0].weight.grad.div_(100)
+    if between == "the first again":
+        first.clip(optimizer)
+    if between in ("new gradients", "zeroing and a pass"):
+        optimizer.zero_grad(set_to_none=between == "new gradients")
+        (parts[0](ONES) + parts[1](ONES)).sum().backward()
+    Clipper(parts[1], Norm(9)).clip(optimizer)
+    optimizer.step() if call == "clip" else Clipper(parts[1], Norm(9)).step(optimizer)
+    # Where the flag stays on the device there is no hook, so gradients that were zeroed in place look edited.
+    is_skipped = between in ("nothing", "an edit") or (between, kernels) == ("zeroing and a pass", "foreach")
+    assert [weight(part) for part in parts] == [0 if is_skipped else -1] * 2
+
+
+def test_another_clipper_can_add_a_skip():
+    layer, optimizer = zero_layer()
+    backward(layer, ONES)
+    Clipper(layer, Norm(9)).clip(optimizer), Clipper(layer, SkipSpikes(above=1)).clip(optimizer)
+    optimizer.step()
+    assert weight(layer) == 0
+
+
+class Probing(torch.optim.SGD):
+    def step(self, closure):
+        raise AssertionError
+
+
+@pytest.mark.parametrize("kind", [torch.optim.LBFGS, Probing])
+def test_step_refuses_an_optimizer_that_needs_a_closure_before_it_changes_anything(kind):
+    (layer, other), scaler = zero_layer(), GradScaler("cpu", init_scale=8)
+    clipper = Clipper(layer, Norm(1))
+    backward(layer, ONES, scaler)
+    with pytest.raises(TypeError, match=r"needs a closure.*clipper\.clip"):
+        clipper.step([other, kind(layer.parameters())], scaler)
+    assert layer.weight.grad.tolist() == [[8] * 4] and weight(layer) == 0 and clipper.metrics()["steps"] == 0
+
+
+def test_a_flag_on_a_device_is_read_before_a_fused_optimizer_steps_cpu_parameters():
+    """A meta flag has no value, so reading it raises. A fused kernel would have copied it without waiting."""
+    (layer, optimizer), elsewhere = zero_layer(fused=True), nn.Parameter(torch.empty(3, device="meta"))
+    elsewhere.grad, seen = torch.empty_like(elsewhere), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(vars(optimizer).get("found_inf")))
+    backward(layer, ONES)
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="meta"):
+        Clipper(elsewhere, Norm(math.inf)).step(optimizer)
+    backward(layer, ONES)
+    Clipper(layer, Norm(9)).clip(optimizer)
+    optimizer.found_inf = torch.empty((), device="meta")  # as a scaler on the device sets it
+    with pytest.raises(RuntimeError, match="meta"):
+        optimizer.step()
+    assert not seen

@@ -1,6 +1,7 @@
 """Each gradient is unscaled exactly once, or the call raises."""
 
 import copy
+import gc
 import math
 import pickle
 from contextlib import suppress
@@ -8,13 +9,15 @@ from contextlib import suppress
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.amp import GradScaler
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import Shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distclip import AutoClip, Clipper, Norm, Split, Topology
-from models import mesh
+from models import batch, fsdp2, loss, mesh, mlp, overflow, weights
 from optimizers import ONES, fail_once, weight, zero_layer
 from oracle import distribute, local
 from ranks import device, on_ranks
@@ -276,3 +279,155 @@ def test_a_sharded_scaler_still_agrees_on_an_optimizer_that_the_call_was_not_giv
         clipper.clip(scaler=scaler)
         scaler.step(optimizer), scaler.update()
         assert (weight(layer), scaler.get_scale()) == (0, 4)
+
+
+def test_a_gradient_keeps_the_scale_of_its_pass_when_another_step_updates_the_scaler():
+    scaler, pairs = growing(), [zero_layer(), zero_layer()]
+    clippers = [Clipper(layer, Norm(9)) for layer, _ in pairs]
+    for step in range(1, 4):
+        value = sum(layer(ONES).sum() for layer, _ in pairs)
+        (scaler.scale(value) if step == 1 else value * scaler.get_scale()).backward()
+        for clipper, (layer, optimizer) in zip(clippers, pairs, strict=True):
+            clipper.step(optimizer, scaler), optimizer.zero_grad()
+            assert weight(layer) == -step
+
+
+@pytest.mark.parametrize("between", ["a penalty", "an edit and a pass", "a replacement and a pass", "a step"])
+def test_any_pass_onto_an_unscaled_gradient_is_refused(between):
+    (layer, optimizer), scaler = zero_layer(), growing()
+    clipper = Clipper(layer, Norm(9))
+    scaler.scale(layer(ONES).sum()).backward()
+    (clipper.step if between == "a step" else clipper.clip)(optimizer, scaler)
+    if "edit" in between:
+        layer.weight.grad.mul_(0.5)
+    if "replacement" in between:
+        layer.weight.grad = layer.weight.grad / 2
+    (layer.weight.sum() if between == "a penalty" else scaler.scale(layer(ONES).sum())).backward()
+    for call in (lambda: clipper.step(optimizer, scaler), lambda: scaler.step(optimizer)):
+        with pytest.raises(RuntimeError, match="unscaled already"):
+            call()
+    assert weight(layer) == -(between == "a step")
+
+
+def test_zeroing_through_data_and_zeroing_a_mixed_gradient_are_seen():
+    """A generator's pass leaves gradients in the critic, which are zeroed before the critic's own pass."""
+    (layer, optimizer), scaler = zero_layer(), growing()
+    clipper = Clipper(layer, Norm(9))
+    for step in range(1, 5):
+        for _ in range(2):
+            scaler.scale(layer(ONES).sum()).backward()
+        clipper.step(optimizer, scaler)
+        assert weight(layer) == -2 * step
+        if step > 1:
+            scaler.scale(layer(ONES).sum()).backward()
+        layer.weight.grad.data.zero_()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_master_gradients_are_new_after_a_step_and_after_a_dropped_one(in_place):
+    (layer, _), (master, optimizer), scaler = zero_layer(), zero_layer(), growing()
+    clipper, master.weight.grad = Clipper(master, Norm(9)), torch.zeros(1, 4)
+    for event in ("update", "step", "step", "nothing", "step"):
+        layer.zero_grad()
+        scaler.scale(layer(ONES).sum()).backward()
+        master.weight.grad = master.weight.grad.copy_(layer.weight.grad) if in_place else layer.weight.grad.clone()
+        assert clipper.clip(optimizer, scaler).total_norm == 2
+        if event == "step":
+            scaler.step(optimizer)
+        if event != "nothing":
+            scaler.update()
+    assert weight(master) == -3
+
+
+def test_an_update_and_an_edit_may_come_before_the_step_and_so_may_a_replacement():
+    (layer, optimizer), scaler = zero_layer(), growing()
+    clipper = Clipper(layer, Norm(9))
+    scaler.scale(layer(ONES).sum()).backward()
+    clipper.clip(optimizer, scaler), scaler.update(), layer.weight.grad.mul_(2)
+    assert clipper.clip(optimizer, scaler).total_norm == 4
+    layer.weight.grad = layer.weight.grad * 2
+    scaler.step(optimizer)
+    assert weight(layer) == -4
+
+
+def test_the_users_own_unscaling_outlasts_another_optimizers_update():
+    scaler = growing()
+    a, b, first, second = two_layers(scaler)
+    scaler.unscale_(second)
+    Clipper(a, Norm(9)).step(first, scaler)
+    assert Clipper(b, Norm(9)).step(second, scaler).total_norm == 2
+
+
+@on_ranks(2)
+def test_a_gradient_that_ddp_brings_from_another_rank_is_new_after_a_dropped_step():
+    class Branches(nn.ModuleList):
+        def forward(self, both):
+            return sum(layer(ONES).sum() for layer in self[: 1 + both])
+
+    model = DistributedDataParallel(Branches(zero_layer()[0] for _ in range(2)), find_unused_parameters=True)
+    optimizer, clipper, scaler = torch.optim.SGD(model.parameters(), 1), Clipper(model, Norm(9)), growing()
+    for both, square in [(True, 8), (torch.distributed.get_rank() == 0, 5)]:
+        optimizer.zero_grad()
+        scaler.scale(model(both)).backward()
+        assert clipper.clip(optimizer, scaler).total_norm.item() == pytest.approx(square**0.5)
+
+
+@on_ranks(2)
+def test_the_scalers_step_skips_every_shard_after_a_call_without_the_optimizer(backend):
+    for clipped, culprit in [("all", 0), ("all", 1), ("a part", 0), ("a part", 1), ("a part", None)]:
+        model, scaler = fsdp2(mlp().to(device())), GradScaler(device().type, init_scale=8)
+        optimizer, before = torch.optim.SGD(model.parameters(), 1), weights(model)
+        scaler.scale(loss(model, batch(0, 0))).backward()
+        if torch.distributed.get_rank() == culprit:
+            overflow(model[2])
+        Clipper(model if clipped == "all" else model[0], Norm(1)).clip(scaler=scaler)
+        scaler.step(optimizer), scaler.update()
+        assert all(map(torch.equal, weights(model), before)) == (culprit is not None)
+        assert scaler.get_scale() == (8 if culprit is None else 4)
+
+
+@on_ranks(1)
+def test_a_sharded_scaler_steps_and_skips_fused_adam_beside_an_unclipped_optimizer():
+    for given in ("the optimizer", "no optimizer", "no optimizer, after unscale_"):
+        (a, _), (b, second), scaler = zero_layer(), zero_layer(), ShardedGradScaler("cpu", init_scale=8)
+        first = torch.optim.AdamW(a.parameters(), 1, weight_decay=0, fused=True)
+        for factor in (1, math.inf):
+            a.zero_grad(), b.zero_grad()
+            scaler.scale(factor * a(ONES).sum() + b(ONES).sum()).backward()
+            if "unscale_" in given:
+                scaler.unscale_(first)
+            Clipper(a, Norm(1)).clip(first if given == "the optimizer" else (), scaler)
+            scaler.step(first), scaler.step(second), scaler.update()
+        assert (weight(a), weight(b), scaler.get_scale()) == (-1, -2, 4)
+
+
+def test_a_scaler_asks_for_no_float64_on_a_device_that_lacks_it():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.device.type == "mps":
+                dtypes.add(result.dtype)
+            return result
+
+    dtypes = set()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        param, scaler = nn.Parameter(torch.empty(3, device="mps")), GradScaler("mps")
+        param.grad = scaler.scale(torch.empty(3, device="mps"))
+        with Recorder():
+            Clipper(param, Norm(1)).clip(torch.optim.SGD([param], 1), scaler)
+    assert torch.float32 in dtypes and torch.float64 not in dtypes
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_an_ordinary_step_runs_no_pass_scans_no_heap_and_hooks_only_under_a_scaler(scaled, monkeypatch):
+    (layer, optimizer), scaler = zero_layer(), GradScaler("cpu", enabled=scaled)
+    clipper = Clipper(layer, Norm(9))
+    for call in ("step", "clip", "step"):
+        optimizer.zero_grad()
+        scaler.scale(layer(ONES).sum()).backward()
+        with monkeypatch.context() as patch:
+            patch.setattr(gc, "get_objects", None), patch.setattr(torch.autograd, "backward", None)
+            getattr(clipper, call)(optimizer, scaler)
+        assert len(layer.weight._backward_hooks or ()) == scaled
+    del scaler
+    assert weight(layer) == -2 and not layer.weight._backward_hooks
