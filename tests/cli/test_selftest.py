@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import distclip
-from back_ends import NARROW, interpreted
+from back_ends import NARROW, hasten_interpreter, interpreted
 from distclip import AGC, Chain, Clipper, Groups, Norm, Value
 from distclip._cli import selftest
 from distclip._kernels import choice, exact, variants
@@ -22,6 +22,11 @@ from distclip._kernels.triton.tiling import SegmentField
 
 CPU = torch.device("cpu")
 DO_NOT = "Do not set DISTCLIP_KERNELS=triton"
+
+
+@pytest.fixture(autouse=True)
+def _quick_interpreter():
+    hasten_interpreter()
 
 
 @pytest.fixture

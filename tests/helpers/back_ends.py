@@ -1,5 +1,7 @@
 """Tensors that are hard on a kernel, and a count of what a call runs."""
 
+import dataclasses
+import functools
 import importlib.util
 import os
 from collections import Counter
@@ -19,6 +21,26 @@ interpreted = pytest.mark.skipif(
     not HAS_TRITON or os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter"
 )
 GUARD = 777.0
+
+
+@functools.cache
+def hasten_interpreter():
+    """Spare Triton's interpreter two jobs that take half of its time and change no result."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or not HAS_TRITON:
+        return
+    from triton.runtime import interpreter
+
+    # It works out whether each integer operation overflows, and without its debug option drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    # It patches `triton.language` for each call of a helper, though the launch has done so for our whole module.
+    call = interpreter.InterpretedFunction.__call__
+
+    def call_unpatched(self, *args, **kwargs):
+        ours = self.fn.__module__.startswith("distclip.")
+        return self.rewrite()(*args, **kwargs) if ours else call(self, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_unpatched
 
 
 class Arena:
@@ -81,6 +103,7 @@ class _Operations(TorchDispatchMode):
 @contextmanager
 def launches(run=True):
     """Count the launches of each Triton kernel. Not to `run` them saves the interpreter's time, and spoils results."""
+    hasten_interpreter()
     counts, launch = Counter(), Launcher._run
 
     def counted(self, name, *arguments):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from back_ends import NARROW, interpreted, needs_triton
+from back_ends import NARROW, hasten_interpreter, interpreted, needs_triton
 from distclip import _kernels
 
 TRITON = [
@@ -17,6 +17,8 @@ OTHERS = [
 
 def _switch(monkeypatch, name, kind):
     monkeypatch.setenv("DISTCLIP_KERNELS", "auto" if name == "cpu" else name)
+    if name == "triton":
+        hasten_interpreter()
     device = torch.empty(0, device=kind).device
     assert _kernels.back_end(device) == name
     if name == "triton":  # The checks on first use, which would show in the tests' counts.
