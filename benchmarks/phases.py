@@ -22,12 +22,12 @@ from processes import default_ranks, join, launch, leave
 from shapes import MODELS, build, local
 
 STAGES = {
-    "read the layout": (_functions, "_layout"),
+    "read the layout": (_functions, "_table"),
     "unwrap and check the gradients": (_functions, "Gradients"),
     "join the gradients, and norm kernels": (Batch, "power"),
     "all-reduce, with waiting for the peer": (dist, "all_reduce"),
     "scaling kernels": (Batch, "scale_"),
-    "look for unreduced gradients": (alerts, "about_layout"),
+    "look for unreduced gradients": (alerts, "about_table"),
     "distclip's whole call": (distclip, "clip_grad_norm_"),
 }
 TIMES: dict[str, list[float]] = collections.defaultdict(list)

@@ -19,7 +19,7 @@ from distclip._history.history import History
 from distclip._history.spikes import Spike
 from distclip._layout.topology import Split, Topology
 from distclip._report import ClipReport
-from distclip._rules import AGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes, Value, ZClip
+from distclip._rules import AGC, AdaGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes, Value, ZClip, parse_rule
 
 __version__ = "0.2.0"
 
@@ -27,6 +27,7 @@ _pickles.register_old_modules()
 
 __all__ = [
     "AGC",
+    "AdaGC",
     "Audit",
     "AutoClip",
     "Chain",
@@ -52,6 +53,7 @@ __all__ = [
     "clip_grads_with_norm_",
     "get_total_norm",
     "named_grad_norms",
+    "parse_rule",
     "read_records",
     "total_grad_norm",
 ]

@@ -10,13 +10,13 @@ import torch.distributed as dist
 
 from distclip._check import alerts
 from distclip._check.audit.agreement import Refusal, agreement
-from distclip._check.audit.statements import Reading, Schedule
+from distclip._check.audit.statements import Reading, Traffic
 from distclip._check.audit.verdict import Verdict, verdict
 from distclip._check.audit.wording import rank_list
 from distclip._layout import arguments
 from distclip._layout.arguments import Parameters
 from distclip._layout.groups import Axis, Group, group_axis, user_axis
-from distclip._layout.layout import Layout
+from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._reduce.exchange import this_rank
 from distclip._reduce.leader import ask_leader
@@ -71,7 +71,7 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
     with lasting_tensors():
         try:
             reading = _read(parameters, topology, axis)
-            schedule: Schedule | Refusal = reading.schedule()
+            schedule: Traffic | Refusal = reading.schedule()
         except Exception as error:
             if axis is not None and axis.size > 1:
                 _tell_others(Refusal.of(error), axis)
@@ -82,13 +82,13 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
             reading.read_misplaced()
             norm = None if against.norm else reading.norm()
             found = ask_leader(reading.statement(norm), verdict, axis)
-    alerts.warn(alerts.about_layout(reading.layout))
+    alerts.warn(alerts.about_table(reading.table))
     findings = [*against.gradients, *against.norm, *found.findings]
     return Audit(found.true_norm, math.nan if norm is None else norm, findings, found.remarks)
 
 
 def _read(parameters: Parameters, topology: Topology | None, axis: Axis | None) -> Reading:
-    reading = Reading(Layout(arguments.sources("parameters", parameters), topology, keep_repeats=True))
+    reading = Reading(ParameterTable(arguments.sources("parameters", parameters), topology, keep_repeats=True))
     if axis is not None and (beyond := reading.spanned() - axis.members):
         raise ValueError(
             f"A part of this model is on {rank_list(beyond)}, outside the audit's group; "

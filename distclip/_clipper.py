@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
@@ -13,23 +14,23 @@ from torch.amp.grad_scaler import GradScaler
 from distclip._check import alerts, checking
 from distclip._check.describe import describe
 from distclip._check.watchdog import Watchdog
-from distclip._engine.draft import Draft
+from distclip._engine.execution import Execution, scale_and_threshold
 from distclip._engine.gradients import Gradients
-from distclip._engine.survey import Survey
-from distclip._history.history import LONGEST, History, Observation
+from distclip._history.history import LENGTH_BESIDE_A_RECORD, LONGEST, History, Observation
 from distclip._history.names import about_nonfinite
 from distclip._history.tally import Tally
 from distclip._kernels import check_switch
 from distclip._layout.arguments import Parameters, Source, flag, whole_number
-from distclip._layout.collect import Collection, lasting_sources
-from distclip._layout.layout import Layout
+from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
+from distclip._layout.walk import lasting_sources
 from distclip._passes.own_norm import OwnNorm
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
-from distclip._rules.consult import Verdict, consult
-from distclip._rules.rule import Rule, checked_rule, needs_of
+from distclip._rules.rule import Rule, group_names
+from distclip._rules.scheduling import schedule_of
 from distclip._rules.state import RuleState, capture_device, tensor_names
+from distclip._rules.text import as_rule
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers
 from distclip._torch.kernels import without_autocast
@@ -42,11 +43,12 @@ class Clipper:
 
     Args:
         parameters: A tensor, a module, or an iterable of them. Modules are read anew on each call.
-        rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own.
+        rule: A built-in rule such as `Norm(1.0)`, its text, or a `Rule` of your own.
         topology: Pipelines, hand-cut tensors, private experts and tied weights.
         on_nonfinite: `"skip"` reports a NaN or inf norm and changes nothing. `"raise"` raises on every rank.
         history: Keep each parameter's norm for this many calls, in `history`.
         by_rank: Also keep the norm of what this rank computed before the reduction. It needs modules and a history.
+        record: A folder in which each rank keeps every step's norms, for `read_records` and `distclip report`.
     """
 
     _models: Sequence[nn.Module] = ()  # what an integration knows the parameters to lie in
@@ -56,20 +58,23 @@ class Clipper:
     def __init__(
         self,
         parameters: Parameters,
-        rule: Rule,
+        rule: Rule | str,
         *,
         topology: Topology | None = None,
         on_nonfinite: Literal["skip", "raise"] = "skip",
         history: int = 0,
         by_rank: bool = False,
+        record: str | os.PathLike[str] | None = None,
     ) -> None:
         if on_nonfinite not in ("skip", "raise"):
             raise ValueError(f"on_nonfinite must be 'skip' or 'raise', not {on_nonfinite!r}.")
-        self._rule, self._topology, self._on_nonfinite = checked_rule(rule), checked_topology(topology), on_nonfinite
+        self._rule, self._topology, self._on_nonfinite = as_rule(rule), checked_topology(topology), on_nonfinite
         length, by_rank = whole_number("history", history, 0, LONGEST), flag("by_rank", by_rank)
+        if record is not None and not length:
+            length = LENGTH_BESIDE_A_RECORD
         if by_rank and not length:
             raise ValueError("by_rank keeps its norms in the history; also pass a length, such as history=1000.")
-        self._history = History(length, type(rule).__name__, by_rank) if length else None
+        self._history = History(length, type(self._rule).__name__, by_rank, record) if length else None
         self._own_norm = OwnNorm() if by_rank else None
         self._watchdog, self._tally = Watchdog(), Tally()
         self._aim(self._models, lasting_sources("parameters", parameters))
@@ -118,9 +123,9 @@ class Clipper:
         with Step(optimizers, scaler, self, [*self._models, *self._sources]) as step:
             if step.is_accumulating:
                 return idle_report(step.params)
-            report, survey = self._clip(step)
+            report, execution = self._clip(step)
             step.guard(report.skipped, report.finite)
-        return self._checked(report, survey, step)
+        return self._checked(report, execution, step)
 
     def step(self, optimizers: Optimizers, scaler: GradScaler | None = None) -> ClipReport:
         """Unscale, clip, step the optimizers or skip them on all ranks together, and update the scaler.
@@ -135,9 +140,9 @@ class Clipper:
         with Step(optimizers, scaler, self, [*self._models, *self._sources], will_step=True) as step:
             if step.is_accumulating:
                 return idle_report(step.params)
-            report, survey = step.resumed() or self._clip(step)
-            step.take(report.skipped, report.finite, (report, survey), survey.layout.params)
-        return self._checked(report, survey, step)
+            report, execution = step.resumed() or self._clip(step)
+            step.take(report.skipped, report.finite, (report, execution), execution.table.params)
+        return self._checked(report, execution, step)
 
     def state_dict(self) -> dict[str, Any]:
         """The rule's state and the count of skipped steps, on CPU.
@@ -145,92 +150,103 @@ class Clipper:
         It is the same on every rank, except that a pipeline stage has state for its own tensors only.
         """
         state = self._current_state()
-        return saved.save(self._rule, state if state.names else self._named(state))
+        if len(state.names) < len(state.by_tensor):
+            self._name_tensors_(state)
+        return saved.save(self._rule, state)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a saved state. The rule's settings stay as configured."""
-        state = self._named(saved.load(self._rule, state_dict))
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Continue from a saved state. The rule's settings stay as configured.
+
+        With `strict=False`, another rule's state gives a warning and a fresh rule, and only `skipped_steps` goes on.
+        """
+        state, warnings = saved.load(self._rule, state_dict, flag("strict", strict))
+        alerts.warn([*warnings, *self._name_tensors_(state)])
         if self._state is not None:
             state.take_over_(self._state)
         self._state = state
 
     def describe(self) -> str:
         """The layouts that this rank finds, the kernels that serve, and the collectives of a step. It sends nothing."""
-        return describe(f"Clipper with {self._rule}", self._survey([]), needs_of(self._rule))
+        return describe(f"Clipper with {self._rule}", self._execution([]))
 
     def _aim(self, models: Sequence[nn.Module], sources: list[Source]) -> None:
         """Clip `sources` from now on. Bare parameters among them may lie within `models`."""
         if self._own_norm is not None:
             if not models and any(isinstance(source, Tensor) for source in sources):
                 raise ValueError("by_rank watches the model's passes; pass modules in place of their parameters.")
-            self._own_norm.attach(models, sources, Collection(sources))
+            self._own_norm.attach(models, sources, ParameterTable(sources, local=True))
         self._models, self._sources = models, sources
 
-    def _survey(self, stepped: list[Tensor]) -> Survey:
+    def _execution(self, stepped: list[Tensor]) -> Execution:
         check_switch()
-        layout = Layout(self._sources, self._topology, stepped=stepped, within=self._models)
-        needs = needs_of(self._rule)
-        return Survey(layout, needs if self._history is None else needs._replace(norms=True, shown=True))
+        schedule = schedule_of(self._rule, shows_norms=self._history is not None)
+        units = schedule.needs.units
+        table = ParameterTable(self._sources, self._topology, stepped=stepped, within=self._models, unitwise=units)
+        return Execution(table, schedule)
 
     def _current_state(self) -> RuleState:
         if self._state is None:
             self._state = RuleState.initial(self._rule)
+        self._state.follow_rule_(self._rule)
         return self._state
 
-    def _named(self, state: RuleState) -> RuleState:
-        if state.by_tensor and self._sources:
-            state.rename_(self._rule, tensor_names(self._rule, self._survey([])))
-        return state
+    def _name_tensors_(self, state: RuleState) -> list[str]:
+        if not (state.by_tensor and self._sources):
+            return []
+        execution = self._execution([])
+        return state.rename_(self._rule, tensor_names(self._rule, execution.table, execution.meter.scopes))
 
     @torch.no_grad()
-    def _clip(self, step: Step) -> tuple[ClipReport, Survey]:
-        survey, state = self._survey(step.params), self._current_state()
-        state.ready_(self._rule, survey)
-        self._ready_to_record(survey)
-        checking.check_clipper(survey, self._rule, state, self._settings())
+    def _clip(self, step: Step) -> tuple[ClipReport, Execution]:
+        execution, state = self._execution(step.params), self._current_state()
+        table, device = execution.table, execution.meter.device
+        state.ready_(self._rule, table, execution.meter.scopes, device)
+        self._ready_to_record(table, device)
+        checking.check_clipper(execution, self._rule, state, self._settings)
         with without_autocast():
-            grads = Gradients(survey.layout, unshare=True)
-            draft = Draft(survey, grads, fault=step.unscale_(survey.layout.params, survey.device))
+            grads = Gradients(table, unshare=True)
+            execution.measure(grads, overflow=step.unscale_(table.params, device))
 
-            verdict, learned = consult(self._rule, draft, None, state.values())
-            checking.check_answer(draft, verdict, {key: learned[key] for key in state.shared})
-            skipped = draft.conclude()
-            state.update_(learned, draft.finite, skipped)
+            learned = execution.decide(state.values())
+            checking.check_answer(execution, {key: learned[key] for key in state.shared})
+            state.update_(learned, execution.finite, execution.skipped)
 
-            draft.apply_(~skipped)
-            report = report_on(verdict, draft.total_norm, draft.finite, skipped, survey.layout.result_dtype())
-            self._record(step, draft, verdict, report)
-        return report, survey
+            execution.apply_(execution.skipped)
+            report = report_on(execution, group_names(self._rule))
+            self._record(step, execution, report)
+        return report, execution
 
     def _settings(self) -> str:
         """Those that ranks must share, beside the rule's."""
         kept = ", with a history" * (self._history is not None) + " by rank" * (self._own_norm is not None)
         return f"on_nonfinite={self._on_nonfinite}{kept}"
 
-    def _ready_to_record(self, survey: Survey) -> None:
-        self._tally.move_(survey.device)
+    def _ready_to_record(self, table: ParameterTable, device: torch.device) -> None:
+        self._tally.move_(device)
         if self._history is not None:
-            self._history._ring.ready_(survey, [*survey.layout.collection.modules, *self._models])
+            self._history._prepare(table, [*table.modules, *self._models])
         if self._own_norm is not None:
-            self._own_norm.attach(self._models, self._sources, survey.layout.collection)
+            self._own_norm.attach(self._models, self._sources, table)
 
-    def _record(self, step: Step, draft: Draft, verdict: Verdict, report: ClipReport) -> None:
-        self._tally.add_(draft.total_norm, report.finite, report.clipped, report.skipped)
+    def _record(self, step: Step, execution: Execution, report: ClipReport) -> None:
+        norm, device = execution.total_norm, execution.meter.device
+        self._tally.add_(norm, report.finite, report.clipped, report.skipped)
         if self._history is not None:
-            own = None if self._own_norm is None else self._own_norm.take_(step.unscaling(), draft.survey.device)
-            outcome = draft.total_norm, report.clipped, report.skipped, verdict.scale, verdict.threshold
-            vectors = draft.measured.vectors["norms"], draft.factors()
+            own = None if self._own_norm is None else self._own_norm.take_(step.unscaling(), device)
+            outcome = norm, report.clipped, report.skipped, *scale_and_threshold(execution.outcomes, None)
+            vectors = execution.measured.vectors["norms"], execution.factors()
             is_scaled = step.scaler is not None
-            self._history._record(Observation(draft.survey.needs.order, *outcome, *vectors, own, None, is_scaled))
+            self._history._record(Observation(execution.schedule.needs.order, *outcome, *vectors, own, None, is_scaled))
 
-    def _checked(self, report: ClipReport, survey: Survey, step: Step) -> ClipReport:
+    def _checked(self, report: ClipReport, execution: Execution, step: Step) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
-        in_a_row = self._current_state().counters["skipped_in_a_row"]
-        self._watchdog.see(survey.layout, in_a_row, [*alerts.about_survey(survey), *step.warnings])
+        table, in_a_row = execution.table, self._current_state().counters["skipped_in_a_row"]
+        found = [*alerts.about_table(table, execution.schedule.needs), *alerts.about_no_sync(table), *step.warnings]
+        self._watchdog.see(table, in_a_row, found)
         if self._on_nonfinite == "raise" and not report.finite:
             raise RuntimeError(
                 f"The gradient norm is non-finite ({report.total_norm.item()}), so nothing was clipped or stepped. "
-                f"{about_nonfinite(survey.layout)} "
+                f"{about_nonfinite(table)} "
                 "Pass on_nonfinite='skip' to skip such steps and go on."
             )
         return report

@@ -11,19 +11,20 @@ from torch.distributed.tensor import DTensor
 
 from distclip._check import alerts
 from distclip._check.checking import check
-from distclip._engine.apply import Write, apply_
+from distclip._engine.apply import apply_
 from distclip._engine.gradients import Gradients
-from distclip._engine.measure import measure, total_norm
-from distclip._engine.protocol import Needs
-from distclip._engine.survey import Survey
+from distclip._engine.measure import Meter, total_norm
+from distclip._engine.protocol import Effect, Needs
+from distclip._engine.scopes import require_real
 from distclip._history.names import about_nonfinite
 from distclip._kernels import Batch, ExactBatch, check_switch, require_foreach
 from distclip._layout import arguments, dtensor
-from distclip._layout.arguments import Parameters, Source
-from distclip._layout.collect import Collection, unique
+from distclip._layout.arguments import Parameters, Selectors, Source
 from distclip._layout.gradients import stored_gradients, unshare_
-from distclip._layout.layout import Layout
+from distclip._layout.rows import Key
+from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
+from distclip._layout.walk import unique
 from distclip._reduce.redistribute import without_partials
 from distclip._rules import agc
 from distclip._torch.kernels import without_autocast
@@ -60,16 +61,16 @@ def clip_grad_norm_(
         The norm before clipping, as a plain 0-dim tensor.
     """
     limit, strict = arguments.limit("max_norm", max_norm), arguments.flag("error_if_nonfinite", error_if_nonfinite)
-    layout = _layout(parameters, topology, foreach, keep_repeats=True)
-    order, exact = layout.order(norm_type), _is_exact(layout, precise)
-    check(layout, "clip_grad_norm_", max_norm=limit, norm_type=order, error_if_nonfinite=strict)
+    table = _table(parameters, topology, foreach, keep_repeats=True)
+    order, exact = table.order(norm_type), _is_exact(table, precise)
+    check(table, "clip_grad_norm_", max_norm=limit, norm_type=order, error_if_nonfinite=strict)
     with phase("measure"):
-        grads = Gradients(layout, foreach, exact=exact, unshare=not layout.is_plain)
-        norm = _norm(layout, grads, order, exact, strict)
+        grads = Gradients(table, foreach, exact=exact, unshare=not table.is_plain)
+        norm = _norm(table, grads, order, exact, strict)
     if exact or not _is(max_norm, math.inf):
         with phase("apply"):
             grads.all().scale_(_coefficient(limit, norm))
-    alerts.warn([*alerts.about_layout(layout), *alerts.about_limit("max_norm", _is(max_norm, 0))])
+    alerts.warn(_warnings(table, "max_norm", max_norm))
     return norm
 
 
@@ -83,29 +84,30 @@ def clip_grad_value_(
     arguments are those of `clip_grad_norm_`.
     """
     arguments.limit("clip_value", clip_value)
-    clamp_layout_(_layout(parameters, topology, foreach, keep_repeats=True), clip_value, foreach)
+    clamp_table_(_table(parameters, topology, foreach, keep_repeats=True), clip_value, foreach)
 
 
 @torch.no_grad()
-def clamp_layout_(layout: Layout, clip_value: float, foreach: bool | None = None, may_be_empty: bool = False) -> None:
-    """`clip_grad_value_` for a caller that has read the layout. Like torch, it may refuse a model without gradients."""
+def clamp_table_(
+    table: ParameterTable, clip_value: float, foreach: bool | None = None, may_be_empty: bool = False
+) -> None:
+    """`clip_grad_value_` for a caller that has built the table. Like torch, it may refuse a model without gradients."""
     bound = arguments.limit("clip_value", clip_value)
-    check_switch()
-    if not layout.is_plain:
-        layout.require_real()
-    check(layout, "clip_grad_value_", clip_value=bound)
-    grads = Gradients(layout, foreach, exact=layout.is_plain)
+    if not table.is_plain:
+        require_real(table)
+    check(table, "clip_grad_value_", clip_value=bound)
+    grads = Gradients(table, foreach, exact=table.is_plain)
     try:
         with phase("apply"):
             if grads.exist() or not may_be_empty:
                 grads.all().clamp_(bound)
     except RuntimeError:
-        if layout.is_plain:
+        if table.is_plain:
             raise
         # An expanded gradient cannot be written. Clamping twice does no harm, so no ordinary call need look for one.
-        Gradients(layout, foreach, unshare=True).all().clamp_(bound)
+        Gradients(table, foreach, unshare=True).all().clamp_(bound)
     finally:  # These may explain why no gradient was found.
-        alerts.warn([*alerts.about_layout(layout), *alerts.about_limit("clip_value", _is(clip_value, 0))])
+        alerts.warn(_warnings(table, "clip_value", clip_value))
 
 
 @torch.no_grad()
@@ -116,7 +118,7 @@ def clip_grad_agc_(
     foreach: bool | None = None,
     *,
     unitwise: bool = False,
-    exclude: Parameters = (),
+    exclude: Selectors = (),
     topology: Topology | None = None,
 ) -> None:
     """Adaptive gradient clipping (Brock et al., 2021): scale each gradient `g` to `|g| <= clip * max(|p|, pmin)`.
@@ -129,32 +131,29 @@ def clip_grad_agc_(
         pmin: A floor for the parameter's norm, so that parameters that start at zero can move.
         foreach: As for `clip_grad_norm_`.
         unitwise: Clip each index of the first dimension by itself, as timm does. Vectors and scalars stay whole.
-        exclude: Parameters or modules to leave alone, usually the classifier.
+        exclude: Parameters, modules or name patterns to leave alone, usually the classifier.
         topology: As for `clip_grad_norm_`.
     """
-    ratio, pmin, rows = (
-        arguments.limit("clip", clip),
-        arguments.limit("pmin", pmin),
-        arguments.flag("unitwise", unitwise),
-    )
-    layout, spared = _layout(parameters, topology, foreach), arguments.sources("exclude", exclude, may_be_empty=True)
-    survey = Survey(layout, Needs(total=False, norms=not rows, weight_norms=not rows, rows=rows, excludes=(spared,)))
-    check(layout, "clip_grad_agc_", excluded=survey.excluded(), clip=ratio, pmin=pmin, unitwise=rows)
-    grads = Gradients(layout, foreach, unshare=True)
-    if layout.is_plain and not rows:
-        _clip_by_torchs_norms(survey, grads, ratio, pmin)
+    ratio, pmin = arguments.limit("clip", clip), arguments.limit("pmin", pmin)
+    by_unit, excluded = arguments.flag("unitwise", unitwise), arguments.selection("exclude", exclude)
+    table = _table(parameters, topology, foreach, unitwise=by_unit)
+    needs = Needs(total=False, norms=not by_unit, weight_norms=not by_unit, units=by_unit, excludes=(excluded,))
+    meter = Meter(table, needs)
+    check(table, "clip_grad_agc_", excluded=meter.scopes.excluded(), clip=ratio, pmin=pmin, unitwise=by_unit)
+    grads = Gradients(table, foreach, unshare=True)
+    if table.is_plain and not by_unit:
+        _clip_by_torchs_norms(grads, meter.scopes.excluded(), ratio, pmin)
     else:
         with phase("measure"):
-            norms, weight_norms = measure(survey, grads).vectors.values()
-        factors = survey.spare(agc.factors(norms, weight_norms, ratio, pmin), rows, None, spared)
+            norms, weight_norms = meter.measure(grads).vectors.values()
+        factors = meter.scopes.confine(agc.factors(norms, weight_norms, ratio, pmin), by_unit, None, excluded)
         with phase("apply"):
-            apply_(survey, grads, [Write(None, factors, rows)])
-    alerts.warn([*alerts.about_survey(survey), *alerts.about_limit("clip", _is(clip, 0))])
+            apply_(meter.scopes, grads, [Effect(factors, by_unit=by_unit)])
+    alerts.warn(_warnings(table, "clip", clip, needs))
 
 
-def _clip_by_torchs_norms(survey: Survey, grads: Gradients, clip: float, pmin: float) -> None:
+def _clip_by_torchs_norms(grads: Gradients, excluded: set[Key], clip: float, pmin: float) -> None:
     """Tensor-wise AGC on plain tensors, with the bits of the formula evaluated in each tensor's own dtype."""
-    excluded = survey.excluded()
     batch, weights = grads.with_weights(excluded)
     with phase("measure"), without_autocast():
         factors = [agc.narrow_factors(*pair, clip, pmin) for pair in batch.norm_pairs(weights)]
@@ -167,12 +166,12 @@ def total_grad_norm(
     parameters: Parameters, norm_type: float | str = 2.0, *, topology: Topology | None = None, precise: bool = False
 ) -> Tensor:
     """Return the norm that `clip_grad_norm_` would, and clip nothing. The arguments are that function's."""
-    layout = _layout(parameters, topology, None, keep_repeats=True)
-    order, exact = layout.order(norm_type), _is_exact(layout, precise)
-    check(layout, "total_grad_norm", norm_type=order)
+    table = _table(parameters, topology, None, keep_repeats=True)
+    order, exact = table.order(norm_type), _is_exact(table, precise)
+    check(table, "total_grad_norm", norm_type=order)
     with phase("measure"):
-        norm = _norm(layout, Gradients(layout, exact=exact), order, exact, strict=False)
-    alerts.warn(alerts.about_layout(layout))
+        norm = _norm(table, Gradients(table, exact=exact), order, exact, strict=False)
+    alerts.warn(alerts.about_table(table))
     return norm
 
 
@@ -187,14 +186,14 @@ def named_grad_norms(
     if not isinstance(module, nn.Module):
         raise TypeError(f"named_grad_norms reads names from a module, not a {type(module).__name__}; pass the model.")
     needs = Needs(arguments.positive_order(norm_type), total=False, norms=True, shown=True)
-    layout = _layout(module, topology, None)
-    survey = Survey(layout, needs)
-    check(layout, "named_grad_norms", norm_type=needs.order)
+    table = _table(module, topology, None)
+    meter = Meter(table, needs)
+    check(table, "named_grad_norms", norm_type=needs.order)
     with phase("measure"):
-        norms = measure(survey, Gradients(layout)).vectors["norms"].to(layout.result_dtype())
-    alerts.warn(alerts.about_layout(layout))
-    by_key = dict(zip(survey.entries.keys(), [norm.clone() for norm in norms], strict=True))
-    return {name: by_key[key] for key, name in layout.collection.names().items()}
+        norms = meter.measure(Gradients(table)).vectors["norms"].to(table.result_dtype())
+    alerts.warn(alerts.about_table(table))
+    by_key = dict(zip(table.row_keys, norms.unbind(), strict=True))
+    return {name: by_key[key] for key, name in table.names().items()}
 
 
 @torch.no_grad()
@@ -218,10 +217,10 @@ def get_total_norm(
     if any(isinstance(tensor, DTensor) for tensor in given):
         arguments.positive_order(norm_type)
         sources = type(sources)(without_partials(unique(given), in_order=not isinstance(sources, arguments.Unordered)))
-    layout = _layout(sources, None, foreach, keep_repeats=True)
-    order, exact = layout.order(norm_type), _is_exact(layout, precise)
+    table = _table(sources, None, foreach, keep_repeats=True)
+    order, exact = table.order(norm_type), _is_exact(table, precise)
     with phase("measure"):
-        norm = _norm(layout, Gradients(layout, foreach, exact=exact, themselves=True), order, exact, strict)
+        norm = _norm(table, Gradients(table, foreach, exact=exact, themselves=True), order, exact, strict)
     alerts.warn(alerts.about_spent([("tensors", sources)]))
     return norm
 
@@ -238,10 +237,9 @@ def clip_grads_with_norm_(
     limit, sources = arguments.limit("max_norm", max_norm), _own_part("parameters", parameters)
     if not isinstance(total_norm, Tensor):
         raise TypeError(f"total_norm must be a tensor, as total_grad_norm returns, not {type(total_norm).__name__}.")
-    collection = Collection(sources)
-    collection.require_wrappers()
-    exact = not collection.is_sharded()
-    params = collection.params if exact else unique(collection.params)
+    table = ParameterTable(sources, keep_repeats=True, local=True)
+    table.require_wrappers()
+    exact, params = table.is_plain, table.params
     _check_kernels(params, foreach)
     norm, grads = total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm, stored_gradients(params)
     if not exact and unshare_(params, grads):
@@ -249,7 +247,11 @@ def clip_grads_with_norm_(
     if exact or not _is(max_norm, math.inf):
         with phase("apply"):
             (ExactBatch if exact else Batch)(grads, foreach).scale_(_coefficient(limit, norm))
-    found = [*alerts.about_spent([("parameters", sources)]), *alerts.about_collection(collection)]
+    found = [
+        *alerts.about_spent([("parameters", sources)]),
+        *alerts.about_gradients(table),
+        *alerts.about_no_sync(table),
+    ]
     alerts.warn([*found, *alerts.about_limit("max_norm", _is(max_norm, 0))])
 
 
@@ -258,12 +260,23 @@ def _own_part(name: str, given: Parameters) -> list[Source]:
     return arguments.sources(name, given, may_be_empty=torch.compiler.is_compiling() or dist.is_initialized())
 
 
-def _layout(
-    parameters: Parameters, topology: Topology | None, foreach: bool | None, keep_repeats: bool = False
-) -> Layout:
-    layout = Layout(arguments.sources("parameters", parameters), topology, keep_repeats=keep_repeats)
-    _check_kernels(layout.params, foreach)
-    return layout
+def _table(
+    parameters: Parameters,
+    topology: Topology | None,
+    foreach: bool | None,
+    keep_repeats: bool = False,
+    unitwise: bool = False,
+) -> ParameterTable:
+    table = ParameterTable(
+        arguments.sources("parameters", parameters), topology, keep_repeats=keep_repeats, unitwise=unitwise
+    )
+    _check_kernels(table.params, foreach)
+    return table
+
+
+def _warnings(table: ParameterTable, name: str, limit: float, needs: Needs | None = None) -> list[str]:
+    """For a function that clips."""
+    return [*alerts.about_table(table, needs), *alerts.about_no_sync(table), *alerts.about_limit(name, _is(limit, 0))]
 
 
 def _check_kernels(params: list[Tensor], foreach: bool | None) -> None:
@@ -277,29 +290,29 @@ def _is_idle_on_meta(param: Tensor) -> bool:
     return isinstance(param, nn.Parameter) and param.is_meta and param.grad is None
 
 
-def _is_exact(layout: Layout, precise: bool) -> bool:
-    return not arguments.flag("precise", precise) and layout.is_plain
+def _is_exact(table: ParameterTable, precise: bool) -> bool:
+    return not arguments.flag("precise", precise) and table.is_plain
 
 
 def _is(limit: float, value: float) -> bool:
     return not arguments.is_traced(limit) and float(limit) == value
 
 
-def _norm(layout: Layout, grads: Gradients, order: float, exact: bool, strict: bool) -> Tensor:
+def _norm(table: ParameterTable, grads: Gradients, order: float, exact: bool, strict: bool) -> Tensor:
     if exact or (order <= 0 and grads.exist()):
         with without_cpu_autocast():
             norm = grads.norm_of_norms(order)
     else:
         order = order if order > 0 else 2.0
-        norm = total_norm(measure(Survey(layout, Needs(order)), grads).total, order)
+        norm = total_norm(Meter(table, Needs(order)).measure(grads).total, order)
     # A precise norm is checked in float64, which all ranks have, whatever dtype each returns.
     if strict and not math.isfinite(value := norm.item()):
         raise RuntimeError(
             f"The total norm of order {order} is non-finite ({value}), so the gradients were left as they are. "
-            f"{about_nonfinite(layout, grads.themselves)} "
+            f"{about_nonfinite(table, grads.themselves)} "
             "Skip this step, or pass error_if_nonfinite=False to scale by that norm anyway."
         )
-    return norm if exact else norm.to(layout.result_dtype())
+    return norm if exact else norm.to(table.result_dtype())
 
 
 def _coefficient(max_norm: float, norm: Tensor) -> Tensor:

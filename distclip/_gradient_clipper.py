@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from distclip._functions import clamp_layout_, clip_grad_norm_
+from distclip._functions import clamp_table_, clip_grad_norm_
+from distclip._kernels import check_switch
 from distclip._layout import arguments
 from distclip._layout.arguments import Parameters, Source
-from distclip._layout.layout import Layout
+from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
 
 
@@ -56,8 +57,9 @@ class GradientClipper:
         sources = arguments.sources("params", params.values() if isinstance(params, Mapping) else params)
         if not self._by_value:
             return clip_grad_norm_(sources, self.max_gradient, topology=self._topology)
+        check_switch()
         # Unsharded, the function follows torch in refusing a model without gradients. Here that is a quiet step.
-        clamp_layout_(Layout(sources, self._topology, keep_repeats=True), self.max_gradient, may_be_empty=True)
+        clamp_table_(ParameterTable(sources, self._topology, keep_repeats=True), self.max_gradient, may_be_empty=True)
         return None
 
     __call__ = clip
@@ -75,4 +77,4 @@ class GradientClipper:
 def _limit(name: str, value: float | None) -> float:
     if value is None:
         raise ValueError(f"{name} is None; pass 0 to turn it off.")
-    return arguments.limit(name, value)
+    return 0.0 if value is False else arguments.limit(name, value)

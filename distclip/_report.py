@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distclip._engine.execution import Execution, Outcome, scale_and_threshold
 from distclip._kernels import wide
 from distclip._layout import dtensor
 from distclip._reduce.exchange import any_of
-from distclip._rules.consult import Verdict
 
 _UNSTATED: Any = None  # by a program that knows no other cause of a skip than the norm
 
@@ -65,20 +65,28 @@ def tensors_of(report: ClipReport) -> dict[str, Tensor]:
     return fields
 
 
-def report_on(verdict: Verdict, norm: Tensor, finite: Tensor, skipped: Tensor, dtype: torch.dtype) -> ClipReport:
-    flags = [outcome.clipped for outcome in verdict.outcomes if outcome.clipped is not None]
-    groups = {
-        name: report_on(inner, own, own < math.inf, skipped, dtype) for name, (own, inner) in verdict.groups.items()
-    }
-    return ClipReport(
-        norm.to(dtype),
-        finite,
-        any_of(flags).masked_fill(skipped, False) if flags else torch.zeros_like(finite),
-        None if verdict.scale is None else verdict.scale.masked_fill(skipped, 1).to(dtype),
-        None if verdict.threshold is None else verdict.threshold.to(dtype),
-        skipped,
-        groups or None,
-    )
+def report_on(execution: Execution, groups: list[str]) -> ClipReport:
+    by_group: dict[str, list[Outcome]] = {name: [] for name in groups}
+    for outcome in execution.outcomes:
+        if outcome.rule.scope is not None:
+            by_group[outcome.rule.scope.name].append(outcome)
+    skipped, dtype = execution.skipped, execution.table.result_dtype()
+
+    def report(outcomes: list[Outcome], norm: Tensor, finite: Tensor, inner: dict[str, ClipReport]) -> ClipReport:
+        flags = [outcome.clipped for outcome in outcomes if outcome.clipped is not None]
+        scale, threshold = scale_and_threshold(outcomes, outcomes[0].rule.scope if outcomes and not inner else None)
+        return ClipReport(
+            norm.to(dtype),
+            finite,
+            any_of(flags).masked_fill(skipped, False) if flags else torch.zeros_like(finite),
+            None if scale is None else scale.masked_fill(skipped, 1).to(dtype),
+            None if threshold is None else threshold.to(dtype),
+            skipped,
+            inner or None,
+        )
+
+    inner = {name: report(own, own[0].norm, own[0].norm < math.inf, {}) for name, own in by_group.items() if own}
+    return report(execution.outcomes, execution.total_norm, execution.finite, inner)
 
 
 def idle_report(params: list[Tensor]) -> ClipReport:

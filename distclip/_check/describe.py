@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from distclip._engine.protocol import Needs
-from distclip._engine.survey import Survey
+from distclip._engine.execution import Execution
 from distclip._kernels import serving
 from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
-from distclip._reduce.plan import Message
 
 
-def describe(title: str, survey: Survey, needs: Needs) -> str:
-    """`needs` are the rule's own, to which the survey may have added."""
-    layout, messages = survey.layout, _messages(survey, needs)
+def describe(title: str, execution: Execution) -> str:
+    table = execution.table
     rows = [("layout", "tensors", "elements", "on this rank")]
-    for sharding, params in layout.buckets.items():
+    for sharding, params in table.buckets.items():
         for duplicate in (False, True):
-            pieces = list(layout.pieces([param for param in params if (id(param) in layout.duplicates) == duplicate]))
+            pieces = list(table.rows_of([param for param in params if (id(param) in table.duplicates) == duplicate]))
             if pieces:
                 sizes = len(pieces), sum(p.shape.numel() for p in pieces), sum(p.value.numel() for p in pieces)
                 label = _label(sharding) + (", duplicate (not counted)" if duplicate else "")
@@ -27,23 +22,19 @@ def describe(title: str, survey: Survey, needs: Needs) -> str:
     lines = [title]
     for label, *numbers in rows:
         lines.append("  ".join([label.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]))
-    if layout.pipeline is not None:
-        lines.append(f"one stage of a pipeline over {_ranks(layout.pipeline)}")
-    values = [piece.value.detach() for piece in layout.pieces(layout.params)]
+    if table.pipeline is not None:
+        lines.append(f"one stage of a pipeline over {_ranks(table.pipeline)}")
+    values = [piece.value.detach() for piece in table.rows_of(table.params)]
     lines.append(f"kernels: {serving(values)}")
-    sent = [f"  all-reduce over {_ranks(m.axis)}, for {purpose}" for purpose, some in messages.items() for m in some]
+    sent = [
+        f"  all-reduce over {_ranks(m.axis)}, for {purpose}"
+        for purpose, plan in execution.plans()
+        for m in plan.messages
+    ]
     lines += [f"collectives in a step: {len(sent) or 'none'}", *sent]
-    if misplaced := misplaced_parameters(layout.params):
+    if misplaced := misplaced_parameters(table.params):
         lines.append(f"  and before them, redistribution of {len(misplaced)} gradients placed unlike their parameters")
     return "\n".join(lines)
-
-
-def _messages(survey: Survey, needs: Needs) -> dict[str, Sequence[Message]]:
-    """A rule whose verdict rests on what only some ranks know takes one more round, for them to agree."""
-    everyone = (needs.rows and survey.rows_differ_in_a_stage()) or (bool(needs.clamps) and needs.bound is None)
-    is_local = everyone or needs.rows or needs.weight_norms or (needs.complete and needs.norms)
-    verdict = survey.later_plan(everyone)[0].messages if is_local else ()
-    return {"the norms" if survey.parts else "the norm": survey.plan.messages, "the verdict": verdict}
 
 
 def _label(sharding: Sharding) -> str:

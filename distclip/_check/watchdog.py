@@ -10,7 +10,8 @@ from torch import Tensor
 from distclip._check import alerts
 from distclip._history.names import about_nonfinite
 from distclip._kernels import capturing
-from distclip._layout.layout import Layout
+from distclip._layout import dtensor
+from distclip._layout.table import ParameterTable
 
 # A GradScaler that starts at 2**16 halves its way down to 1 in 16 skipped steps, so fewer would be a false alarm.
 MANY_SKIPS = 20
@@ -30,27 +31,27 @@ class Watchdog:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_in_flight": None}  # An event cannot be pickled.
 
-    def see(self, layout: Layout, in_a_row: Tensor, messages: list[str]) -> None:
+    def see(self, table: ParameterTable, in_a_row: Tensor, messages: list[str]) -> None:
         """Look at a call that has sent its last message. `messages` are the warnings that others have for it."""
         if torch.compiler.is_compiling():
             return
-        unexplained = self._about_gradients(layout)
+        unexplained = self._about_gradients(table)
         messages = messages or unexplained
-        if new := [message for message in [*messages, *self._about_optimizers(layout)] if message not in self._said]:
+        if new := [message for message in [*messages, *self._about_optimizers(table)] if message not in self._said]:
             self._said |= set(new)
             alerts.warn(new)
-        self._see_skips(layout, in_a_row)
+        self._see_skips(table, in_a_row)
 
-    def _about_gradients(self, layout: Layout) -> list[str]:
+    def _about_gradients(self, table: ParameterTable) -> list[str]:
         if self._gradients_settled:
             return []
         self._gradients_settled = True
-        if any(param.grad is not None for param in layout.params):
+        if any(param.grad is not None for param in table.params):
             return []
         # A stage without parameters, a rank with empty shards and an expert without tokens may well have no gradient.
-        shared = [param for sharding, params in layout.buckets.items() if not sharding.private for param in params]
-        expects = layout.is_plain or any(
-            piece.param.requires_grad and piece.value.numel() for piece in layout.pieces(shared)
+        shared = [param for sharding, params in table.buckets.items() if not sharding.private for param in params]
+        expects = table.is_plain or any(
+            piece.param.requires_grad and piece.value.numel() for piece in table.rows_of(shared)
         )
         if not expects:
             return []
@@ -59,21 +60,36 @@ class Watchdog:
             "the model itself: fully_shard replaces the parameters that were taken from it earlier."
         ]
 
-    def _about_optimizers(self, layout: Layout) -> list[str]:
+    def _about_optimizers(self, table: ParameterTable) -> list[str]:
         # Only at the first step: an optimizer with master weights may leave its own copies of the gradients behind.
-        if self._optimizers_settled or not layout.watched:
+        if self._optimizers_settled or not table.stepped_only:
             return []
         self._optimizers_settled = True
-        if layout.holds_a_stepped_parameter or (layout.is_scattered and not layout.params):
+        unclipped = [param for param in table.stepped_only if param.grad is not None]
+        if not unclipped or (table.lacks_others_tensors and not table.params):
             return []
-        if all(param.grad is None for param in layout.watched):
+        stepped = set(map(id, table.stepped))
+        if stepped.isdisjoint(table.ids):
+            return [
+                "The optimizers step on gradients of which this Clipper holds none, so the step is not clipped. "
+                "With master weights, give the Clipper the masters, and clip after their gradients are copied."
+            ]
+        unstepped = [param for param in table.params if id(param) not in stepped and param.grad is not None]
+        sizes = {param.numel() for param in unstepped}
+        # Autograd gives no gradient to a tensor that does not require one, so someone has copied it there.
+        copies = [
+            each
+            for each in unclipped
+            if each.numel() in sizes and (not each.requires_grad or _has_twin(each, unstepped))
+        ]
+        if not copies:
             return []
         return [
-            "The optimizers step on gradients of which this Clipper holds none, so the step is not clipped. "
-            "With master weights, give the Clipper the masters, and clip after their gradients are copied."
+            f"The optimizers step on copies of {len(copies)} of this Clipper's gradients, and the copies are not "
+            "clipped. Give the Clipper the optimizers' own parameters, and clip after their gradients are copied."
         ]
 
-    def _see_skips(self, layout: Layout, in_a_row: Tensor) -> None:
+    def _see_skips(self, table: ParameterTable, in_a_row: Tensor) -> None:
         count = self._earlier_count(in_a_row)
         if count is None:
             return
@@ -82,7 +98,7 @@ class Watchdog:
             message = (
                 f"{count} steps in a row were skipped, so the model is not learning. Where the norm is not finite, "
                 "look for NaN in the data and the weights, or lower the learning rate; else raise the threshold. "
-                + about_nonfinite(layout)
+                + about_nonfinite(table)
             )
             alerts.warn([message], RuntimeWarning)
 
@@ -102,3 +118,19 @@ class Watchdog:
         arrived.record(torch.accelerator.current_stream(in_a_row.device))
         self._in_flight = copy, arrived
         return count
+
+
+def _has_twin(copy: Tensor, params: list[Tensor]) -> bool:
+    """Whether one of the `params` has the same weights, to the precision of bfloat16. It waits for the device."""
+    head = _first_weights(copy)
+    alike = (_first_weights(param) for param in params if param.numel() == copy.numel())
+    is_telling = head.numel() > 1 and bool(head.min() < head.max())  # Many tensors start as all zeros or all ones.
+    return is_telling and any(each.shape == head.shape and each.allclose(head, 2**-7, 0) for each in alike)
+
+
+def _first_weights(param: Tensor) -> Tensor:
+    values = dtensor.local(param).detach()
+    is_readable = (
+        type(values) is Tensor and values.is_contiguous() and values.is_floating_point() and not values.is_meta
+    )
+    return values.view(-1)[:16].to("cpu", torch.float32) if is_readable else torch.zeros(0)

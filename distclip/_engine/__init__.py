@@ -1,1 +1,1 @@
-"""Measure: from a rule's needs to `Stats`, by one read and one plan. Apply: from a `Decision` to writes."""
+"""A rule's schedule, and running it: measure, decide, agree, apply."""

@@ -1,57 +1,64 @@
-"""Apply: the one place where decisions become writes to the local gradients."""
+"""Apply: the one place where effects become writes to the local gradients."""
 
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from distclip._engine.gradients import Gradients
-from distclip._engine.survey import Scope, Survey
+from distclip._engine.protocol import Effect, Group
+from distclip._engine.scopes import Scopes
 
 
-class Write(NamedTuple):
-    """A multiplication, or a clamp. A clamp follows all multiplications in its scope."""
-
-    scope: Scope
-    factor: Tensor | None = None  # 0-dim for the whole scope, else one for each entry of the call, or each row
-    rows: bool = False
-    bound: float | None = None
-    only_if: Tensor | None = None  # false where a clamp is known to change nothing
-
-
-def apply_(survey: Survey, grads: Gradients, writes: list[Write], allowed: Tensor | None = None) -> None:
-    """Carry out the writes, if the 0-dim `allowed` holds. Factors multiply, so all of them take one pass."""
-    factor = product(survey, writes)
-    by_row = [write.factor for write in writes if write.rows and write.factor is not None]
-    if by_row:
-        by_row += [] if factor is None else [survey.per_row(factor) if factor.ndim else factor]
-        factor = functools.reduce(torch.mul, by_row)
+def apply_(scopes: Scopes, grads: Gradients, effects: list[Effect], allowed: Tensor | None = None) -> None:
+    """Write, if the 0-dim `allowed` holds. Factors multiply, so all of them take one pass. Clamps follow."""
+    factor = product(scopes, effects)
+    by_unit = [effect.scale for effect in effects if effect.by_unit and effect.scale is not None]
+    if by_unit:
+        by_unit += [] if factor is None else [scopes.for_each_unit(factor) if factor.ndim else factor]
+        factor = functools.reduce(torch.mul, by_unit)
     if factor is not None:
         factor = factor if allowed is None else factor.where(allowed, 1)
-        (grads.units(survey.entries, bool(by_row)) if factor.ndim else grads.all()).scale_(factor)
-    for scope, _, _, bound, only_if in writes:
-        if bound is not None:
-            batch = grads.all() if scope is None else grads.some(survey.entries, survey.members(scope))
-            batch.clamp_(bound, allowed if only_if is None else only_if if allowed is None else only_if & allowed)
+        if not factor.ndim:
+            grads.all().scale_(factor)
+        elif any(effect.scale is not None and effect.scale.ndim for effect in effects):
+            grads.units(bool(by_unit)).scale_(factor)
+        else:  # CUDA's multi-tensor kernel takes one factor, and would otherwise be launched for each tensor.
+            for rows in _rows_by_groups(scopes, effects):
+                grads.of_rows(rows).scale_(factor[rows[0]])
+    for effect in effects:
+        if effect.bound is not None:
+            batch = grads.all() if effect.scope is None else grads.of_rows(scopes.members(effect.scope))
+            conditions = [flag for flag in (allowed, effect.only_if) if flag is not None]
+            batch.clamp_(effect.bound, functools.reduce(torch.logical_and, conditions) if conditions else None)
 
 
-def product(survey: Survey, writes: list[Write]) -> Tensor | None:
-    """What the writes multiply by, rows apart: one factor, or one for each entry."""
-    by_group: dict[int, dict[int, Tensor]] = {}
+def product(scopes: Scopes, effects: list[Effect]) -> Tensor | None:
+    """What the effects multiply by, apart from those on units: one factor, or one for each row."""
+    by_group: dict[int, tuple[Group, dict[int, Tensor]]] = {}
     factors = []
-    for scope, factor, rows, _, _ in writes:
-        if factor is None or rows:
+    for effect in effects:
+        factor, scope = effect.scale, effect.scope
+        if factor is None or effect.by_unit:
             continue
         if scope is None or factor.ndim:
             factors.append(factor)
         else:
-            own = by_group.setdefault(scope.partition, {})
+            _, own = by_group.setdefault(id(scope.partition), (scope, {}))
             own[scope.place] = own[scope.place] * factor if scope.place in own else factor
-    for partition, own in by_group.items():
-        one = torch.ones((), dtype=torch.float64, device=survey.device)
-        table = torch.stack([own.get(place, one) for place in range(survey.radices[partition])])
-        factors.append(table.index_select(0, survey.indices(survey.labels[partition])))
+    for scope, own in by_group.values():
+        one = torch.ones_like(own[scope.place])
+        by_place = torch.stack([own.get(place, one) for place in range(len(scope.partition) + 1)])
+        factors.append(by_place.index_select(0, scopes.indices(scopes.places(scope.partition))))
     return functools.reduce(torch.mul, factors) if factors else None
+
+
+def _rows_by_groups(scopes: Scopes, effects: list[Effect]) -> list[list[int]]:
+    """The sets of rows that lie in the same groups, and so have one factor."""
+    partitions = {id(effect.scope.partition): effect.scope.partition for effect in effects if effect.scope is not None}
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for row, places in enumerate(zip(*[scopes.places(partition) for partition in partitions.values()], strict=True)):
+        alike.setdefault(places, []).append(row)
+    return list(alike.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -10,10 +11,9 @@ from torch import Tensor
 
 from distclip._kernels import Batch, ExactBatch, Units, wide_norm_of_norms
 from distclip._layout import dtensor
-from distclip._layout.collect import Key
-from distclip._layout.entries import Entries
 from distclip._layout.gradients import dense_values, each_gradient, local_tensor, misplaced_parameters, unshare_
-from distclip._layout.layout import Layout
+from distclip._layout.rows import Key
+from distclip._layout.table import ParameterTable
 from distclip._reduce.redistribute import put_in_place_
 
 
@@ -23,24 +23,21 @@ class Gradients:
     Args:
         exact: Read and write with torch's bits.
         unshare: Give gradients that share memory their own.
-        themselves: Take the layout's tensors in place of their gradients.
+        themselves: Take the table's tensors in place of their gradients.
     """
 
     def __init__(
         self,
-        layout: Layout,
+        table: ParameterTable,
         foreach: bool | None = None,
         *,
         exact: bool = False,
         unshare: bool = False,
         themselves: bool = False,
     ) -> None:
-        self._layout, self.foreach, self._exact, self.themselves = layout, foreach, exact, themselves
-        self._params: list[Tensor] = []
-        for params in layout.buckets.values():
-            self._params += params
-        self._count = len(self._params)
-        self._params += layout.watched
+        self._table, self.foreach, self._exact, self.themselves = table, foreach, exact, themselves
+        self._params, self._count = table.holders + table.stepped_only, len(table.holders)
+        self._by_row: list[Tensor | None] | None = None
         self._batch: Batch | None = None
         self._units: dict[bool, Units] = {}
         if themselves:
@@ -49,7 +46,7 @@ class Gradients:
         else:
             self._settle()
         self._stored = self._stored_in(self._each)
-        if unshare and (layout.watched or self.all().overlaps()) and unshare_(self._params, self._stored):
+        if unshare and (table.stepped_only or self.all().overlaps()) and unshare_(self._params, self._stored):
             self._settle()
             self._stored, self._batch = self._stored_in(self._each), None
 
@@ -57,7 +54,7 @@ class Gradients:
         ready = dtensor.ready_gradients(self._params)
         if ready is None and (misplaced := misplaced_parameters(self._params)):
             if len(misplaced) > 1:
-                self._layout.require_order("its Partial gradients must be summed in one order")
+                self._table.require_order("its Partial gradients must be summed in one order")
             put_in_place_(misplaced)
         self._each, self._dense = each_gradient(self._params) if ready is None else ready, ready is not None
 
@@ -68,43 +65,51 @@ class Gradients:
     def all(self) -> Batch:
         """Those that are to be clipped."""
         if self._batch is None:
-            stored = self._stored_in(self._each[: self._count]) if self._layout.watched else self._stored
+            stored = self._stored_in(self._each[: self._count]) if self._table.stepped_only else self._stored
             self._batch = (ExactBatch if self._exact else Batch)(stored, self.foreach)
         return self._batch
 
-    def shares(self) -> tuple[list[Batch], list[Batch]]:
+    def by_bucket(self) -> tuple[list[Batch], list[Batch]]:
         """Those that count toward the norm, for each bucket, and the duplicates, which do not."""
-        layout = self._layout
-        if len(layout.buckets) == 1 and not layout.duplicates:
+        table = self._table
+        if len(table.buckets) == 1 and not table.duplicates:
             return [self.all()], []
         duplicates: list[Tensor | None] = []
         counted, start = [], 0
-        for params in layout.buckets.values():
+        for params in table.buckets.values():
             grads = self._each[start : start + len(params)]
             start += len(params)
-            if layout.duplicates:
+            if table.duplicates:
                 pairs = list(zip(params, grads, strict=True))
-                duplicates += [grad for param, grad in pairs if id(param) in layout.duplicates]
-                grads = [grad for param, grad in pairs if id(param) not in layout.duplicates]
+                duplicates += [grad for param, grad in pairs if id(param) in table.duplicates]
+                grads = [grad for param, grad in pairs if id(param) not in table.duplicates]
             counted.append(Batch(self._stored_in(grads), self.foreach))
         return counted, [Batch(self._stored_in(duplicates), self.foreach)] if duplicates else []
 
-    def watched(self) -> Batch:
+    def stepped_only(self) -> Batch:
         return Batch(self._stored_in(self._each[self._count :]))
 
     def each(self) -> list[Tensor | None]:
-        """One for each of `Entries.params`."""
+        """One for each of the table's `holders`."""
         return self._each[: self._count]
 
-    def units(self, entries: Entries, rows: bool) -> Units:
-        if rows not in self._units:
-            self._units[rows] = Units(entries.of_holders(self.each()), entries.forms(rows), self.foreach)
-        return self._units[rows]
+    def units(self, unitwise: bool) -> Units:
+        if unitwise not in self._units:
+            self._units[unitwise] = Units(self._for_each_row(), self._table.forms(unitwise), self.foreach)
+        return self._units[unitwise]
 
-    def some(self, entries: Entries, chosen: tuple[int, ...]) -> Batch:
-        grads, pieces = entries.of_holders(self.each()), entries.pieces()
-        parts = [pieces[entry].part_of(grad) for entry in chosen if (grad := grads[entry]) is not None]
+    def of_rows(self, chosen: Sequence[int]) -> Batch:
+        grads = self._for_each_row()
+        if not self._table.flats.exist:
+            return Batch(self._stored_in([grads[row] for row in chosen]), self.foreach)
+        rows = self._table.rows
+        parts = [rows[row].part_of(grad) for row in chosen if (grad := grads[row]) is not None]
         return Batch([dense_values(part) for part in parts], self.foreach)
+
+    def _for_each_row(self) -> list[Tensor | None]:
+        if self._by_row is None:
+            self._by_row = self._table.for_each_row(self.each())
+        return self._by_row
 
     def with_weights(self, excluded: set[Key]) -> tuple[ExactBatch, list[Tensor]]:
         """Plain gradients, for writes with torch's bits, and their parameters."""

@@ -1,4 +1,7 @@
-"""Measure: one read of the local gradients, and one plan's messages, give the whole model's norms."""
+"""Measure: one read of the local gradients, and one plan's messages, give the whole model's norms.
+
+Until the end, a norm travels as its *power*: the sum of |x|^order, or the largest |x| for the inf norm.
+"""
 
 from __future__ import annotations
 
@@ -10,197 +13,208 @@ import torch
 from torch import Tensor, nn
 
 from distclip._engine.gradients import Gradients
-from distclip._engine.survey import Survey
+from distclip._engine.messages import Messages, plan_of_total, shares_of
+from distclip._engine.protocol import Needs, Partition
+from distclip._engine.schedule import Reach
+from distclip._engine.scopes import Bins, Scopes
 from distclip._kernels import Units, segment_sums, vector
 from distclip._layout import dtensor
 from distclip._layout.gradients import local_tensor
+from distclip._layout.table import ParameterTable
 from distclip._reduce import exchange
 from distclip._reduce.exchange import Shares
 from distclip._torch.kernels import without_autocast
 
 
 class Measured(NamedTuple):
-    total: Tensor  # the power in each cell: the sum of |x|^order, or the largest |x|
-    vectors: dict[str, Tensor]  # whole norms and sizes, under the names of `Survey.parts`
+    total: Tensor  # the power in each bin
+    vectors: dict[str, Tensor]  # whole norms and sizes, under the names of `Messages.slices`
     flags: Sequence[Tensor] = ()  # whether any rank raised each of those that were sent along
     clips: Tensor | None = None  # whether a rule that acts alone clips what some rank can judge by itself
     clips_here: Tensor | None = None
 
 
-def measure(survey: Survey, grads: Gradients, fault: Tensor | None = None, flags: Sequence[Tensor] = ()) -> Measured:
-    """A `fault` that is not finite on any rank makes the total so on all."""
-    with without_autocast():
-        return _measure(survey, grads, fault, flags)
+class Meter:
+    """Making one is local, and checks the needs against the table."""
 
+    def __init__(self, table: ParameterTable, needs: Needs, partitions: tuple[Partition, ...] = ()) -> None:
+        self.table, self.needs, self.device = table, needs, table.result_device()
+        self.scopes, self.bins = Scopes(table, needs, self.device), Bins(partitions)
+        self.messages = Messages(table, needs)
 
-def _measure(survey: Survey, grads: Gradients, fault: Tensor | None, flags: Sequence[Tensor]) -> Measured:
-    needs, device = survey.needs, survey.device
-    local = _read_vectors(survey, grads)
-    counted, uncounted, clips = _read_total(survey, grads, local) if needs.total else ([], [], None)
-    if needs.row_factors is not None and survey.plan.messages:
-        clips = _local_rows_clip(survey, local)
-    faults = [] if fault is None else [fault]
-    if survey.layout.watched:
-        faults.append(grads.watched().power(math.inf, device))
-    uncounted += [nn.functional.pad(value, (survey.cells - 1, 0)) if survey.cells > 1 else value for value in faults]
-    if needs.total and len(counted) < max(len(survey.shares), 1):
-        counted += [_zeros(survey.cells, device)] * (max(len(survey.shares), 1) - len(counted))
+    @property
+    def _reads_by_tensor(self) -> bool:
+        return self.needs.by_tensor or self.needs.norms or self.needs.units or self.bins.count > 1
 
-    sent = flags if clips is None else [*flags, clips]
-    sums, whole = _join(survey, Shares(counted, uncounted, (), sent), local)
-    vectors = {name: power.round() if name == "numels" else root(power, needs.order) for name, power in whole.items()}
-    return Measured(sums.total, vectors, sums.flags[: len(flags)], None if clips is None else sums.flags[-1], clips)
+    def measure(self, grads: Gradients, overflow: Tensor | None = None) -> Measured:
+        """An `overflow` that is not finite on any rank makes the total so on all."""
+        with without_autocast():
+            return self.reduce(grads, self.read(grads), self.messages, overflow)
+
+    def read(self, grads: Gradients) -> dict[str, Tensor]:
+        """This rank's powers of each row or unit, as far as they are needed."""
+        needs, local = self.needs, {}
+        sides = [("norms", "units", grads.units(needs.units))] if self._reads_by_tensor else []
+        if needs.weight_norms or needs.units:
+            sides.append(("weight_norms", "weight_units", self._weights(grads)))
+        for of_rows, of_units, tensors in sides:
+            powers = tensors.powers(needs.order, self.device)
+            local[of_units if needs.units else of_rows] = powers
+            if needs.units and (of_rows in self.messages.slices or (of_rows == "norms" and needs.total)):
+                local[of_rows] = segment_sums(powers, tuple(self.table.unit_counts))
+        if "numels" in self.messages.slices:
+            local["numels"] = self.numels()
+        return local
+
+    def reduce(
+        self,
+        grads: Gradients,
+        local: dict[str, Tensor],
+        messages: Messages,
+        overflow: Tensor | None = None,
+        flags: Sequence[Tensor] = (),
+    ) -> Measured:
+        """Join all ranks' `local` powers. A plain total is read only now, in one pass over each bucket."""
+        needs, device, bins = self.needs, self.device, self.bins.count
+        counted, uncounted, clips = self._local_total(grads, local) if needs.total else ([], [], None)
+        if needs.unit_factors is not None and messages.plan.messages:
+            clips = self._clips_a_local_unit(local)
+        overflows = [] if overflow is None else [overflow]
+        if self.table.stepped_only:
+            overflows.append(grads.stepped_only().power(math.inf, device))
+        uncounted += [nn.functional.pad(value, (bins - 1, 0)) if bins > 1 else value for value in overflows]
+        if needs.total and (missing := max(len(messages.shares), 1) - len(counted)) > 0:
+            counted += [self._zeros(bins)] * missing
+
+        sums, whole = self._send(
+            messages, Shares(counted, uncounted, (), flags if clips is None else [*flags, clips]), local
+        )
+        vectors = {name: each.round() if name == "numels" else _root(each, needs.order) for name, each in whole.items()}
+        return Measured(sums.total, vectors, sums.flags[: len(flags)], None if clips is None else sums.flags[-1], clips)
+
+    def add_up(self, norms: Tensor, flags: Sequence[Tensor]) -> exchange.Sums:
+        """The total again, from whole tensors' norms. Only other stages and private groups need be asked."""
+        shares = shares_of(self.table, Reach.STAGES)
+        groups = [slot.private for slot in shares]
+        share_of = [groups.index(run.sharding.private) for run in self.table.runs]
+        counted, _ = self._into_bins(norms.square(), share_of, len(shares))
+        return exchange.reduce(plan_of_total(self.table, shares), len(shares), Shares(counted, flags=flags), "sum")
+
+    def raised_anywhere(self, flags: Sequence[Tensor], reach: Reach) -> Sequence[Tensor]:
+        shares = shares_of(self.table, reach)
+        zeros = [self._zeros(1)] * max(len(shares), 1)
+        return exchange.reduce(plan_of_total(self.table, shares), len(shares), Shares(zeros, flags=flags), "sum").flags
+
+    def numels(self) -> Tensor:
+        """Each row's elements. For a tensor that is cut by hand they are only this rank's, to be summed."""
+        found: list[int] = []
+        rows, slices = iter(self.table.rows), self.messages.slices.get("numels")
+        for index, run in enumerate(self.table.runs):
+            summed = slices is not None and slices[index].slot is not None
+            members = [next(rows) for _ in range(run.rows)]
+            found += [row.value.numel() if summed else row.shape.numel() for row in members]
+        return vector(tuple(found), torch.float64, self.device)
+
+    def _weights(self, grads: Gradients) -> Units:
+        """A built-in rule needs a weight's norm only where some rank may hold a gradient for it."""
+        values: list[Tensor | None] = []
+        table, complete = self.table, self.needs.complete
+        is_cut = [bool(sharding.cuts) for sharding, params in table.buckets.items() for _ in params]
+        with dtensor.quick_attributes():
+            for param, grad, cut in zip(table.holders, grads.each(), is_cut, strict=True):
+                wanted = grad is not None or ((complete or (cut and param.requires_grad)) and self._has_values(param))
+                values.append(local_tensor(param) if wanted else None)
+        return Units(table.for_each_row(values), table.forms(self.needs.units), grads.foreach)
+
+    def _has_values(self, param: Tensor) -> bool:
+        if isinstance(param, nn.UninitializedParameter) or (
+            dtensor.local(param).is_meta and self.device.type != "meta"
+        ):
+            return False
+        return param.is_floating_point() or param.is_complex()
+
+    def _local_total(
+        self, grads: Gradients, local: dict[str, Tensor]
+    ) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+        """Each bucket's share of the total, the duplicates', and whether a clamp would change an element."""
+        needs, device = self.needs, self.device
+        if self._reads_by_tensor:
+            buckets = {sharding: index for index, sharding in enumerate(self.table.buckets)}
+            share_of = [buckets[run.sharding] for run in self.table.runs]
+            clips = None if needs.bound is None else grads.all().excess(needs.bound, device)
+            return *self._into_bins(local["norms"], share_of, len(buckets)), clips
+        counted, duplicates = grads.by_bucket()
+        if needs.bound is None:
+            powers, clips = [batch.power(needs.order, device) for batch in counted + duplicates], None
+        else:
+            pairs = [batch.square_and_excess(needs.bound, device) for batch in counted + duplicates or [grads.all()]]
+            powers, clips = [pair[0] for pair in pairs], exchange.any_of([pair[1] for pair in pairs])
+        return powers[: len(counted)], powers[len(counted) :], clips
+
+    def _into_bins(self, powers: Tensor, share_of_run: list[int], shares: int) -> tuple[list[Tensor], list[Tensor]]:
+        """Add up the rows' powers by share and by bin. Duplicates go to one more share, which is returned apart."""
+        table, bins, duplicates = self.table, self.bins.count, self.table.duplicates
+        largest = self.needs.order == math.inf
+        if shares == 1 and bins == 1 and table.row_count and not duplicates:
+            return [powers.amax(0, keepdim=True) if largest else powers.sum(0, keepdim=True)], []
+        share_of = [share for share, run in zip(share_of_run, table.runs, strict=True) for _ in range(run.rows)]
+        if duplicates:
+            share_of = [shares if key[0] in duplicates else s for key, s in zip(table.row_keys, share_of, strict=True)]
+        places = [s * bins + b for s, b in zip(share_of, self.bins.of_rows(self.scopes, len(share_of)), strict=True)]
+        lengths = [0] * ((shares + bool(duplicates)) * bins)
+        if not lengths:
+            return [], []
+        for place in places:
+            lengths[place] += 1
+        ordered = powers.index_select(0, self.scopes.indices(sorted(range(len(places)), key=lambda row: places[row])))
+        if largest:
+            sums = torch.stack([part.amax() if len(part) else part.sum() for part in ordered.split(lengths)])
+        else:
+            sums = segment_sums(ordered, tuple(lengths))
+        totals = list(sums.view(-1, bins).unbind())
+        return totals[:shares], totals[shares:]
+
+    def _clips_a_local_unit(self, local: dict[str, Tensor]) -> Tensor:
+        """Whether the rule clips a unit that lies whole on this rank."""
+        assert self.needs.unit_factors is not None
+        factors = self.needs.unit_factors(local["units"].sqrt(), local["weight_units"].sqrt())
+        factors, slices = (
+            self.scopes.confine(factors, True, None, self.needs.excludes[0]),
+            self.messages.slices["units"],
+        )
+        parts = factors.split([each.length for each in slices]) if slices else ()
+        whole = [part for part, each in zip(parts, slices, strict=True) if each.slot is None]
+        return (torch.cat([factors[:0], *whole]) < 1).any()
+
+    def _send(
+        self, messages: Messages, shares: Shares, local: dict[str, Tensor]
+    ) -> tuple[exchange.Sums, dict[str, Tensor]]:
+        op: exchange.Op = "max" if self.needs.order == math.inf else "sum"
+        plan, slices = messages.plan, messages.slices
+        whole = {name: local[name] for name in slices}
+        parts = {
+            name: list(whole[name].split([each.length for each in slices[name]]))
+            for name in slices
+            if plan.messages and any(each.slot is not None for each in slices[name])
+        }
+        sent = [(name, place) for name in parts for place, each in enumerate(slices[name]) if each.slot is not None]
+        vectors = [parts[name][place] for name, place in sent]
+        if self.needs.total:
+            shares = Shares(shares.counted, shares.uncounted, vectors, shares.flags)
+            sums = exchange.reduce(plan, len(messages.shares), shares, op, messages.widths)
+        else:
+            sums = exchange.Sums(self._zeros(0), exchange.reduce_each(plan, vectors, op, messages.widths), ())
+        for (name, place), summed in zip(sent, sums.vectors, strict=True):
+            parts[name][place] = summed
+        return sums, whole | {name: some[0] if len(some) == 1 else torch.cat(some) for name, some in parts.items()}
+
+    def _zeros(self, length: int) -> Tensor:
+        return torch.zeros(length, dtype=torch.float64, device=self.device)
 
 
 def total_norm(total: Tensor, order: float) -> Tensor:
-    return root(total[0] if len(total) == 1 else total.sum(), order)
+    return _root(total[0] if len(total) == 1 else total.sum(), order)
 
 
-def root(power: Tensor, order: float) -> Tensor:
+def _root(power: Tensor, order: float) -> Tensor:
     return power.clone() if order == math.inf else power.sqrt() if order == 2 else power.pow(1 / order)
-
-
-def total_of_tensors(survey: Survey, norms: Tensor, flags: Sequence[Tensor]) -> exchange.Sums:
-    """The total again, from whole tensors' norms. Only other stages and private groups need be asked."""
-    plan, slots = survey.later_plan(everyone=False)
-    scopes = [slot.private for slot in slots]
-    share_of = [scopes.index(run.sharding.private) for run in survey.entries.runs]
-    counted, _ = _sorted_into_cells(survey, norms.square(), share_of, len(slots))
-    return exchange.reduce(plan, len(slots), Shares(counted, flags=flags), "sum")
-
-
-def raised_anywhere(survey: Survey, flags: Sequence[Tensor], everyone: bool) -> Sequence[Tensor]:
-    plan, slots = survey.later_plan(everyone)
-    if not plan.messages:
-        return flags
-    shares = Shares([_zeros(1, survey.device)] * max(len(slots), 1), flags=flags)
-    return exchange.reduce(plan, len(slots), shares, "sum").flags
-
-
-def sizes(survey: Survey) -> Tensor:
-    """Each entry's elements. For a tensor that is cut by hand they are only this rank's, to be summed."""
-    found: list[int] = []
-    pieces = iter(survey.entries.pieces())
-    parts = survey.parts.get("numels")
-    for index, run in enumerate(survey.entries.runs):
-        summed = parts is not None and parts[index].slot is not None
-        members = [next(pieces) for _ in range(run.entries)]
-        found += [piece.value.numel() if summed else piece.shape.numel() for piece in members]
-    return vector(tuple(found), torch.float64, survey.device)
-
-
-def _read_vectors(survey: Survey, grads: Gradients) -> dict[str, Tensor]:
-    needs, device, local = survey.needs, survey.device, {}
-    sides = [("norms", "rows", grads.units(survey.entries, needs.rows))] if survey.by_tensor else []
-    if needs.weight_norms or needs.rows:
-        sides.append(("weight_norms", "weight_rows", _weights(survey, grads)))
-    for of_tensors, of_rows, units in sides:
-        powers = units.powers(needs.order, device)
-        if not needs.rows:
-            local[of_tensors] = powers
-            continue
-        local[of_rows] = powers
-        if of_tensors in survey.parts or (of_tensors == "norms" and needs.total):
-            local[of_tensors] = segment_sums(powers, tuple(survey.entries.row_counts))
-    if "numels" in survey.parts:
-        local["numels"] = sizes(survey)
-    return local
-
-
-def _weights(survey: Survey, grads: Gradients) -> Units:
-    """A built-in rule needs a weight's norm only where some rank may hold a gradient for it."""
-    values: list[Tensor | None] = []
-    entries, complete = survey.entries, survey.needs.complete
-    is_cut = [bool(sharding.cuts) for sharding, params in survey.layout.buckets.items() for _ in params]
-    with dtensor.quick_attributes():
-        for param, grad, cut in zip(entries.params, grads.each(), is_cut, strict=True):
-            wanted = grad is not None or ((complete or (cut and param.requires_grad)) and _has_values(param, survey))
-            values.append(local_tensor(param) if wanted else None)
-    return Units(entries.of_holders(values), entries.forms(survey.needs.rows), grads.foreach)
-
-
-def _has_values(param: Tensor, survey: Survey) -> bool:
-    if isinstance(param, nn.UninitializedParameter) or (dtensor.local(param).is_meta and survey.device.type != "meta"):
-        return False
-    return param.is_floating_point() or param.is_complex()
-
-
-def _read_total(
-    survey: Survey, grads: Gradients, local: dict[str, Tensor]
-) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
-    """Each bucket's share of the total, the duplicates', and whether a clamp would change an element."""
-    needs, device = survey.needs, survey.device
-    if survey.by_tensor:
-        buckets = {sharding: index for index, sharding in enumerate(survey.layout.buckets)}
-        share_of = [buckets[run.sharding] for run in survey.entries.runs]
-        clips = None if needs.bound is None else grads.all().excess(needs.bound, device)
-        return *_sorted_into_cells(survey, local["norms"], share_of, len(buckets)), clips
-    counted, duplicates = grads.shares()
-    if needs.bound is None:
-        powers, clips = [batch.power(needs.order, device) for batch in counted + duplicates], None
-    else:
-        pairs = [batch.square_and_excess(needs.bound, device) for batch in counted + duplicates or [grads.all()]]
-        powers, clips = [pair[0] for pair in pairs], exchange.any_of([pair[1] for pair in pairs])
-    return powers[: len(counted)], powers[len(counted) :], clips
-
-
-def _sorted_into_cells(
-    survey: Survey, powers: Tensor, share_of_run: list[int], shares: int
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Add up the entries' powers by share and by cell. Duplicates go to one more share, which comes apart."""
-    entries, cells, duplicates = survey.entries, survey.cells, survey.layout.duplicates
-    largest = survey.needs.order == math.inf
-    if shares == 1 and cells == 1 and entries.count and not duplicates:
-        return [powers.amax(0, keepdim=True) if largest else powers.sum(0, keepdim=True)], []
-    share_of = [share for share, run in zip(share_of_run, entries.runs, strict=True) for _ in range(run.entries)]
-    if duplicates:
-        share_of = [shares if key[0] in duplicates else s for key, s in zip(entries.keys(), share_of, strict=True)]
-    bins: list[list[int]] = [[] for _ in range((shares + bool(duplicates)) * cells)]
-    for entry, (share, cell) in enumerate(zip(share_of, survey.cell_of_each(), strict=True)):
-        bins[share * cells + cell].append(entry)
-    if not bins:
-        return [], []
-    ordered = powers.index_select(0, survey.indices([entry for members in bins for entry in members]))
-    lengths = tuple([len(members) for members in bins])
-    if largest:
-        sums = torch.stack([part.amax() if len(part) else part.sum() for part in ordered.split(lengths)])
-    else:
-        sums = segment_sums(ordered, lengths)
-    rows = list(sums.view(-1, cells).unbind())
-    return rows[:shares], rows[shares:]
-
-
-def _local_rows_clip(survey: Survey, local: dict[str, Tensor]) -> Tensor:
-    """Whether the rule clips a row that lies whole on this rank."""
-    assert survey.needs.row_factors is not None
-    factors = survey.needs.row_factors(local["rows"].sqrt(), local["weight_rows"].sqrt())
-    factors, parts = survey.spare(factors, True, None, survey.needs.excludes[0]), survey.parts["rows"]
-    slices = factors.split([part.length for part in parts]) if parts else ()
-    whole = [piece for piece, part in zip(slices, parts, strict=True) if part.slot is None]
-    return (torch.cat([factors[:0], *whole]) < 1).any()
-
-
-def _join(survey: Survey, shares: Shares, local: dict[str, Tensor]) -> tuple[exchange.Sums, dict[str, Tensor]]:
-    op: exchange.Op = "max" if survey.needs.order == math.inf else "sum"
-    whole = {name: local[name] for name in survey.parts}
-    slices = {
-        name: list(whole[name].split([part.length for part in parts]))
-        for name, parts in survey.parts.items()
-        if survey.plan.messages and any(part.slot is not None for part in parts)
-    }
-    sent = [(name, place) for name in slices for place, part in enumerate(survey.parts[name]) if part.slot is not None]
-    vectors = [slices[name][place] for name, place in sent]
-    if survey.needs.total:
-        shares = Shares(shares.counted, shares.uncounted, vectors, shares.flags)
-        sums = exchange.reduce(survey.plan, len(survey.shares), shares, op, survey.widths)
-    else:
-        sums = exchange.Sums(
-            _zeros(0, survey.device), exchange.reduce_each(survey.plan, vectors, op, survey.widths), ()
-        )
-    for (name, place), summed in zip(sent, sums.vectors, strict=True):
-        slices[name][place] = summed
-    return sums, whole | {name: parts[0] if len(parts) == 1 else torch.cat(parts) for name, parts in slices.items()}
-
-
-def _zeros(length: int, device: torch.device) -> Tensor:
-    return torch.zeros(length, dtype=torch.float64, device=device)

@@ -6,11 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
-from distclip._layout.arguments import Source
+from distclip._layout.arguments import Selection
 
-Partition: TypeAlias = dict[str, list[Source]]  # named groups. What none of them lists is one more group, the last
+State: TypeAlias = dict[str, Tensor]
+Partition: TypeAlias = dict[str, Selection]  # named groups. What none of them lists is one more group, the last
+
+
+class Group(NamedTuple):
+    partition: Partition
+    place: int
+    name: str
+
+
+Scope: TypeAlias = Group | None  # the parameters that a rule is given. None: all
 
 
 class Needs(NamedTuple):
@@ -20,15 +31,16 @@ class Needs(NamedTuple):
     total: bool = True
     norms: bool = False
     weight_norms: bool = False
-    rows: bool = False  # the norms of each row, of gradients and of weights
+    units: bool = False  # the norms of each unit, of gradients and of weights
     shown: bool = False  # users see the norms, so replicas must agree on their bits
     complete: bool = False  # the norms of frozen weights too, and the sizes of tensors that are cut by hand
     partitions: tuple[Partition, ...] = ()
-    excludes: tuple[list[Source], ...] = ()
-    clamps: tuple[tuple[Partition, int] | None, ...] = ()  # the groups whose elements may be clamped. None: all
+    excludes: tuple[Selection, ...] = ()
+    clamps: tuple[Scope, ...] = ()  # where elements may be clamped
+    by_tensor: bool = False  # keep each tensor's local sum, even if none is sent
     # For a rule that acts alone, so that whether it clips can travel with the norm:
     bound: float | None = None
-    row_factors: Callable[[Tensor, Tensor], Tensor] | None = None
+    unit_factors: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def joined(self, other: Needs) -> Needs:
         return Needs(
@@ -36,7 +48,7 @@ class Needs(NamedTuple):
             self.total or other.total,
             self.norms or other.norms,
             self.weight_norms or other.weight_norms,
-            self.rows or other.rows,
+            self.units or other.units,
             self.shown or other.shown,
             self.complete or other.complete,
             self.partitions + other.partitions,
@@ -86,8 +98,8 @@ class Stats:
             raise AttributeError(f"These Stats were built without {name}; pass it.")
         return self._vectors[name]
 
-    def _rows(self) -> tuple[Tensor, Tensor]:
-        """The norms of all rows of the call, of gradients and of weights."""
+    def _units(self) -> tuple[Tensor, Tensor]:
+        """The norms of all units of the call, of gradients and of weights."""
         raise TypeError("Only a Clipper measures rows; give it the unit-wise AGC itself, or a Chain that holds it.")
 
 
@@ -107,18 +119,30 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Unchanged(Decision):
-    """The host knows that `scale` is 1, so no kernel runs."""
+class Effect(Decision):
+    """What a decision does to the gradients: multiply them by `scale`, or clamp them to `bound`.
+
+    Built-in rules return one, and a user's `Decision` becomes one. Once it is taken, a vector `scale` covers every row
+    of the table, with 1 outside the rule's scope.
+    """
+
+    by_unit: bool = False  # `scale` has a factor for each entry of `Stats._units`
+    exclude: Selection = field(default_factory=list)
+    bound: float | None = None
+    is_one: bool = False  # The host knows that `scale` is 1, so no kernel need run.
+    is_summary: bool = False  # It sums up the rules of a combination, whose own effects are taken already.
+    scope: Scope = None  # of a 0-dim factor or a clamp
+    only_if: Tensor | None = None  # false where a clamp is known to change nothing
+
+    @staticmethod
+    def of(decision: Decision) -> Effect:
+        return decision if isinstance(decision, Effect) else Effect(decision.scale, decision.skip, decision.threshold)
+
+    @property
+    def writes(self) -> bool:
+        return self.bound is not None or (self.scale is not None and not self.is_one and not self.is_summary)
 
 
-@dataclass(frozen=True)
-class UnitScale(Decision):
-    """`scale` has a factor for each tensor or, with `rows`, for each entry of `Stats._rows`."""
-
-    rows: bool = False
-    exclude: list[Source] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Clamp(Decision):
-    bound: float = 0.0
+def newest(norms: Tensor, length: int) -> Tensor:
+    """A window of norms, oldest first, at another length. No norm of zero enters one, so zero marks an empty place."""
+    return norms if len(norms) == length else torch.nn.functional.pad(norms, (length - len(norms), 0))

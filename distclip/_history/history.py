@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distclip._engine.survey import Survey
 from distclip._history import explanation
 from distclip._history.recorder import Recorder
 from distclip._history.ring import Ring
@@ -17,6 +16,7 @@ from distclip._history.snapshot import ABSENT, Snapshot, merged
 from distclip._history.spikes import RankNorm, Spike, spikes_in
 from distclip._history.writer import checked_folder
 from distclip._layout.arguments import flag, whole_number
+from distclip._layout.table import ParameterTable
 from distclip._reduce.by_rank import from_each_rank
 from distclip._reduce.exchange import this_rank
 from distclip._torch.hooks import never_compiled
@@ -129,11 +129,11 @@ class History:
         return draw(snapshot, worst, depth, self._rule)
 
     @never_compiled
-    def _prepare(self, survey: Survey, roots: list[nn.Module]) -> None:
+    def _prepare(self, table: ParameterTable, roots: list[nn.Module]) -> None:
         """Before a call's first collective, since it may raise."""
-        has_changed = self._ring.ready_(survey, roots)
+        has_changed = self._ring.ready_(table, roots)
         if self._recorder is not None:
-            self._recorder.prepare(survey.layout, roots, self._ring.names, has_changed)
+            self._recorder.prepare(table, roots, self._ring.names, has_changed)
 
     @never_compiled
     def _record(self, seen: Observation) -> None:

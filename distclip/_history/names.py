@@ -8,19 +8,18 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
-from distclip._engine.survey import result_device
 from distclip._kernels import Batch
-from distclip._layout.collect import Key
 from distclip._layout.gradients import dense_values, local_tensor
-from distclip._layout.layout import Layout, Piece
+from distclip._layout.rows import Key, Row
+from distclip._layout.table import ParameterTable
 from distclip._torch import modules
 
 _SHOWN = 5
 
 
-def unique_names(layout: Layout) -> dict[Key, str]:
+def unique_names(table: ParameterTable) -> dict[Key, str]:
     """In the model's order. A name that several modules have gets the module's index, and a bare tensor its place."""
-    homes, keys = layout.homes(), [piece.key for piece in layout.pieces(layout.params)]
+    homes, keys = table.indexed_names(), [piece.key for piece in table.rows_of(table.params)]
     held = set(keys)
     homes = {key: home for key, home in homes.items() if key in held}
     counts = Counter(name for _, name in homes.values())
@@ -58,11 +57,11 @@ def outline(roots: list[nn.Module]) -> list[str | None]:
     return parts
 
 
-def about_nonfinite(layout: Layout, themselves: bool = False) -> str:
+def about_nonfinite(table: ParameterTable, themselves: bool = False) -> str:
     """A sentence on this rank's tensors that hold NaN or inf. It reads them again and waits, but sends nothing."""
-    names, device = unique_names(layout), result_device(layout)
+    names, device = unique_names(table), table.result_device()
     largest: dict[Key, Tensor] = {}
-    for piece in [*layout.pieces(layout.params), *map(Piece, layout.watched)]:
+    for piece in [*table.rows_of(table.params), *map(Row, table.stepped_only)]:
         whole = piece.param if themselves else piece.param.grad
         if whole is not None:
             largest[piece.key] = Batch([dense_values(piece.part_of(local_tensor(whole)))]).power(math.inf, device)

@@ -15,27 +15,28 @@ from distclip._history.format import Column
 from distclip._history.names import unique_names
 from distclip._history.writer import HostCopy, RecordFile, this_start
 from distclip._kernels import capturing
+from distclip._layout.ddp import ddp_groups
 from distclip._layout.groups import Axis
-from distclip._layout.layout import Layout, Piece
-from distclip._layout.replicas import ddp_groups
+from distclip._layout.rows import Row
+from distclip._layout.table import ParameterTable
 
 
 class Shard(NamedTuple):
     """What this rank holds of one of the model's tensors, and who holds the rest."""
 
-    piece: Piece
+    piece: Row
     name: str
     cuts: tuple[Axis, ...]
     copies: tuple[Axis, ...]
     private: tuple[Axis, ...]
 
 
-def shards_of(layout: Layout, roots: Sequence[nn.Module]) -> list[Shard]:
+def shards_of(table: ParameterTable, roots: Sequence[nn.Module]) -> list[Shard]:
     """In the model's order."""
-    ddp, names, found = ddp_groups(roots), unique_names(layout), {}
-    for sharding, params in layout.buckets.items():
+    ddp, names, found = ddp_groups(roots), unique_names(table), {}
+    for sharding, params in table.buckets.items():
         cuts = tuple(cut.axis for cut in sharding.cuts)
-        for piece in layout.pieces(params):
+        for piece in table.rows_of(params):
             copies = (*sharding.copies, *filter(None, [ddp.get(id(piece.param))]))
             found[piece.key] = Shard(piece, names[piece.key], cuts, copies, sharding.private)
     return [found[key] for key in names]
@@ -65,7 +66,7 @@ class Recorder:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._folder, self._rule, self._by_rank)  # A copy makes a record of its own.
 
-    def prepare(self, layout: Layout, roots: Sequence[nn.Module], names: list[str], has_changed: bool) -> None:
+    def prepare(self, table: ParameterTable, roots: Sequence[nn.Module], names: list[str], has_changed: bool) -> None:
         if capturing():
             raise RuntimeError(
                 "A CUDA graph's replay runs no Python, so its steps would be missing from the record. "
@@ -73,7 +74,7 @@ class Recorder:
             )
         if self._note and not has_changed:
             return
-        shards, stage = shards_of(layout, roots), 0 if layout.pipeline is None else layout.pipeline.position
+        shards, stage = shards_of(table, roots), 0 if table.pipeline is None else table.pipeline.position
         held = [Column(each.name, place=(stage, *[axis.position for axis in each.private])) for each in shards]
         # The norms are whole, so the first of the ranks that share a tensor writes for all.
         firsts = [not any(axis.position for axis in (*each.cuts, *each.copies)) for each in shards]

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._engine.survey import Survey
 from distclip._history.names import outline, unique_names
 from distclip._history.snapshot import ABSENT, FIELDS, Snapshot
 from distclip._kernels import vector
+from distclip._layout.table import ParameterTable
 from distclip._rules.state import is_on, refuse_capture
 from distclip._torch.hooks import never_compiled
 from distclip._torch.modes import lasting_tensors
@@ -63,17 +63,17 @@ class Ring:
         self._tensors["step"].fill_(step)
 
     @never_compiled
-    def ready_(self, survey: Survey, roots: list[torch.nn.Module]) -> bool:
+    def ready_(self, table: ParameterTable, roots: list[torch.nn.Module]) -> bool:
         """Follow the parameters: to their device, and to their names. Tell whether they have changed."""
-        if not is_on(self._tensors["row"], survey.device):
+        if not is_on(self._tensors["row"], table.result_device()):
             refuse_capture()
             with self._allocating(len(self._names)):
-                self._tensors = {key: tensor.to(survey.device) for key, tensor in self._tensors.items()}
-        keys = survey.entries.keys()
+                self._tensors = {key: tensor.to(table.result_device()) for key, tensor in self._tensors.items()}
+        keys = table.row_keys
         seen = keys, outline(roots)
         if has_changed := seen != self._seen:
             entry_of = {key: entry for entry, key in enumerate(keys)}
-            self._rename_({name: entry_of[key] for key, name in unique_names(survey.layout).items()})
+            self._rename_({name: entry_of[key] for key, name in unique_names(table).items()})
             self._seen = seen
         return has_changed
 

@@ -1,9 +1,7 @@
-"""DTensors: their placements, their local parts and their gradients."""
+"""The adapter for DTensors: their placements, their local parts and their gradients."""
 
 from __future__ import annotations
 
-import inspect
-import sys
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, is_
 from typing import Any, cast
@@ -11,11 +9,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor, Placement, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-DDP_MARK = "_st_info"  # DDP turns a DTensor parameter into a plain one that carries its spec under this name.
+from distclip._layout.groups import Cut, Sharding, mesh_facts
+from distclip._torch.modes import compile_time_constant
+
 _ORDINARY = frozenset([Tensor, nn.Parameter, type(None)])
 _GRAD, _SPEC, _LOCAL = map(attrgetter, ("grad", "_spec", "_local_tensor"))
 
@@ -25,6 +25,30 @@ def shard_of(placement: Placement) -> tuple[int, int] | None:
     if isinstance(placement, _StridedShard):
         return placement.dim, int(placement.split_factor)
     return (placement.dim, 1) if type(placement) is Shard else None
+
+
+@compile_time_constant
+def sharding_of(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Sharding:
+    facts = mesh_facts(mesh)
+    if placements not in facts.shardings:
+        cuts, copies = [], []
+        for axis, placement in zip(facts.axes, placements, strict=True):
+            shard = shard_of(placement)
+            if shard is None and not isinstance(placement, Replicate):
+                raise unknown_placement("parameter", placement)
+            if axis.size > 1 and shard:
+                cuts.append(Cut(axis, *shard))
+            elif axis.size > 1:
+                copies.append(axis)
+        facts.shardings[placements] = Sharding(tuple(cuts), tuple(copies), home=facts.home)
+    return facts.shardings[placements]
+
+
+def unknown_placement(holder: str, placement: Placement) -> ValueError:
+    return ValueError(
+        f"distclip cannot clip a {holder} with the placement {type(placement).__name__} ({placement!r}); "
+        "redistribute it to Shard or Replicate."
+    )
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -99,33 +123,6 @@ def gradient_is_in_place(param: Tensor) -> bool:
     return isinstance(param, DTensor) and grad.placements == param.placements and grad.device_mesh == param.device_mesh
 
 
-def spec_under_ddp(param: Tensor) -> DTensorSpec | None:
-    return getattr(param, DDP_MARK, None)
-
-
-def ddp_may_hide_parameters() -> bool:
-    """DDP imports this module when it first wraps DTensors. Until then, no module need be searched."""
-    return "torch.distributed.tensor.parallel.ddp" in sys.modules
-
-
-def hidden_by_ddp(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters that DDP's first forward pass has unregistered, leaving DTensor views of them in the module."""
-    views = [(name, value) for name, value in vars(module).items() if type(value) is DTensor]
-    return {name: param for name, view in views if (param := behind_ddps_view(view)) is not view}
-
-
-def behind_ddps_view(tensor: Tensor) -> Tensor:
-    """The parameter that gets the gradient, if this is such a view. Otherwise, the tensor itself."""
-    base = tensor._local_tensor._base if type(tensor) is DTensor else None
-    return base if base is not None and hasattr(base, DDP_MARK) else tensor
-
-
-def hidden_from(given: object) -> list[Tensor]:
-    """What an unread `module.parameters()` will leave out, because DDP has unregistered it."""
-    if not (ddp_may_hide_parameters() and inspect.isgenerator(given)):
-        return []
-    if given.gi_code is not nn.Module.parameters.__code__ or inspect.getgeneratorstate(given) != inspect.GEN_CREATED:
-        return []
-    call = inspect.getgeneratorlocals(given)
-    inside = call["self"].modules() if call["recurse"] else [call["self"]]
-    return [param for module in inside for param in hidden_by_ddp(module).values()]
+def is_elsewhere(tensor: Tensor) -> bool:
+    """Whether this is a DTensor on a mesh that leaves this rank out."""
+    return isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None

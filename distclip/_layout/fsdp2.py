@@ -1,8 +1,8 @@
-"""FSDP2's parameters. While a module is unsharded it hands out *stand-ins*, which never get the reduced gradient.
+"""The adapter for FSDP2. An unsharded module hands out other parameters, which never get the reduced gradient.
 
-No tensor says that it is one, and no parameter knows its module. So all FSDP2 modules of the process are searched,
-but only when a call brings a parameter that none has brought before. What is kept is a hint that each call checks.
-It holds no weak reference to a tensor, because `Module.to` refuses to swap a tensor that has one.
+No tensor says that it is such an unsharded parameter, and none knows its module. So all FSDP2 modules of the process
+are searched, but only when a call brings a parameter that none has brought before. What is kept is a hint that each
+call checks. It holds no weak reference to a tensor, because `Module.to` refuses to swap a tensor that has one.
 """
 
 from __future__ import annotations
@@ -10,65 +10,90 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import _composable_state
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from distclip._layout.dtensor import quick_attributes
 from distclip._torch.modes import compile_time_constant
 
+_Item = TypeVar("_Item")
 _SHARDED = attrgetter("sharded_param")
 _GROUPS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # FSDP2's groups of parameters
 _OWNERS: dict[int, int] = {}  # the id of a group, by the id of each parameter that it has made
-_STRANGERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # storages that are not FSDP2's
+_FOREIGN: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # storages that are not FSDP2's
 
 
 class _Search:
     """What the latest search found of the process as a whole."""
 
     newest: object = None  # the module that was sharded last
-    has_dtensor_stand_ins = True  # as under tensor parallelism, or an integer `reshard_after_forward`
+    has_unsharded_dtensors = True  # as under tensor parallelism, or an integer `reshard_after_forward`
 
 
-class Traced(NamedTuple):
-    sharded: dict[int, Tensor]  # by the id of its stand-in
-    groups: list[Any]
+class Managed(NamedTuple):
+    """What FSDP2 knows of some parameters."""
+
+    sharded: dict[int, Tensor]  # by the id of each unsharded one among them
+    groups: list[Any]  # FSDP2's groups of parameters that own any of them
+
+    def replace_unsharded(self, params: list[Tensor]) -> list[Tensor]:
+        return [self.sharded.get(id(param), param) for param in params] if self.sharded else params
+
+    def sharded_id(self, param: Tensor) -> int:
+        return id(self.sharded.get(id(param), param))
+
+    def await_reduction(self) -> bool:
+        """Whether a backward pass has left gradients that are not yet in the sharded parameters' `.grad`."""
+        with quick_attributes():
+            return any(map(_awaits_reduction, self.groups))
+
+    def leaves(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Each sharded parameter, with the unsharded one that FSDP2 makes in the first forward pass and then keeps."""
+        for group in self.groups:
+            for param in group.fsdp_params:
+                yield param.sharded_param, getattr(param, "_unsharded_param", None)
 
 
-def trace(params: list[Tensor], only_dtensors: bool = False) -> Traced:
-    """Find the stand-ins among these parameters, and the groups that own any of them."""
+def is_sharded_module(module: nn.Module) -> bool:
+    return isinstance(module, FSDPModule)
+
+
+def pin_(sources: list[_Item]) -> list[_Item]:
+    """Put sharded parameters in a list that is kept. FSDP2 forgets the unsharded ones on a smaller mesh."""
+    if sharded := look_up([source for source in sources if isinstance(source, DTensor)]).sharded:
+        sources[:] = [cast(_Item, sharded.get(id(source), source)) for source in sources]
+    return sources
+
+
+def look_up(params: list[Tensor], only_dtensors: bool = False) -> Managed:
     if torch.compiler.is_compiling():
-        if _any_stand_in(tuple(id(param) for param in params if isinstance(param, nn.Parameter))):
+        if _any_unsharded(tuple(id(param) for param in params if isinstance(param, nn.Parameter))):
             raise RuntimeError("An FSDP2 module is unsharded; call its reshard() before a compiled clipping call.")
-        return Traced({}, [])
+        return Managed({}, [])
     if not _composable_state._module_state_mapping:
-        return Traced({}, [])
-    if only_dtensors and not _Search.has_dtensor_stand_ins and _Search.newest is _newest_module():
-        # None can be a stand-in, which spares a look at FSDP2's record of each.
+        return Managed({}, [])
+    if only_dtensors and not _Search.has_unsharded_dtensors and _Search.newest is _newest_module():
+        # None can be unsharded, which spares a look at FSDP2's record of each.
         owners = [_GROUPS.get(hint or 0) for hint in set(map(_OWNERS.get, map(id, params)))]
         if None not in owners:
-            return Traced({}, owners)
-    traced, unknown = _look_up(params)
-    if unknown or (only_dtensors and _Search.newest is not _newest_module() and traced.groups):
+            return Managed({}, owners)
+    managed, unknown = _by_hints(params)
+    if unknown or (only_dtensors and _Search.newest is not _newest_module() and managed.groups):
         groups = list(_all_groups())
-        _Search.newest, _Search.has_dtensor_stand_ins = _newest_module(), any(map(_makes_dtensor_stand_ins, groups))
+        _Search.newest, _Search.has_unsharded_dtensors = _newest_module(), any(map(_makes_unsharded_dtensors, groups))
         _OWNERS.clear()
         for group in groups:
             _GROUPS[id(group)] = group
-            _OWNERS.update(dict.fromkeys([*_sharded_ids(group), *_stand_ins(group)], id(group)))
-        traced, unknown = _look_up(params)
+            _OWNERS.update(dict.fromkeys([*_sharded_ids(group), *_unsharded(group)], id(group)))
+        managed, unknown = _by_hints(params)
         _refuse_outdated_shards(unknown, groups)
-        _STRANGERS.update({id(storage): storage for storage in map(_storage, unknown)})
-    return traced
-
-
-def awaits_reduction(groups: list[Any]) -> bool:
-    """Whether a backward pass has left gradients that are not yet in the sharded parameters' `.grad`."""
-    with quick_attributes():
-        return any(map(_awaits_reduction, groups))
+        _FOREIGN.update({id(storage): storage for storage in map(_storage, unknown)})
+    return managed
 
 
 def _awaits_reduction(group: Any) -> bool:
@@ -86,7 +111,7 @@ def _is_pending(param: Any) -> bool:
     return unsharded is not None and (unsharded.grad is not None or param.unsharded_accumulated_grad is not None)
 
 
-def _look_up(params: list[Tensor]) -> tuple[Traced, list[Tensor]]:
+def _by_hints(params: list[Tensor]) -> tuple[Managed, list[Tensor]]:
     ids = set(map(id, params))
     groups = [group for hint in set(map(_OWNERS.get, ids)) if hint and (group := _GROUPS.get(hint)) is not None]
     sharded: dict[int, Tensor] = {}
@@ -97,14 +122,14 @@ def _look_up(params: list[Tensor]) -> tuple[Traced, list[Tensor]]:
         if len(ids) < before:
             owners.append(group)
     for group in groups if ids else ():
-        if found := {key: param for key, param in _stand_ins(group).items() if key in ids}:
+        if found := {key: param for key, param in _unsharded(group).items() if key in ids}:
             owners.append(group)
             sharded |= found
     others = [param for param in params if id(param) in ids and id(param) not in sharded] if ids else []
     with quick_attributes():
         stored = [param for param in others if torch._C._has_storage(param)]
-        unknown = [param for param in stored if id(param.untyped_storage()) not in _STRANGERS]
-    return Traced(sharded, owners), [param for param in unknown if isinstance(param, nn.Parameter)]
+        unknown = [param for param in stored if id(param.untyped_storage()) not in _FOREIGN]
+    return Managed(sharded, owners), [param for param in unknown if isinstance(param, nn.Parameter)]
 
 
 def _storage(param: Tensor) -> Any:
@@ -124,7 +149,7 @@ def _newest_module() -> object:
     return next(reversed(cast(Any, _composable_state._module_state_mapping).data), None)
 
 
-def _makes_dtensor_stand_ins(group: Any) -> bool:
+def _makes_unsharded_dtensors(group: Any) -> bool:
     return _smaller_mesh(group) is not None or any(param.is_dtensor for param in group.fsdp_params)
 
 
@@ -137,17 +162,17 @@ def _sharded_ids(group: Any) -> Iterator[int]:
     return map(id, map(_SHARDED, group.fsdp_params))
 
 
-def _stand_ins(group: Any) -> dict[int, Tensor]:
+def _unsharded(group: Any) -> dict[int, Tensor]:
     return {
-        id(stand_in): param.sharded_param
+        id(unsharded): param.sharded_param
         for param in group.fsdp_params
         for name in ("_unsharded_param", "_sharded_post_forward_param")
-        if (stand_in := getattr(param, name, None)) is not None
+        if (unsharded := getattr(param, name, None)) is not None
     }
 
 
 def _refuse_outdated_shards(params: list[Tensor], groups: list[Any]) -> None:
-    """With an integer `reshard_after_forward`, each forward pass makes new stand-ins and FSDP2 forgets the old."""
+    """With an integer `reshard_after_forward`, each forward pass makes new parameters and FSDP2 forgets the old."""
     smaller = {id(mesh) for mesh in map(_smaller_mesh, groups) if mesh is not None}
     if any(isinstance(param, DTensor) and id(param.device_mesh) in smaller for param in params):
         raise ValueError(
@@ -157,6 +182,6 @@ def _refuse_outdated_shards(params: list[Tensor], groups: list[Any]) -> None:
 
 
 @compile_time_constant
-def _any_stand_in(ids: tuple[int, ...]) -> bool:
+def _any_unsharded(ids: tuple[int, ...]) -> bool:
     given = set(ids)
-    return any(not given.isdisjoint(_stand_ins(group)) for group in _all_groups())
+    return any(not given.isdisjoint(_unsharded(group)) for group in _all_groups())

@@ -13,9 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Placement, Replicate
+from torch.distributed.tensor import Placement
 
-from distclip._layout import dtensor
 from distclip._torch import process_groups
 from distclip._torch.modes import compile_time_constant, real_tensors
 
@@ -45,6 +44,10 @@ class Cut(NamedTuple):
     dim: int | None  # None: FSDP1 cuts the flattened tensor
     stripes: int | None = None  # of a DTensor's shard. None: the other ranks' sizes are unknown
 
+    @property
+    def is_by_hand(self) -> bool:
+        return self.dim is not None and self.stripes is None
+
 
 class Sharding(NamedTuple):
     """How a tensor is spread over ranks. The default is a plain, replicated tensor."""
@@ -54,14 +57,22 @@ class Sharding(NamedTuple):
     private: tuple[Axis, ...] = ()  # groups whose ranks hold different tensors
     home: frozenset[int] | None = None  # the ranks of its mesh, if that leaves some out
 
-    def turn(self) -> tuple[object, ...]:
+    def sort_key(self) -> tuple[object, ...]:
         """A key that sorts shardings alike on all ranks, for tensors that come in no agreed order."""
         axes = [*(cut.axis for cut in self.cuts), *self.copies, *self.private]
         groups = [(axis.size, sorted(map(sorted, axis.siblings or ()))) for axis in axes]
         dims = [(cut.dim is None, cut.dim or 0, cut.stripes or 0) for cut in self.cuts]
-        # Two meshes may have the same ranks. torch numbers their groups in an order that all ranks share.
-        ages = [int(axis.name) if axis.siblings and axis.name.isdigit() else -1 for axis in axes]
+        # Two meshes may have the same ranks. All ranks have made their groups in one order.
+        ages = [process_groups.age(axis.name) if axis.siblings else -1 for axis in axes]
         return groups, dims, len(self.private), sorted(self.home or ()), ages
+
+    def refuse_second_split(self, axis: Axis, label: str) -> None:
+        for other in (*(cut.axis for cut in self.cuts), *self.private):
+            if axis.overlaps(other):
+                raise ValueError(
+                    f"A parameter is split twice over ranks {sorted(axis.members & other.members)}: by {label}, and by "
+                    "its placements, its FSDP wrapper or another Split. Declare only what the tensors do not show."
+                )
 
 
 PLAIN = Sharding()
@@ -83,7 +94,7 @@ def user_axis(name: str, group: Group) -> Axis:
         if group.get_coordinate() is not None:
             if group.ndim != 1:
                 raise ValueError(f"{name} is a mesh of {group.ndim} dimensions; pass one of them, as in mesh['pp'].")
-            return _facts(group).axes[0]
+            return mesh_facts(group).axes[0]
     elif isinstance(group, dist.ProcessGroup):
         if dist.get_rank(group) >= 0:
             return group_axis(group)
@@ -93,31 +104,21 @@ def user_axis(name: str, group: Group) -> Axis:
 
 
 @compile_time_constant
-def dtensor_sharding(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Sharding:
-    facts = _facts(mesh)
-    if placements not in facts.shardings:
-        cuts, copies = [], []
-        for axis, placement in zip(facts.axes, placements, strict=True):
-            shard = dtensor.shard_of(placement)
-            if shard is None and not isinstance(placement, Replicate):
-                raise unknown_placement("parameter", placement)
-            if axis.size > 1 and shard:
-                cuts.append(Cut(axis, *shard))
-            elif axis.size > 1:
-                copies.append(axis)
-        facts.shardings[placements] = Sharding(tuple(cuts), tuple(copies), home=facts.home)
-    return facts.shardings[placements]
+def message_device_type(group_name: str, preferred: str | None) -> str | None:
+    """Where a group's messages must be, or None if it takes them anywhere.
 
-
-def unknown_placement(holder: str, placement: Placement) -> ValueError:
-    return ValueError(
-        f"distclip cannot clip a {holder} with the placement {type(placement).__name__} ({placement!r}); "
-        "redistribute it to Shard or Replicate."
-    )
+    The gradients have no say: ranks that chose different devices could wait in different backends.
+    """
+    backends = process_groups.backends(process_groups.group_named(group_name))
+    if set(backends.values()) == {"fake"}:
+        return None
+    if preferred in backends:
+        return preferred
+    return next((kind for kind, backend in backends.items() if backend != backends.get("cpu")), "cpu")
 
 
 @dataclass
-class _MeshFacts:
+class MeshFacts:
     axes: list[Axis]
     home: frozenset[int] | None
     flattenings: int
@@ -125,10 +126,10 @@ class _MeshFacts:
 
 
 # By id, because meshes that compare equal may have different process groups.
-_MESHES: dict[int, _MeshFacts] = {}
+_MESHES: dict[int, MeshFacts] = {}
 
 
-def _facts(mesh: DeviceMesh) -> _MeshFacts:
+def mesh_facts(mesh: DeviceMesh) -> MeshFacts:
     root = process_groups.root_mesh(mesh)
     flattened = process_groups.flattened_meshes(root)
     facts = _MESHES.get(id(mesh))
@@ -140,7 +141,7 @@ def _facts(mesh: DeviceMesh) -> _MeshFacts:
             order = tuple(root.mesh.flatten().tolist())
             axes = [_mesh_axis(mesh, dim, root, order) for dim in range(mesh.ndim)]
         home = frozenset(order) if len(order) < dist.get_world_size() else None
-        facts = _MESHES[id(mesh)] = _MeshFacts(axes, home, len(flattened))
+        facts = _MESHES[id(mesh)] = MeshFacts(axes, home, len(flattened))
     return facts
 
 

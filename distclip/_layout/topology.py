@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from distclip._layout import arguments
 from distclip._layout.arguments import Parameters
-from distclip._layout.collect import lasting_sources
 from distclip._layout.groups import Axis, Group, user_axis
+from distclip._layout.walk import lasting_sources
 from distclip._torch import process_groups
 
 
@@ -53,11 +53,11 @@ class Split(_OnAGroup):
         self._sources = lasting_sources("A Split's parameters", parameters, may_be_empty=True)
         self._axis = user_axis("the group of a Split", group)
         self._remember(self._axis)
-        if dim is not None and not hasattr(dim, "__index__"):
+        if dim is not None and (isinstance(dim, bool) or not hasattr(dim, "__index__")):
             raise TypeError(f"A Split's dim must be an integer or None, not {dim!r}.")
         self._dim = None if dim is None else operator.index(dim)
 
-    def _turn(self) -> tuple[bool, int, int]:
+    def _sort_key(self) -> tuple[bool, int, int]:
         """A key that is the same on all ranks."""
         return self._dim is None, self._dim or 0, self._axis.size
 
@@ -95,9 +95,9 @@ class Topology(_OnAGroup):
             if split._dim is None and split._axis.size > 1:
                 private.setdefault(split._axis.members, split._axis)
         if isinstance(splits, arguments.SETS):
-            self._splits.sort(key=Split._turn)
-            kinds = {(split._turn(), split._axis.members) for split in self._splits if split._axis.size > 1}
-            if len(private) > 1 or len(kinds) > len({turn for turn, _ in kinds}):
+            self._splits.sort(key=Split._sort_key)
+            kinds = {(split._sort_key(), split._axis.members) for split in self._splits if split._axis.size > 1}
+            if len(private) > 1 or len(kinds) > len({key for key, _ in kinds}):
                 raise arguments.unordered("splits", "all ranks must visit its groups in one order")
         self._private = tuple(private.values())
 

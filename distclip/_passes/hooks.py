@@ -13,39 +13,19 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.utils.hooks import RemovableHandle
 
 from distclip._layout.arguments import Source
-from distclip._layout.collect import Collection
+from distclip._layout.fsdp2 import is_sharded_module
+from distclip._layout.table import Leaf, ParameterTable
 from distclip._torch import hooks
 
 Stretches: TypeAlias = tuple[tuple[int, int], ...] | None  # the parts of a leaf that count. None: all of it
 
 
-class Leaf(NamedTuple):
-    tensor: Tensor
-    holders: list[Tensor]  # the parameters that get its gradient in the end
-    stretches: Stretches = None
-
-
-def leaves_in(collection: Collection, wanted: set[int] | None = None) -> Iterator[Leaf]:
-    params = {id(p): p for p in collection.params if p.requires_grad and (wanted is None or id(p) in wanted)}
-    for flat in collection.flats:
-        # A frozen original gets a gradient too, as a part of the flat parameter's.
-        chosen = [params.pop(id(holder), None) is not None for holder in flat.holders]
-        if any(chosen) and flat.flat.requires_grad:
-            holders = [holder for holder, is_chosen in zip(flat.holders, chosen, strict=True) if is_chosen]
-            yield Leaf(flat.flat, holders, None if all(chosen) else hooks.fsdp1_stretches(flat.flat, chosen))
-    for sharded, whole in hooks.fsdp2_leaves(collection.fsdp2_groups):
-        if params.pop(id(sharded), None) is not None and whole is not None and whole.requires_grad:
-            yield Leaf(whole, [sharded])
-    yield from (Leaf(p, [p]) for p in params.values() if not isinstance(p, nn.UninitializedParameter))
-
-
 def find_leaves(sources: list[Source], wanted: set[int] | None = None) -> list[Leaf]:
     """The leaves of these modules and parameters, or of those parameters among them whose ids are `wanted`."""
-    return [*leaves_in(Collection(sources), wanted)]
+    return [*ParameterTable(sources, local=True).leaves(wanted)]
 
 
 class HookedLeaf(NamedTuple):
@@ -131,7 +111,7 @@ class _ForwardHook:
 
     def __call__(self, module: nn.Module, inputs: object, output: object) -> None:
         # FSDP2's own hooks break a graph here anyway, and only it makes leaves that nothing else would find in time.
-        if not torch.compiler.is_compiling() or isinstance(module, FSDPModule):
+        if not torch.compiler.is_compiling() or is_sharded_module(module):
             self._look_into(module)
 
     @hooks.never_compiled
@@ -150,7 +130,7 @@ def outermost_modules(root: nn.Module) -> Iterator[nn.Module]:
     queue, seen = [(root, True)], {id(root)}
     for module, is_outermost in queue:
         is_container = type(module).forward is nn.Module.forward and "forward" not in vars(module)
-        is_sharded = isinstance(module, FSDPModule)
+        is_sharded = is_sharded_module(module)
         if not is_container and (is_outermost or is_sharded):
             yield module
         if is_container or not is_sharded:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from distclip._kernels import Batch, on_host, wide
 from distclip._layout.arguments import Source
-from distclip._layout.collect import Collection
 from distclip._layout.gradients import dense_values, local_tensor
-from distclip._passes.hooks import HookedLeaf, Leaf, LeafHooks, Stretches, leaves_in
+from distclip._layout.table import Leaf, ParameterTable
+from distclip._passes.hooks import HookedLeaf, LeafHooks, Stretches
 from distclip._torch import hooks
 from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors
@@ -35,14 +35,14 @@ class OwnNorm:
         return type(self), ()  # A copy of a parameter has no hooks.
 
     @hooks.never_compiled
-    def attach(self, models: Sequence[nn.Module], sources: list[Source], collection: Collection) -> None:
-        """Watch the `collection` of these sources, and nothing else. Bare ones lie within the `models`."""
+    def attach(self, models: Sequence[nn.Module], sources: list[Source], table: ParameterTable) -> None:
+        """Watch the `table` of these sources, and nothing else. Bare ones lie within the `models`."""
         modules = [source for source in sources if isinstance(source, nn.Module)]
         are_modules = len(modules) == len(sources)
-        self._wanted = None if are_modules else collection.ids
-        leaves = [*leaves_in(collection)]
+        self._wanted = None if are_modules else table.ids
+        leaves = [*table.leaves()]
         self._add(leaves)
-        self._late &= {id(leaf.tensor) for leaf in leaves if id(leaf.tensor) in self._late and _has_gradient(leaf)}
+        self._late &= {id(leaf.tensor) for leaf in leaves if id(leaf.tensor) in self._late and leaf.has_gradient()}
         self._hooks.keep_only(leaves)
         self._hooks.after_each_forward(modules if are_modules else models, self._after_forward)
 
@@ -65,7 +65,7 @@ class OwnNorm:
         self._add(leaves if wanted is None else [leaf for leaf in leaves if wanted.issuperset(map(id, leaf.holders))])
 
     def _add(self, leaves: list[Leaf]) -> None:
-        self._late.update(id(leaf.tensor) for leaf in self._hooks.add(leaves) if _has_gradient(leaf))
+        self._late.update(id(leaf.tensor) for leaf in self._hooks.add(leaves) if leaf.has_gradient())
 
     def _on_gradient(self, leaf: HookedLeaf, grad: Tensor, accumulates: bool) -> Tensor | None:
         self._late.discard(leaf.key)
@@ -107,10 +107,6 @@ class _SumOfSquares:
                 if device not in self._sums:
                     self._sums[device] = torch.zeros(1, dtype=torch.float64, device=device)
                 self._sums[device] += torch.stack(norms).to(device).double().square().sum()
-
-
-def _has_gradient(leaf: Leaf) -> bool:
-    return any(holder.grad is not None for holder in leaf.holders)
 
 
 def _norm(grad: Tensor, stretches: Stretches) -> Tensor:

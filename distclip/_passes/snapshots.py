@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from distclip._layout import dtensor
-from distclip._passes.hooks import HookedLeaf, Leaf, LeafHooks
+from distclip._layout.table import Leaf
+from distclip._passes.hooks import HookedLeaf, LeafHooks
 from distclip._torch.hooks import memory_of
 
 

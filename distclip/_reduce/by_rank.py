@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torch.distributed as dist
 
-from distclip._reduce.exchange import message_device_type
+from distclip._layout.groups import message_device_type
 
 
 def from_each_rank(numbers: list[float], group: dist.ProcessGroup | None) -> list[list[float]]:

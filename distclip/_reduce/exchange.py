@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distclip._layout.groups import Axis
+from distclip._layout.groups import Axis, message_device_type
 from distclip._reduce import plan
 from distclip._reduce.plan import Cell, Message, Slot
 from distclip._torch import process_groups
@@ -65,16 +65,16 @@ def reduce(route: plan.Plan, slots: int, shares: Shares, op: Op, widths: Mapping
     if not route.messages:
         return Sums(local, shares.vectors, shares.flags)
     # What is not finite travels in every message, so it also leaves replicas and private tensors that are not summed.
-    alarm = nonfinite_part(local)
+    nonfinite_flag = nonfinite_part(local)
     if shares.flags:
-        alarm = torch.cat([alarm, torch.stack(list(shares.flags)).double()])
+        nonfinite_flag = torch.cat([nonfinite_flag, torch.stack(list(shares.flags)).double()])
     spare = [torch.zeros_like(local)] * route.spare if route.spare else []
-    values = dict(enumerate([*shares.counted[:slots], *shares.vectors, *spare, alarm]))
+    values = dict(enumerate([*shares.counted[:slots], *shares.vectors, *spare, nonfinite_flag]))
     _run(route.messages, values, op, widths)
     vectors = [values.pop(slots + index) for index in range(len(shares.vectors))]
-    alarm = values.pop(slots + len(vectors) + route.spare)
-    flags = (alarm[len(local) :] > 0).unbind() if shares.flags else ()
-    return Sums(fold([*values.values(), alarm[: len(local)]], op), vectors, flags)
+    nonfinite_flag = values.pop(slots + len(vectors) + route.spare)
+    flags = (nonfinite_flag[len(local) :] > 0).unbind() if shares.flags else ()
+    return Sums(fold([*values.values(), nonfinite_flag[: len(local)]], op), vectors, flags)
 
 
 def reduce_each(route: plan.Plan, vectors: list[Tensor], op: Op, widths: Mapping[int, int]) -> list[Tensor]:
@@ -97,7 +97,7 @@ def _run(messages: Sequence[Message], values: dict[int, Tensor], op: Op, widths:
 
 
 def _largest(own: list[Tensor], axis: Axis) -> Sequence[Tensor]:
-    """A maximum counts nothing twice, so every rank may speak."""
+    """A maximum counts nothing twice, so every rank may contribute."""
     sent = torch.cat(own)
     # MAX drops NaN, so a flag travels beside each value.
     nan = sent.isnan()
@@ -108,13 +108,13 @@ def _largest(own: list[Tensor], axis: Axis) -> Sequence[Tensor]:
 def _sums(own: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Mapping[int, int]) -> list[Tensor]:
     parts, starts, length = [], [], 0
     for value, cell in zip(own, cells, strict=True):
-        part, before = value if cell.speaks else nonfinite_part(value), 0
+        part, before = value if cell.contributes else nonfinite_part(value), 0
         if cell.block is not None and cell.slots[0] in widths:
             (block, blocks), width = cell.block, widths[cell.slots[0]]
             before = block * width
             part = torch.nn.functional.pad(part, (before, blocks * width - before - len(part)))
         if cell.use != "take":
-            part = torch.nn.functional.pad(part, (0, 1), value=cell.tag if cell.speaks else 0.0)
+            part = torch.nn.functional.pad(part, (0, 1), value=cell.tag if cell.contributes else 0.0)
         parts.append(part)
         starts.append((length + before, length + len(part) - 1))
         length += len(part)
@@ -140,20 +140,6 @@ def _all_reduce(message: Tensor, op: Op, axis: Axis) -> Tensor:
         message, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, process_groups.group_named(axis.name)
     )
     return message.to(home)
-
-
-@compile_time_constant
-def message_device_type(group_name: str, preferred: str | None) -> str | None:
-    """Where a group's messages must be, or None if it takes them anywhere.
-
-    The gradients have no say: ranks that chose different devices could wait in different backends.
-    """
-    backends = process_groups.backends(process_groups.group_named(group_name))
-    if set(backends.values()) == {"fake"}:
-        return None
-    if preferred in backends:
-        return preferred
-    return next((kind for kind, backend in backends.items() if backend != backends.get("cpu")), "cpu")
 
 
 def gather_objects(item: Any, axis: Axis) -> list[Any]:

@@ -30,11 +30,11 @@ class Cell(NamedTuple):
     """One slot's place in a message.
 
     `use` says what this rank does with the sum: `take` it; take its `mean` over the replicas, which the tags count;
-    take it if the speaker's tag is a `match` for this rank's, so that both hold the same piece; or `ignore` it.
+    take it if the contributor's tag is a `match` for this rank's, so that both hold the same piece; or `ignore` it.
     """
 
     slots: tuple[int, ...]  # all are folded into the first
-    speaks: bool = True  # a silent rank sends zeros, but lets NaN and inf through
+    contributes: bool = True  # if not, this rank sends zeros, but lets NaN and inf through
     use: Literal["take", "mean", "match", "ignore"] = "take"
     tag: float = 0.0  # sent behind the slot, unless `use` is "take"
     block: tuple[int, int] | None = None  # (this rank's, all): ranks that hold different rows write side by side
@@ -46,7 +46,7 @@ class Message(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """After the caller's slots come `spare` shares of the total that start at zero, and then the alarm."""
+    """After the caller's slots come `spare` shares of the total that start at zero, and then the non-finite flag."""
 
     messages: tuple[Message, ...]
     spare: int
@@ -67,8 +67,8 @@ def plan(
         messages += [route.over(axis) for axis in route.private]
         if pipeline is not None:
             messages.append(Message(pipeline, (Cell(tuple(route.pending)),)))
-        alarm = Cell((len(slots) + len(spare),))  # All ranks add to it.
-        messages = [Message(axis, (*cells, alarm)) for axis, cells in messages]
+        nonfinite_flag = Cell((len(slots) + len(spare),))  # All ranks add to it.
+        messages = [Message(axis, (*cells, nonfinite_flag)) for axis, cells in messages]
     return Plan(tuple(message for message in messages if message.axis.members), len(spare))
 
 
@@ -121,19 +121,19 @@ class _Route:
         for index, slot in self.slots.items():
             axes = (*slot.summed, *slot.apart)
             block = (_position_in(slot.apart), math.prod(axis.size for axis in slot.apart))
-            speaks = _holds_first_replica(axes, span, self.rank) if _covers(slot.home, span) else None
-            if speaks is None:
+            contributes = _holds_first_replica(axes, span, self.rank) if _covers(slot.home, span) else None
+            if contributes is None:
                 share = 1 / math.prod(axis.size for axis in axes)
                 cells.append(Cell((index,), index in self.held, "mean", share, block))
             else:
-                cells.append(Cell((index,), speaks, block=block))
+                cells.append(Cell((index,), contributes, block=block))
         return [Message(span, tuple(cells))]
 
     def leave_vectors_behind(self) -> None:
         self.pending = {index: axes for index, axes in self.pending.items() if self.slots[index].kind == "total"}
 
     def over(self, axis: Axis) -> Message:
-        """Sum the slots that this group splits. For those that it does not, its first rank speaks for the others."""
+        """Sum the slots that this group splits. For those that it does not, only its first rank contributes."""
         crossing = any(axis is private for private in self.private) and not any(self.pending.values())
         folded = self._fold_finished_private_slots()
         cells = []

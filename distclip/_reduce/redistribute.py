@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from distclip._layout import arguments, dtensor
-from distclip._layout.groups import unknown_placement
 from distclip._torch.modes import lasting_tensors
 
 
@@ -64,4 +63,4 @@ def check_gradient(param: Tensor) -> None:
 def _check_placements(tensor: Tensor) -> None:
     for placement in tensor.placements if isinstance(tensor, DTensor) else ():
         if not isinstance(placement, (Replicate, Partial)) and dtensor.shard_of(placement) is None:
-            raise unknown_placement("gradient", placement)
+            raise dtensor.unknown_placement("gradient", placement)

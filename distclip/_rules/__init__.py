@@ -1,5 +1,6 @@
 """The protocol, the rules, their combinations and their saved state. Pickles of 0.1.0 look for the rules here."""
 
+from distclip._rules.adagc import AdaGC
 from distclip._rules.agc import AGC
 from distclip._rules.autoclip import AutoClip
 from distclip._rules.chain import Chain
@@ -7,7 +8,8 @@ from distclip._rules.groups import Groups
 from distclip._rules.norm import Norm
 from distclip._rules.rule import Rule
 from distclip._rules.spikes import SkipSpikes
+from distclip._rules.text import parse_rule
 from distclip._rules.value import Value
 from distclip._rules.zclip import ZClip
 
-__all__ = ["AGC", "AutoClip", "Chain", "Groups", "Norm", "Rule", "SkipSpikes", "Value", "ZClip"]
+__all__ = ["AGC", "AdaGC", "AutoClip", "Chain", "Groups", "Norm", "Rule", "SkipSpikes", "Value", "ZClip", "parse_rule"]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import ClassVar
 
 from torch import Tensor
 
-from distclip._engine.protocol import Decision, Needs, Stats, UnitScale
+from distclip._engine.protocol import Decision, Effect, Needs, State, Stats
+from distclip._engine.schedule import Action
 from distclip._layout import arguments
-from distclip._layout.arguments import Parameters
-from distclip._layout.collect import lasting_sources
+from distclip._layout.arguments import Selectors
+from distclip._layout.walk import lasting_selection
 from distclip._rules import settings
-from distclip._rules.rule import BuiltIn, State
+from distclip._rules.rule import BuiltIn
 
 
 class AGC(BuiltIn):
@@ -23,7 +23,7 @@ class AGC(BuiltIn):
         clip: The largest ratio of a gradient's L2 norm to its parameter's.
         pmin: A floor for the parameter's norm, so that parameters that start at zero can move.
         unitwise: Clip each index of the first dimension by itself, as timm does. Vectors and scalars stay whole.
-        exclude: Parameters or modules to leave alone, usually the classifier.
+        exclude: Parameters, modules or name patterns to leave alone, usually the classifier.
     """
 
     needs = ("norms", "weight_norms")
@@ -32,23 +32,26 @@ class AGC(BuiltIn):
         "clip": settings.above_zero,
         "pmin": arguments.limit,
         "unitwise": arguments.flag,
-        "exclude": functools.partial(lasting_sources, may_be_empty=True),
+        "exclude": lasting_selection,
     }
 
-    def __init__(self, clip: float, pmin: float = 1e-3, *, unitwise: bool = False, exclude: Parameters = ()) -> None:
+    def __init__(self, clip: float, pmin: float = 1e-3, *, unitwise: bool = False, exclude: Selectors = ()) -> None:
         self.clip = clip
         self.pmin = pmin
         self.unitwise = unitwise
-        self.exclude = arguments.sources("exclude", exclude, may_be_empty=True)
+        self.exclude = arguments.selection("exclude", exclude)
 
     def _needs(self) -> Needs:
         if self.unitwise:
-            return Needs(rows=True, excludes=(self.exclude,), row_factors=self._factors)
+            return Needs(units=True, excludes=(self.exclude,), unit_factors=self._factors)
         return Needs(norms=True, weight_norms=True, excludes=(self.exclude,))
 
+    def _action(self) -> Action:
+        return Action.SCALES_UNITS if self.unitwise else Action.SCALES_TENSORS
+
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
-        norms = stats._rows() if self.unitwise else (stats.norms, stats.weight_norms)
-        return UnitScale(self._factors(*norms), rows=self.unitwise, exclude=self.exclude), state
+        norms = stats._units() if self.unitwise else (stats.norms, stats.weight_norms)
+        return Effect(self._factors(*norms), by_unit=self.unitwise, exclude=self.exclude), state
 
     def _factors(self, norms: Tensor, weight_norms: Tensor) -> Tensor:
         return factors(norms, weight_norms, self.clip, self.pmin)

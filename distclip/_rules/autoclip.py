@@ -7,10 +7,10 @@ from typing import ClassVar
 
 import torch
 
-from distclip._engine.protocol import Decision, Stats
+from distclip._engine.protocol import Decision, State, Stats, newest
 from distclip._rules import settings
-from distclip._rules.norm import clip_to, newest, pushed
-from distclip._rules.rule import BuiltIn, State, zeros
+from distclip._rules.norm import clip_to, pushed
+from distclip._rules.rule import BuiltIn, zeros
 
 
 class AutoClip(BuiltIn):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
-from distclip._engine.draft import Outcome, View
-from distclip._engine.protocol import Needs, Stats
-from distclip._rules.consult import Verdict
-from distclip._rules.rule import BuiltIn, Rule, State, leaves, needs_of
+from distclip._engine.execution import MeasuredStats, scale_and_threshold
+from distclip._engine.protocol import Decision, Effect, Needs, Scope, State, Stats
+from distclip._engine.schedule import ScheduledRule, schedule
+from distclip._rules.rule import BuiltIn, PlacedRule, Rule, group_names, leaves, needs_of
+from distclip._rules.scheduling import stages_of
 
 
 class Combination(BuiltIn):
@@ -18,46 +20,53 @@ class Combination(BuiltIn):
         return tuple(dict.fromkeys(name for rule in self._inner() for name in rule.needs))
 
     def initial_state(self) -> State:
-        return {prefix + key: value for prefix, rule in self._leaves() for key, value in rule.initial_state().items()}
+        return {
+            prefix + key: first for prefix, rule, _ in self._leaves() for key, first in rule.initial_state().items()
+        }
 
     def initial_tensor_state(self) -> dict[str, float]:
-        return {
-            prefix + key: value for prefix, rule in self._leaves() for key, value in rule.initial_tensor_state().items()
-        }
+        inner = [(prefix, rule.initial_tensor_state()) for prefix, rule, _ in self._leaves()]
+        return {prefix + key: first for prefix, state in inner for key, first in state.items()}
+
+    def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
+        """Only a rule of the user's calls this. A `Clipper` schedules the rules inside by themselves."""
+        if not isinstance(stats, MeasuredStats):
+            raise TypeError(f"A {type(self).__name__} needs the Stats of a Clipper; test the rules in it one by one.")
+        execution, needs, before = stats._execution, self._needs(), len(stats._execution.outcomes)
+        for partition in needs.partitions:
+            execution.meter.scopes.places(partition)
+        learned = execution.follow(schedule(self._stages("", stats._rule.scope), needs, math.inf), state)
+        scale, threshold = scale_and_threshold(execution.outcomes[before:], stats._rule.scope)
+        return Effect(scale, threshold=threshold, is_summary=True), learned
 
     def _inner(self) -> Sequence[Rule]:
         raise NotImplementedError
 
-    def _leaves(self) -> Iterator[tuple[str, Rule]]:
-        for place, rule in enumerate(self._inner()):
-            yield from ((f"{place}/{prefix}", leaf) for prefix, leaf in leaves(rule))
+    def _scopes(self) -> Sequence[Scope]:
+        """The group of each rule inside."""
+        return [None] * len(self._inner())
 
-    def _inner_needs(self) -> list[Needs]:
-        found = [needs_of(rule) for rule in self._inner()]
-        for rule, needs in zip(self._inner(), found, strict=True):
+    def _stages(self, prefix: str, scope: Scope) -> list[list[ScheduledRule]]:
+        raise NotImplementedError
+
+    def _group_names(self) -> list[str]:
+        return [name for rule in self._inner() for name in group_names(rule)]
+
+    def _leaves(self) -> Iterator[PlacedRule]:
+        for place, (rule, group) in enumerate(zip(self._inner(), self._scopes(), strict=True)):
+            for prefix, leaf, scope in leaves(rule):
+                yield PlacedRule(f"{place}/{prefix}", leaf, scope or group)
+
+    def _inner_stages(self, prefix: str, scope: Scope) -> list[list[list[ScheduledRule]]]:
+        pairs = enumerate(zip(self._inner(), self._scopes(), strict=True))
+        return [stages_of(rule, f"{prefix}{place}/", group or scope) for place, (rule, group) in pairs]
+
+    def _needs_of_each(self, rules: Sequence[Rule]) -> list[Needs]:
+        found = [needs_of(rule) for rule in rules]
+        for rule, needs in zip(rules, found, strict=True):
             if needs.order != 2:
                 raise ValueError(
                     f"The rules in a {type(self).__name__} share one L2 norm, which {rule} cannot use; "
                     "set norm_type=2, or give that rule a Clipper of its own."
                 )
         return found
-
-    def _view(self, stats: Stats) -> View:
-        if not isinstance(stats, View):
-            raise TypeError(f"A {type(self).__name__} needs the Stats of a Clipper; test the rules in it one by one.")
-        return stats
-
-    def _dealt_out(self, state: State) -> list[State]:
-        parts: list[State] = [{} for _ in self._inner()]
-        for key, value in state.items():
-            place, own = key.split("/", 1)
-            parts[int(place)][own] = value
-        return parts
-
-
-def gathered(parts: Sequence[State]) -> State:
-    return {f"{place}/{key}": value for place, part in enumerate(parts) for key, value in part.items()}
-
-
-def outcomes_of(verdicts: Sequence[Verdict]) -> tuple[Outcome, ...]:
-    return tuple(outcome for verdict in verdicts for outcome in verdict.outcomes)

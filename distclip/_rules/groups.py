@@ -7,28 +7,25 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
-from distclip._engine.draft import Draft
-from distclip._engine.protocol import Decision, Needs, Partition, Stats
-from distclip._engine.survey import Group
-from distclip._layout.arguments import Parameters, Source
-from distclip._layout.collect import lasting_sources
-from distclip._rules.combination import Combination, gathered, outcomes_of
-from distclip._rules.consult import Verdict, consult
-from distclip._rules.rule import Rule, State, checked_rule, described, signature
+from distclip._engine.protocol import Group, Needs, Partition, Scope
+from distclip._engine.schedule import ScheduledRule
+from distclip._layout.arguments import Selection, Selectors
+from distclip._layout.walk import lasting_selection
+from distclip._rules.combination import Combination
+from distclip._rules.rule import Rule, described, shown_selection, signature
+from distclip._rules.text import as_rule
 
 _REST = "rest"
 
 
 class Groups(Combination):
-    """Give each named part of the model its own norm, rule and state. All of them travel in one message.
+    """Give each named part of the model its own norm, rule and state. All of them travel in the same messages.
 
     Every rank lists the same names, with empty parameters where it has none. A skip in any group skips the step.
 
     Args:
-        groups: For each name, a pair of parameters (tensors or modules, as for `exclude`) and their rule.
+        groups: For each name, a pair of parameters and their rule. The parameters are tensors, modules, or `fnmatch`
+            patterns over the unwrapped model's parameter names, such as `"lm_head.*"`.
         rest: The rule for all other parameters, which reports as `"rest"`. With `None` they are left alone.
     """
 
@@ -36,7 +33,7 @@ class Groups(Combination):
     _rules: dict[str, Rule]
     _partition: Partition
 
-    def __init__(self, groups: Mapping[str, tuple[Parameters, Rule]], rest: Rule | None = None) -> None:
+    def __init__(self, groups: Mapping[str, tuple[Selectors, Rule | str]], rest: Rule | str | None = None) -> None:
         if not isinstance(groups, Mapping):
             raise TypeError(f"groups must be a dict of name: (parameters, rule), not a {type(groups).__name__}.")
         if rest is not None and _REST in groups:
@@ -45,9 +42,7 @@ class Groups(Combination):
         rules = {name: rule for name, (_, rule) in checked.items()}
         # Sorted, so that neither messages nor saved state depend on the order of a dict.
         partition = {name: checked[name][0] for name in sorted(checked)}
-        vars(self).update(
-            _rules=rules | ({} if rest is None else {_REST: checked_rule(rest, "rest")}), _partition=partition
-        )
+        vars(self).update(_rules=rules | ({} if rest is None else {_REST: as_rule(rest, "rest")}), _partition=partition)
         self._needs()
 
     @property
@@ -55,57 +50,48 @@ class Groups(Combination):
         """Each group's rule by its name, whose settings a schedule may assign."""
         return MappingProxyType(self._rules)
 
-    def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
-        draft, parts = self._view(stats)._draft, self._dealt_out(state)
-        reports: dict[str, tuple[Tensor, Verdict]] = {}
-        for place, name in enumerate(self._names()):
-            group = draft.survey.group(self._partition, place)
-            norm = draft.norm(group)
-            verdict, parts[place] = _consult_in(group, self._rules[name], draft, parts[place])
-            reports[name] = norm, verdict
-        outcomes = outcomes_of([verdict for _, verdict in reports.values()])
-        return Verdict(
-            outcomes=outcomes, uniform=False, groups={name: reports[name] for name in self._rules}
-        ), gathered(parts)
-
     def _names(self) -> list[str]:
         return [*self._partition, *[_REST] * (len(self._rules) > len(self._partition))]
 
     def _inner(self) -> Sequence[Rule]:
         return [self._rules[name] for name in self._names()]
 
+    def _scopes(self) -> Sequence[Scope]:
+        return [Group(self._partition, place, name) for place, name in enumerate(self._names())]
+
+    def _stages(self, prefix: str, scope: Scope) -> list[list[ScheduledRule]]:
+        """The groups are disjoint, so their first rules share a stage, their second rules the next, and so on."""
+        inner = self._inner_stages(prefix, scope)
+        depth = max([0, *map(len, inner)])
+        return [[rule for stages in inner if at < len(stages) for rule in stages[at]] for at in range(depth)]
+
     def _needs(self) -> Needs:
-        inner = self._inner_needs()
+        inner = self._needs_of_each(self._inner())
         if any(needs.partitions for needs in inner):
             raise ValueError("Groups cannot lie inside Groups; list all the groups in one, or put two in a Chain.")
-        placed = [
-            needs._replace(clamps=((self._partition, place),) * bool(needs.clamps)) for place, needs in enumerate(inner)
-        ]
+        pairs = zip(inner, self._scopes(), strict=True)
+        placed = [needs._replace(clamps=(scope,)) if needs.clamps else needs for needs, scope in pairs]
         return functools.reduce(Needs.joined, placed, Needs(partitions=(self._partition,)))
 
-    def _settings(self) -> list[str]:
-        return [f"{name}={described(self._rules[name])}" for name in self._names()]
+    def _group_names(self) -> list[str]:
+        return [*self._rules]
+
+    def _settings(self, with_patterns: bool) -> list[str]:
+        rules = {name: described(rule, with_patterns) for name, rule in self._rules.items()}
+        if not with_patterns:
+            return [f"{name}={rules[name]}" for name in self._names()]
+        named = [name for name in rules if name in self._partition]
+        pairs = ", ".join(f"{name!r}: ({shown_selection(self._partition[name])}, {rules[name]})" for name in named)
+        return [f"{{{pairs}}}", *([f"rest={rules[_REST]}"] if len(named) < len(rules) else [])]
 
     def _signature(self) -> str:
         return f"Groups({', '.join(f'{name}={signature(self._rules[name])}' for name in self._names())})"
 
 
-def _checked_group(name: Any, pair: Any) -> tuple[list[Source], Rule]:
+def _checked_group(name: Any, pair: Any) -> tuple[Selection, Rule]:
     if not isinstance(name, str):
         raise TypeError(f"A group's name must be a string, not {name!r}.")
-    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-        raise TypeError(f"The group {name!r} must be a pair of parameters and a rule, as in (model.actor, Norm(1.0)).")
-    rule = checked_rule(pair[1], f"The rule of the group {name!r}")
-    return lasting_sources(f"The group {name!r}", pair[0], may_be_empty=True), rule
-
-
-def _consult_in(group: Group, rule: Rule, draft: Draft, state: State) -> tuple[Verdict, State]:
-    """State for each tensor covers all of them, and the rule gets its group's share."""
-    survey = draft.survey
-    wholes = {key: survey.put_(torch.empty_like(state[key]), None, state[key]) for key in rule.initial_tensor_state()}
-    verdict, learned = consult(
-        rule, draft, group, state | {key: survey.pick(all_, group) for key, all_ in wholes.items()}
-    )
-    return verdict, learned | {
-        key: survey.pick(survey.put_(all_, group, learned[key]), None) for key, all_ in wholes.items()
-    }
+    if not isinstance(pair, Sequence) or isinstance(pair, str) or len(pair) != 2:
+        raise TypeError(f"The group {name!r} must be a pair of parameters and a rule, as in ('actor.*', Norm(1.0)).")
+    rule = as_rule(pair[1], f"The rule of the group {name!r}")
+    return lasting_selection(f"The group {name!r}", pair[0]), rule

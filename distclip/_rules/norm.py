@@ -8,10 +8,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distclip._engine.protocol import Decision, Needs, Stats, Unchanged
+from distclip._engine.protocol import Decision, Effect, Needs, State, Stats
 from distclip._layout import arguments
 from distclip._rules import settings
-from distclip._rules.rule import BuiltIn, State
+from distclip._rules.rule import BuiltIn
 
 
 class Norm(BuiltIn):
@@ -38,23 +38,22 @@ class Norm(BuiltIn):
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         threshold = torch.full_like(stats.total_norm, self.max_norm or math.inf)
         if self.max_norm in (None, math.inf):
-            return Unchanged(torch.ones_like(threshold), threshold=threshold), state
+            return Effect(torch.ones_like(threshold), threshold=threshold, is_one=True), state
         return clip_to(threshold, stats.total_norm), state
 
 
 def clip_to(threshold: Tensor, norm: Tensor) -> Decision:
+    return Effect(factor_to(threshold, norm), threshold=threshold)
+
+
+def factor_to(threshold: Tensor, norm: Tensor) -> Tensor:
     # A norm at its threshold is left alone: an adaptive threshold often equals it, and the 1e-6 would shrink it.
-    return Decision((threshold / (norm + 1e-6)).where(norm > threshold, 1), threshold=threshold)
+    return (threshold / (norm + 1e-6)).where(norm > threshold, 1)
 
 
 def informative(norm: Tensor) -> Tensor:
     """A norm of zero would pull an adaptive threshold to zero for good, so it is left out like a non-finite one."""
     return (norm > 0) & (norm < math.inf)
-
-
-def newest(norms: Tensor, length: int) -> Tensor:
-    """A window of norms, oldest first, at another length. No norm of zero enters one, so zero marks an empty place."""
-    return norms if len(norms) == length else torch.nn.functional.pad(norms, (length - len(norms), 0))
 
 
 def pushed(norms: Tensor, norm: Tensor) -> Tensor:

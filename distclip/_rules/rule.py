@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from distclip._engine.protocol import Decision, Needs, Stats
+from distclip._engine.protocol import Decision, Needs, Scope, Stats
+from distclip._engine.schedule import Action, ScheduledRule
+from distclip._layout.arguments import Selection
 from distclip._rules.settings import Check
-
-State: TypeAlias = dict[str, Tensor]
 
 _NEEDS = ("norms", "weight_norms")
 _SCALARS = (bool, int, float, str, type(None))
@@ -45,7 +45,15 @@ class Rule:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return described(self)
+        return described(self, with_patterns=True)
+
+
+class PlacedRule(NamedTuple):
+    """A rule that combines no others, with the prefix of its state's keys, and its group."""
+
+    prefix: str
+    rule: Rule
+    scope: Scope
 
 
 class BuiltIn(Rule):
@@ -65,14 +73,26 @@ class BuiltIn(Rule):
     def _needs(self) -> Needs:
         return Needs()
 
-    def _settings(self) -> list[str]:
-        return [f"{name}={getattr(self, name)!r}" for name in self._checks if name != "exclude"]
+    def _action(self) -> Action:
+        return Action.SCALES_ALL
+
+    def _stages(self, prefix: str, scope: Scope) -> list[list[ScheduledRule]] | None:
+        """Those of the rules inside, if this one combines others."""
+        return None
+
+    def _group_names(self) -> list[str]:
+        return []
+
+    def _settings(self, with_patterns: bool) -> list[str]:
+        exclude = getattr(self, "exclude", None) if with_patterns and "exclude" in self._checks else None
+        scalars = [f"{name}={getattr(self, name)!r}" for name in self._checks if name != "exclude"]
+        return [*scalars, f"exclude={shown_selection(exclude)}"] if exclude else scalars
 
     def _signature(self) -> str:
         return type(self).__name__
 
-    def _leaves(self) -> Iterator[tuple[str, Rule]]:
-        yield "", self
+    def _leaves(self) -> Iterator[PlacedRule]:
+        yield PlacedRule("", self, None)
 
 
 def is_ours(rule: Rule) -> bool:
@@ -84,10 +104,11 @@ def is_ours(rule: Rule) -> bool:
 
 def checked_rule(rule: Rule, name: str = "rule") -> Rule:
     if not isinstance(rule, Rule):
-        raise TypeError(f"{name} must be an instance of distclip.Rule, such as Norm(1.0), not {rule!r}.")
+        raise TypeError(f"{name} must be an instance of distclip.Rule, such as Norm(1.0), or its text, not {rule!r}.")
     if type(rule).decide is Rule.decide:
         raise TypeError(f"{type(rule).__name__} has no decide method; define decide(self, stats, state).")
-    needs_of(rule)
+    if not is_ours(rule):
+        needs_of(rule)
     return rule
 
 
@@ -106,12 +127,18 @@ def needs_of(rule: Rule) -> Needs:
     )
 
 
-def described(rule: Rule) -> str:
-    """The class and the scalar settings, which are the same on all ranks where a user's `repr` need not be."""
-    checks, settings = (rule._checks, rule._settings()) if isinstance(rule, BuiltIn) else ({}, [])
+def described(rule: Rule, with_patterns: bool = False) -> str:
+    """The class and the settings. Without patterns, it is the same on all ranks where a user's `repr` need not be."""
+    checks, settings = (rule._checks, rule._settings(with_patterns)) if isinstance(rule, BuiltIn) else ({}, [])
     others = {name: value for name, value in vars(rule).items() if name not in checks and not name.startswith("_")}
     settings += [f"{name}={value!r}" for name, value in others.items() if isinstance(value, _SCALARS)]
     return f"{type(rule).__name__}({', '.join(settings)})"
+
+
+def shown_selection(entries: Selection) -> str:
+    """Patterns as text that parses back. Live tensors and modules have none."""
+    patterns = [repr(entry) for entry in entries if isinstance(entry, str)]
+    return f"[{', '.join(patterns + ['...'] * (len(patterns) < len(entries)))}]"
 
 
 def signature(rule: Rule) -> str:
@@ -119,9 +146,13 @@ def signature(rule: Rule) -> str:
     return rule._signature() if isinstance(rule, BuiltIn) else type(rule).__name__
 
 
-def leaves(rule: Rule) -> Iterator[tuple[str, Rule]]:
-    """The rules that combine no others, each with the prefix of its state's keys."""
-    return rule._leaves() if isinstance(rule, BuiltIn) else iter([("", rule)])
+def leaves(rule: Rule) -> Iterator[PlacedRule]:
+    return rule._leaves() if isinstance(rule, BuiltIn) else iter([PlacedRule("", rule, None)])
+
+
+def group_names(rule: Rule) -> list[str]:
+    """The groups that a report has, in the user's order."""
+    return rule._group_names() if isinstance(rule, BuiltIn) else []
 
 
 def zeros(*shape: int) -> Tensor:

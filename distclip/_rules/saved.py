@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._rules.rule import BuiltIn, Rule, State, is_ours, leaves, signature
-from distclip._rules.state import COUNTERS, RuleState
+from distclip._engine.protocol import State
+from distclip._rules.rule import BuiltIn, Rule, is_ours, leaves, signature
+from distclip._rules.state import COUNTERS, Names, RuleState
 from distclip._torch.modes import lasting_tensors
 
 FORMAT = 2
@@ -29,17 +30,25 @@ def save(rule: Rule, state: RuleState) -> dict[str, Any]:
     counters, shared, by_tensor = map(_copies, (state.counters, state.shared, state.by_tensor))
     saved: dict[str, Any] = {"format": (FORMAT,), "rule": signature(rule), **counters}
     if (riders := _riders(rule)) is None:
-        named = {key: _copies(dict(zip(state.names, values, strict=True))) for key, values in by_tensor.items()}
+        named = {
+            key: _copies(dict(zip(state.names.get(key, ()), each, strict=True))) for key, each in by_tensor.items()
+        }
         return saved | {"state": shared, "tensors": named}
     saved["format"] = (FORMAT, *(shared.pop(key).item() for key in riders)) if riders else 1
     return saved | shared | ({"window": len(shared["history"])} if "history" in shared else {})
 
 
-def load(rule: Rule, saved: Mapping[str, Any]) -> RuleState:
-    extras, name = _format(saved), signature(rule)
+def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> tuple[RuleState, list[str]]:
+    """Returns the state, and any warning."""
+    extras, name, blank = _format(saved), signature(rule), RuleState.initial(rule)
     if "rule" in saved and saved["rule"] != name:
-        raise ValueError(f"This state was saved with {saved['rule']}, not {name}; use that rule, or start afresh.")
-    blank = RuleState.initial(rule)
+        mismatch = f"This state was saved with {saved['rule']}, not {name}"
+        if strict:
+            raise ValueError(f"{mismatch}; use that rule, or pass strict=False to start this one afresh.")
+        with lasting_tensors():
+            blank.counters["skipped"] = _checked("skipped", saved.get("skipped"), blank.counters["skipped"], ours=True)
+        blank.is_loaded, blank.is_blank = True, True
+        return blank, [f"{mismatch}, so the rule starts afresh. Only the count of skipped steps was loaded."]
     expected = save(rule, blank)
     saved = _with_empty_dicts(saved, expected)
     _require_keys(name, saved, expected)
@@ -48,13 +57,16 @@ def load(rule: Rule, saved: Mapping[str, Any]) -> RuleState:
     else:
         shared, by_tensor = _flat_values(saved, blank, riders, extras), {}
     _require_keys(name, shared, blank.shared)
+    by_tensor = (
+        _with_empty_dicts(by_tensor, expected.get("tensors", {})) if isinstance(by_tensor, Mapping) else by_tensor
+    )
     _require_keys(name, by_tensor, blank.by_tensor)
-    ours = tuple(prefix for prefix, leaf in leaves(rule) if is_ours(leaf))
+    ours = tuple(prefix for prefix, leaf, _ in leaves(rule) if is_ours(leaf))
     with lasting_tensors():
         counters = {key: _checked(key, saved[key], like, ours=True) for key, like in blank.counters.items()}
         shared = {key: _checked(key, shared[key], like, key.startswith(ours)) for key, like in blank.shared.items()}
         names, vectors = _vectors(by_tensor)
-    return RuleState(counters, shared, vectors, names, is_loaded=True)
+    return RuleState(counters, shared, vectors, names, is_loaded=True, owners=blank.owners), []
 
 
 def from_pickle(rule: Rule, flat: State) -> RuleState:
@@ -79,7 +91,11 @@ def _copies(tensors: State) -> State:
 
 def _with_empty_dicts(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
     """A distributed checkpoint stores no empty dict, so a file that was converted from one lacks them."""
-    return {key: value for key, value in expected.items() if isinstance(value, dict) and not value} | dict(saved)
+    return {key: value for key, value in expected.items() if _holds_nothing(value)} | dict(saved)
+
+
+def _holds_nothing(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(_holds_nothing, value.values()))
 
 
 def _format(saved: Any) -> tuple[Any, ...]:
@@ -124,14 +140,13 @@ def _checked(key: str, value: Any, like: Tensor, ours: bool) -> Tensor:
     return value.detach().to("cpu", like.dtype, copy=True)
 
 
-def _vectors(by_tensor: Mapping[str, Any]) -> tuple[tuple[str, ...], State]:
-    first: Any = next(iter(by_tensor.values()), {})
+def _vectors(by_tensor: Mapping[str, Any]) -> tuple[Names, State]:
     one, vectors = torch.zeros((), dtype=torch.float64, device="cpu"), {}
     for key, named in by_tensor.items():
-        _require_keys(f"the state {key!r}", named, first if isinstance(first, Mapping) else {})
-        values = [_checked(f"{key} of {name}", named[name], one, ours=False) for name in first]
+        _require_keys(f"the state {key!r}", named, named)
+        values = [_checked(f"{key} of {name}", value, one, ours=False) for name, value in named.items()]
         vectors[key] = torch.stack(values) if values else one.new_zeros(0)
-    return tuple(first), vectors
+    return {key: tuple(named) for key, named in by_tensor.items()}, vectors
 
 
 def _damaged(cause: str) -> ValueError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -35,9 +34,10 @@ def such_that(holds: Callable[[float], bool], wanted: str) -> Check:
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}.")
-    return operator.index(value)
+    number = arguments.number(name, value)
+    if not (number.is_integer() and least <= number < 2**53):  # The state counts in float64.
+        raise ValueError(f"{name} must be a whole number of {least} or more, and below 2**53, not {value!r}.")
+    return int(number)
 
 
 def window(least: int) -> Check:

@@ -7,10 +7,18 @@ from typing import ClassVar
 
 import torch
 
-from distclip._engine.protocol import Decision, Stats
+from distclip._engine.protocol import Decision, State, Stats, newest
+from distclip._layout.arguments import warn
 from distclip._rules import settings
-from distclip._rules.norm import newest, pushed
-from distclip._rules.rule import BuiltIn, State, zeros
+from distclip._rules.norm import pushed
+from distclip._rules.rule import BuiltIn, zeros
+
+
+def _checked_sigmas(name: str, value: object) -> float:
+    sigmas: float = settings.such_that(lambda sigmas: sigmas >= 0, "0 or more")(name, value)
+    if sigmas < 1:
+        warn([f"SkipSpikes with sigmas={sigmas:g} skips a large share of sound steps. To turn it off, pass None."])
+    return sigmas
 
 
 class SkipSpikes(BuiltIn):
@@ -26,7 +34,7 @@ class SkipSpikes(BuiltIn):
     """
 
     _checks: ClassVar = {
-        "sigmas": settings.or_none(settings.such_that(lambda sigmas: sigmas >= 0, "0 or more")),
+        "sigmas": settings.or_none(_checked_sigmas),
         "window": settings.window(least=4),
         "above": settings.or_none(settings.above_zero),
     }

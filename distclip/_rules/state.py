@@ -6,43 +6,74 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from distclip._engine.survey import Survey
+from distclip._engine.protocol import State, newest
+from distclip._engine.scopes import Scopes
 from distclip._kernels import capturing
 from distclip._layout.arguments import Source
-from distclip._rules.norm import newest
-from distclip._rules.rule import Rule, State, leaves
+from distclip._layout.table import ParameterTable
+from distclip._rules.rule import Rule, leaves
 from distclip._torch.modes import lasting_tensors
 
 COUNTERS = ("skipped", "skipped_in_a_row")
+Names: TypeAlias = dict[str, tuple[str, ...]]  # for each key of the state for each tensor, its parameters' names
 
 
 @dataclass
 class RuleState:
     counters: State
     shared: State  # the same on all ranks
-    by_tensor: State = field(default_factory=dict)  # vectors, with an entry for each of `names`
-    names: tuple[str, ...] = ()
-    is_loaded: bool = False  # Until its first use, a parameter that it lacks is a mistake and not a newcomer.
+    by_tensor: State = field(default_factory=dict)  # vectors, with an entry for each of their `names`
+    names: Names = field(default_factory=dict)
+    is_loaded: bool = False  # Until its first use, a parameter that it lacks may be a mistake.
+    is_blank: bool = False  # Only its counters were loaded.
+    owners: dict[str, Rule] | None = None  # by the prefix of its keys, each rule that the state was made for
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if isinstance(attributes["names"], tuple):  # 0.2.0 kept every vector for all parameters.
+            self.names = dict.fromkeys(self.by_tensor, attributes["names"]) if attributes["names"] else {}
 
     @classmethod
     def initial(cls, rule: Rule) -> RuleState:
-        for _, leaf in leaves(rule):
+        for _, leaf, _ in leaves(rule):
             _check_declarations(leaf)
         with lasting_tensors():
             counters = {name: torch.zeros((), dtype=torch.int64, device="cpu") for name in COUNTERS}
             shared = {key: _widened(value) for key, value in rule.initial_state().items()}
             by_tensor = {key: torch.zeros(0, dtype=torch.float64, device="cpu") for key in rule.initial_tensor_state()}
-        return cls(counters, shared, by_tensor)
+        return cls(counters, shared, by_tensor, owners=owners_in(rule))
 
-    def ready_(self, rule: Rule, survey: Survey) -> None:
+    def follow_rule_(self, rule: Rule) -> None:
+        """A `Chain` may have been given other rules. Each keeps its own state, or that of its kind in its place."""
+        owners = owners_in(rule)
+        if self.owners is None:
+            self.owners = owners
+        before = self.owners
+        if len(owners) == len(before) and all(before.get(prefix) is leaf for prefix, leaf in owners.items()):
+            return
+        fresh, places = RuleState.initial(rule), {id(leaf): prefix for prefix, leaf in before.items()}
+        for prefix, leaf in owners.items():
+            old = prefix if before.get(prefix) is leaf else places.get(id(leaf), prefix)
+            if type(before.get(old)) is type(leaf):
+                fresh._copy_(self, old, prefix, [*leaf.initial_state(), *leaf.initial_tensor_state()])
+        self.shared, self.by_tensor, self.names, self.owners = fresh.shared, fresh.by_tensor, fresh.names, owners
+
+    def _copy_(self, other: RuleState, its_prefix: str, prefix: str, keys: list[str]) -> None:
+        parts: list[tuple[dict[str, Any], dict[str, Any]]]
+        parts = [(self.shared, other.shared), (self.by_tensor, other.by_tensor), (self.names, other.names)]
+        for mine, theirs in parts:
+            mine |= {prefix + key: theirs[its_prefix + key] for key in keys if its_prefix + key in theirs}
+
+    def ready_(self, rule: Rule, table: ParameterTable, scopes: Scopes, device: torch.device) -> None:
         """Follow the parameters: to their device, and to their names."""
         if self.by_tensor:
-            self.rename_(rule, tensor_names(rule, survey))
-        self.move_(survey.device)
+            table.warnings += self.rename_(rule, tensor_names(rule, table, scopes))
+        self.move_(device)
         self.is_loaded = False
 
     def move_(self, device: torch.device) -> None:
@@ -53,24 +84,28 @@ class RuleState:
                     with lasting_tensors():
                         part[key] = value.to(device)
 
-    def rename_(self, rule: Rule, names: tuple[str, ...]) -> None:
+    def rename_(self, rule: Rule, names: Names) -> list[str]:
+        """New parameters start afresh. Returns a warning if a loaded state lacks them."""
         if names == self.names:
-            return
+            return []
         refuse_capture()
-        places = {name: place for place, name in enumerate(self.names)}
-        if self.is_loaded and (missing := [name for name in names if name not in places]):
+        places = {key: {name: place for place, name in enumerate(self.names.get(key, ()))} for key in names}
+        missing = [*dict.fromkeys(name for key in names for name in names[key] if name not in places[key])]
+        lack = f"The saved state has nothing for {len(missing)} parameters, such as {missing[0]}" if missing else ""
+        is_lacking = bool(missing) and self.is_loaded and not self.is_blank
+        if is_lacking and not any(name in places[key] for key in names for name in names[key]):
             raise ValueError(
-                f"The saved state has nothing for {len(missing)} parameters, such as {missing[0]}. Load one that was "
-                "saved with this model; stages that saved apart are joined by torch.distributed.checkpoint."
+                f"{lack}, and nothing for any other. Load one that was saved with this model; stages that saved apart "
+                "are joined by torch.distributed.checkpoint."
             )
         with lasting_tensors():
             for key, first in rule.initial_tensor_state().items():
-                old = self.by_tensor[key]
-                chosen = torch.tensor(
-                    [places.get(name, len(places)) for name in names], dtype=torch.int64, device=old.device
-                )
-                self.by_tensor[key] = torch.cat([old, old.new_full((1,), first)])[chosen]
+                old, chosen = self.by_tensor[key], [places[key].get(name, len(places[key])) for name in names[key]]
+                indices = torch.tensor(chosen, dtype=torch.int64, device=old.device)
+                self.by_tensor[key] = torch.cat([old, old.new_full((1,), first)])[indices]
         self.names = names
+        cure = "That is right if they were added or unfrozen since; otherwise load this model's own state."
+        return [f"{lack}, so the rule starts afresh for them. {cure}"] if is_lacking else []
 
     def values(self) -> State:
         return self.shared | self.by_tensor
@@ -96,24 +131,33 @@ class RuleState:
         pairs += [(self.by_tensor, earlier.by_tensor)] if self.names == earlier.names else []
         for mine, theirs in pairs:
             for key, value in mine.items():
-                if key in theirs and theirs[key].shape == value.shape and not theirs[key].is_meta:
-                    mine[key] = theirs[key].copy_(value)
+                like = theirs.get(key)
+                if like is not None and (like.shape, like.dtype) == (value.shape, value.dtype) and not like.is_meta:
+                    mine[key] = like.copy_(value)
 
 
-def tensor_names(rule: Rule, survey: Survey) -> tuple[str, ...]:
-    """The names that state for each tensor is kept under, in the order in which a rule sees the tensors."""
-    each, owner = survey.entries.names(), next(leaf for _, leaf in leaves(rule) if leaf.initial_tensor_state())
-    why = f"{type(owner).__name__} keeps state for each tensor under its name"
-    ordered = [each[entry] for entry in survey.members(None)]
-    names = tuple([name for name in ordered if name is not None])
-    if len(names) < len(each):
-        raise ValueError(f"{why}, and a bare tensor has none; pass modules in place of their parameters.")
-    if len(set(names)) < len(names):
-        raise ValueError(
-            f"{why}, and several parameters are called {Counter(names).most_common(1)[0][0]}; "
-            "put the modules in one nn.ModuleDict, under keys that no other stage uses."
-        )
-    return names
+def owners_in(rule: Rule) -> dict[str, Rule]:
+    return {prefix: leaf for prefix, leaf, _ in leaves(rule)}
+
+
+def tensor_names(rule: Rule, table: ParameterTable, scopes: Scopes) -> Names:
+    """Each rule keeps state for the tensors of its own scope, in the order in which it sees them."""
+    known = table.names()
+    each, found = [known.get(key) for key in table.row_keys], Names()
+    for prefix, leaf, scope in leaves(rule):
+        if not (keys := leaf.initial_tensor_state()):
+            continue
+        why, rows = f"{type(leaf).__name__} keeps state for each tensor under its name", scopes.members(scope)
+        names = tuple([name for row in rows if (name := each[row]) is not None])
+        if len(names) < len(rows):
+            raise ValueError(f"{why}, and a bare tensor has none; pass modules in place of their parameters.")
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"{why}, and several parameters are called {Counter(names).most_common(1)[0][0]}; "
+                "put the modules in one nn.ModuleDict, under keys that no other stage uses."
+            )
+        found |= {prefix + key: names for key in keys}
+    return found
 
 
 def capture_device(sources: list[Source]) -> torch.device | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from distclip._engine.protocol import Clamp, Decision, Needs, Stats
+from distclip._engine.protocol import Decision, Effect, Needs, State, Stats
+from distclip._engine.schedule import Action
 from distclip._rules import settings
-from distclip._rules.rule import BuiltIn, State
+from distclip._rules.rule import BuiltIn
 
 
 class Value(BuiltIn):
@@ -21,5 +22,8 @@ class Value(BuiltIn):
     def _needs(self) -> Needs:
         return Needs(clamps=(None,), bound=self.clip_value)
 
+    def _action(self) -> Action:
+        return Action.CLAMPS
+
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
-        return Clamp(bound=self.clip_value), state
+        return Effect(bound=self.clip_value), state

@@ -8,10 +8,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from distclip._engine.protocol import Decision, Stats
+from distclip._engine.protocol import Decision, State, Stats
 from distclip._rules import settings
 from distclip._rules.norm import clip_to, informative
-from distclip._rules.rule import BuiltIn, State, zeros
+from distclip._rules.rule import BuiltIn, zeros
 
 _MOMENTS = ("count", "mean", "variance")
 _STREAK = ("outliers", "outlier_mean", "outlier_variance")  # of the raw norms that have been outliers in a row
@@ -71,7 +71,7 @@ class ZClip(BuiltIn):
         std = variance.sqrt()
         z = (norm - mean) / (std + self.eps)
         is_outlier = warm & (z > self.z_threshold)
-        target = torch.where(is_outlier, mean + self.z_threshold**2 * std / z, norm)
+        target = torch.where(is_outlier, mean + self.z_threshold * self.z_threshold * std / z, norm)
         # Warm-up is Welford's update, which ends at the mean and population variance of its norms.
         weight = (1 / (count + 1)).masked_fill(warm, 1 - self.alpha)
         new_mean = mean + weight * (target - mean)

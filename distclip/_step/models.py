@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from distclip._layout import arguments, fsdp1
 from distclip._layout.arguments import Parameters, Source
-from distclip._layout.collect import Collection
-from distclip._layout.layout import Layout
+from distclip._layout.table import ParameterTable
 from distclip._step.scaler import largest
 from distclip._step.step import Step
 from distclip._step.wrappers import parameters_of
@@ -34,7 +33,7 @@ def with_fsdp1_models(models: Iterable[nn.Module], parameters: Parameters) -> li
     shards = {id(source) for source in sources if isinstance(source, Tensor) and fsdp1.is_shard(source)}
     given, wrappers = set(map(id, sources)), []
     for model in models if shards else ():
-        params = Collection([model]).params
+        params = ParameterTable([model], local=True).params
         if any(id(p) in shards for p in params) and all(id(p) in given or not p.requires_grad for p in params):
             wrappers.append(model)
     return [*wrappers, *sources] if wrappers else sources
@@ -42,14 +41,14 @@ def with_fsdp1_models(models: Iterable[nn.Module], parameters: Parameters) -> li
 
 def clipped_part(model: nn.Module, optimizer: Optimizer) -> list[Source]:
     """An optimizer's parameters, behind the model if they are all of it: wrappers know things that tensors do not."""
-    params, whole = parameters_of(optimizer), Collection([model])
+    params, whole = parameters_of(optimizer), ParameterTable([model], local=True)
     ours = set(map(id, params))
     others = [param for param in whole.params if id(param) not in ours]
-    if whole.flats and any(param.requires_grad or param.grad is not None for param in others):
+    if whole.flats.exist and any(param.requires_grad or param.grad is not None for param in others):
         raise ValueError(
             "ClipCallback cannot clip one optimizer's share of an FSDP1 model; use one optimizer, or FSDP2."
         )
-    return [model, *params] if whole.flats or not others else [*params]
+    return [model, *params] if whole.flats.exist or not others else [*params]
 
 
 def checked_limit(max_norm: float) -> float:
@@ -58,9 +57,9 @@ def checked_limit(max_norm: float) -> float:
 
 def checked_parameters(sources: list[Source], norm_type: float | str) -> list[Tensor]:
     """Check the arguments of a norm call before its gradients are unscaled."""
-    layout = Layout(sources)
-    layout.order(norm_type)
-    return layout.params
+    table = ParameterTable(sources)
+    table.order(norm_type)
+    return table.params
 
 
 def overflow_here(step: Step, measured: list[Tensor], norm: Tensor, fault: Tensor | None) -> tuple[Tensor, bool]:

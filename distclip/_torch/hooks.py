@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -99,18 +98,3 @@ def accumulated_gradient(param: Tensor) -> Tensor | None:
 def memory_of(tensor: Tensor) -> object:
     """An object that all views of the tensor's memory share."""
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else tensor
-
-
-def fsdp2_leaves(groups: list[Any]) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Each sharded parameter, with the whole one that FSDP2 makes in the first forward pass and then keeps."""
-    for group in groups:
-        for param in group.fsdp_params:
-            yield param.sharded_param, getattr(param, "_unsharded_param", None)
-
-
-def fsdp1_stretches(flat: Any, chosen: list[bool]) -> tuple[tuple[int, int], ...]:
-    """The start and end of the chosen originals in a whole flat parameter."""
-    sizes = flat._numels_with_padding
-    spans = zip(accumulate(sizes), sizes, flat._is_padding_mask, strict=True)
-    originals = [(end - size, end) for end, size, is_padding in spans if not is_padding]
-    return tuple([span for span, wanted in zip(originals, chosen, strict=True) if wanted])

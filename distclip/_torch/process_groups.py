@@ -10,9 +10,18 @@ from torch import Tensor
 from torch.distributed import device_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
+from distclip._torch.modes import compile_time_constant
+
 
 def group_named(name: str) -> dist.ProcessGroup:
     return torch._C._distributed_c10d._resolve_process_group(cast(Any, name))
+
+
+@compile_time_constant
+def age(name: str) -> int:
+    """How many groups this rank made before that one. Its name does not tell: under `device_id` it is a hash."""
+    names = list(dist.distributed_c10d._world.pg_names.values())
+    return names.index(cast(Any, name)) if name in names else -1
 
 
 def backends(group: dist.ProcessGroup) -> dict[str, str]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.amp import GradScaler
 
-from distclip import AGC, AutoClip, Chain, Clipper, Groups, Norm, SkipSpikes, Value, ZClip
+from distclip import AGC, AdaGC, AutoClip, Chain, Clipper, Groups, Norm, SkipSpikes, Value, ZClip
 from layouts import LAYOUTS
 from messages import collectives
 from models import batch, everyones_batch, loss, mlp, weights, wrapped
@@ -182,8 +182,9 @@ def test_combinations_send_the_norms_messages(backend):
         for rule, more in [
             (Chain(SkipSpikes(), Norm(1), AutoClip()), 0),
             (Chain(halves, Norm(0.5)), 0),
-            (Damp(), across_stages),
-            (Chain(Damp(), Norm(0.1)), across_stages),
+            (Damp(), build.norm_messages),
+            (Chain(Damp(), Norm(0.1)), build.norm_messages),
+            (Chain(AdaGC(), AGC(0.1), Norm(0.1)), 2 * across_stages),
             (Groups({"none": ([], AGC(0.1))}, AGC(0.1)), across_stages),
             (Chain(Value(0.1), Norm(0.1)), build.norm_messages),
         ]:

@@ -172,14 +172,19 @@ def test_state_for_each_tensor_resumes_on_another_cut_and_world_size(tmp_path):
         assert results[0] | results[1] == pytest.approx(expected, rel=1e-5)
 
 
-def test_state_that_lacks_a_parameter_is_refused_but_a_model_may_grow():
+def test_state_that_lacks_some_parameters_warns_and_state_that_lacks_all_is_refused():
     model = backpropagated()
     small, clipper = Clipper(model[:1], Damp()), Clipper(model, Damp())
     small.clip(), clipper.clip()
     before = clipper.state_dict()["tensors"]
-    with pytest.raises(ValueError, match=r"nothing for 6 parameters, such as 2\.weight"):
-        clipper.load_state_dict(small.state_dict())
+    with pytest.raises(ValueError, match=r"nothing for 8 parameters, such as 0\.weight, and nothing for any other"):
+        clipper.load_state_dict(Clipper(nn.Linear(1, 1), Damp()).state_dict())
     torch.testing.assert_close(clipper.state_dict()["tensors"], before)
+    resumed = Clipper(model, Damp())
+    with pytest.warns(UserWarning, match=r"nothing for 6 parameters, such as 2\.weight, so the rule starts afresh"):
+        resumed.load_state_dict(small.state_dict())
+    expected = dict.fromkeys(before["memory"], torch.tensor(0.5).double()) | small.state_dict()["tensors"]["memory"]
+    torch.testing.assert_close(resumed.state_dict()["tensors"]["memory"], expected)
     model.append(nn.Linear(1, 1))
     clipper.clip()
     memory = clipper.state_dict()["tensors"]["memory"]

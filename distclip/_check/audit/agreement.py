@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from distclip._check.audit.statements import Ranks, Schedule
+from distclip._check.audit.statements import Ranks, Traffic
 from distclip._check.audit.wording import Fault, findings
 
 
@@ -21,14 +21,14 @@ class Refusal(NamedTuple):
         )
 
 
-class Agreement(NamedTuple):
+class Mismatches(NamedTuple):
     """The findings against each kind of message."""
 
     norm: list[str]
     gradients: list[str]
 
 
-def agreement(answers: Sequence[tuple[int, Schedule | Refusal]]) -> Agreement:
+def agreement(answers: Sequence[tuple[int, Traffic | Refusal]]) -> Mismatches:
     """Raise if any rank has refused its arguments."""
     schedules = {}
     for rank, answer in answers:
@@ -43,7 +43,7 @@ def agreement(answers: Sequence[tuple[int, Schedule | Refusal]]) -> Agreement:
         "A clipping call would hang: {ranks} and {others} differ in the gradients that must be redistributed.",
         ("Give such a gradient, a Partial one for example, to every rank of its mesh, and pass all those ranks.",),
     )
-    return Agreement(
+    return Mismatches(
         findings(_mismatches({rank: schedule.norm for rank, schedule in schedules.items()}, norm)),
         findings(_mismatches({rank: schedule.gradients for rank, schedule in schedules.items()}, gradients)),
     )

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from distclip._kernels import wide
 from distclip._layout.groups import Cut
-from distclip._layout.layout import Piece
+from distclip._layout.rows import Row
 
 _BINS, _PROJECTIONS = 2048, 8
 # The share of a norm by which copies may differ. Mixed precision leaves 16-bit values in wider tensors.
@@ -51,7 +51,7 @@ def joined(parts: Sequence[Fingerprint]) -> Fingerprint:
     return Fingerprint(sum(squares), sum(totals), tuple(map(sum, zip(*projections, strict=True))), min(tolerances))
 
 
-def fingerprint(local: Tensor | None, piece: Piece, cuts: Sequence[Cut], finite: bool = False) -> Fingerprint:
+def fingerprint(local: Tensor | None, piece: Row, cuts: Sequence[Cut], finite: bool = False) -> Fingerprint:
     """Of a piece's weights or gradient. With `finite`, NaN and inf count as zero."""
     if local is None or local.is_meta or not local.numel():
         return Fingerprint()
@@ -92,7 +92,7 @@ def _bins_of_(numbers: Tensor) -> Tensor:
     return numbers.bitwise_right_shift_(40).bitwise_and_(_BINS - 1)
 
 
-def _chunks(local: Tensor, piece: Piece, cuts: Sequence[Cut], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+def _chunks(local: Tensor, piece: Row, cuts: Sequence[Cut], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """Small views of the elements, each with their numbers in the whole tensor."""
     if local.layout != torch.strided:
         yield from _sparse_chunks(local, device)

@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from distclip._check.audit.fingerprints import Fingerprint, fingerprint
+from distclip._engine.messages import Messages
 from distclip._engine.protocol import Needs
-from distclip._engine.survey import Survey
-from distclip._layout.collect import Key, unique
+from distclip._layout.dtensor import is_elsewhere
 from distclip._layout.gradients import misplaced_parameters
-from distclip._layout.groups import Axis, Cut, Sharding
-from distclip._layout.layout import Layout, Piece
+from distclip._layout.groups import Axis, Sharding
+from distclip._layout.rows import Key, Row
+from distclip._layout.table import ParameterTable
+from distclip._layout.walk import unique
 from distclip._reduce import exchange
 from distclip._reduce.redistribute import check_gradient, put_in_place_
 
@@ -59,7 +61,7 @@ class Statement(NamedTuple):
     outside: frozenset[Ranks | None] = frozenset()  # the homes of its DTensors that it has no part of
 
 
-class Schedule(NamedTuple):
+class Traffic(NamedTuple):
     """The messages that a rank would send over each group."""
 
     norm: dict[Ranks, list[int]]  # their lengths
@@ -69,36 +71,36 @@ class Schedule(NamedTuple):
 class Reading:
     """Making one is local, and fails wherever a clipping call would."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout, self._survey = layout, Survey(layout, Needs())
-        self._shardings = {id(param): key for key, params in layout.buckets.items() for param in params}
-        self._misplaced = misplaced_parameters(unique(layout.params))
+    def __init__(self, table: ParameterTable) -> None:
+        self.table, self._messages = table, Messages(table, Needs())
+        self._shardings = {id(param): key for key, params in table.buckets.items() for param in params}
+        self._misplaced = misplaced_parameters(unique(table.params))
         for param in self._misplaced:
             check_gradient(param)
-        if len(self._misplaced) > 1 or any(sharding.cuts for sharding in layout.buckets):
-            layout.require_order("an audit must match each tensor's shards")
+        if len(self._misplaced) > 1 or any(sharding.cuts for sharding in table.buckets):
+            table.require_order("an audit must match each tensor's shards")
         self._weights: dict[Key, Fingerprint] = {}
         self._grads: dict[Key, Fingerprint] = {}
         moving = set(map(id, self._misplaced))
-        for param in unique(layout.params):
+        for param in unique(table.params):
             if id(param) not in moving:
                 self._read(param)
 
     def _read(self, param: Tensor) -> None:
-        cuts = [cut for cut in self._shardings[id(param)].cuts if not _is_by_hand(cut)]
-        if (param.requires_grad or param.grad is not None) and not _is_elsewhere(param):
-            for piece in self.layout.pieces([param]):
+        cuts = [cut for cut in self._shardings[id(param)].cuts if not cut.is_by_hand]
+        if (param.requires_grad or param.grad is not None) and not is_elsewhere(param):
+            for piece in self.table.rows_of([param]):
                 self._weights[piece.key] = fingerprint(piece.value, piece, cuts, finite=True)
                 self._grads[piece.key] = fingerprint(piece.grad, piece, cuts)
 
-    def schedule(self) -> Schedule:
-        found = Schedule({}, {})
-        for axis, cells in self._survey.plan.messages:
+    def schedule(self) -> Traffic:
+        found = Traffic({}, {})
+        for axis, cells in self._messages.plan.messages:
             found.norm.setdefault(_ranks(axis.members), []).append(sum(1 + (cell.use != "take") for cell in cells))
         for param in self._misplaced:
             grad = param.grad
             assert isinstance(grad, DTensor)
-            for dim in () if _is_elsewhere(grad) else range(grad.device_mesh.ndim):
+            for dim in () if is_elsewhere(grad) else range(grad.device_mesh.ndim):
                 members = torch.distributed.get_process_group_ranks(grad.device_mesh.get_group(dim))
                 if not isinstance(param, DTensor) or param.placements[dim] != grad.placements[dim]:
                     found.gradients.setdefault(_ranks(frozenset(members)), []).append(str(grad.placements))
@@ -106,9 +108,9 @@ class Reading:
 
     def spanned(self) -> set[int]:
         """The ranks whose gradients this one's norm adds to its own."""
-        layout = self.layout
-        axes = [*{cut.axis for sharding in layout.buckets for cut in sharding.cuts}, *layout.private]
-        return set[int]().union(*(axis.members for axis in [*axes, *filter(None, [layout.pipeline])]))
+        table = self.table
+        axes = [*{cut.axis for sharding in table.buckets for cut in sharding.cuts}, *table.private]
+        return set[int]().union(*(axis.members for axis in [*axes, *filter(None, [table.pipeline])]))
 
     def read_misplaced(self) -> None:
         """This communicates. Each gradient is put back before the next is redistributed."""
@@ -122,59 +124,51 @@ class Reading:
 
     def norm(self) -> float:
         """This sends a clipping call's messages, with the sums of squares that the fingerprints hold."""
-        layout, survey = self.layout, self._survey
+        table, messages = self.table, self._messages
         squares = [
-            sum(self._grads[p.key].square for p in self._held(params) if id(p.param) not in layout.duplicates)
-            for params in layout.buckets.values()
+            sum(self._grads[p.key].square for p in self._held(params) if id(p.param) not in table.duplicates)
+            for params in table.buckets.values()
         ]
-        spare = sum(grad.square for (holder, _), grad in self._grads.items() if holder in layout.duplicates)
-        *shares, uncounted = torch.tensor([*(squares or [0]), spare], dtype=torch.float64, device=survey.device).split(
-            1
-        )
-        sums = exchange.reduce(survey.plan, len(survey.shares), exchange.Shares(shares, [uncounted]), "sum")
+        spare = sum(grad.square for (holder, _), grad in self._grads.items() if holder in table.duplicates)
+        *shares, uncounted = torch.tensor(
+            [*(squares or [0]), spare], dtype=torch.float64, device=table.result_device()
+        ).split(1)
+        sums = exchange.reduce(messages.plan, len(messages.shares), exchange.Shares(shares, [uncounted]), "sum")
         return float(sums.total.sqrt())
 
-    def _held(self, params: list[Tensor]) -> Iterator[Piece]:
-        return (piece for piece in self.layout.pieces(params) if piece.key in self._grads)
+    def _held(self, params: list[Tensor]) -> Iterator[Row]:
+        return (piece for piece in self.table.rows_of(params) if piece.key in self._grads)
 
     def statement(self, norm: float | None) -> Statement:
-        layout, names, blank = self.layout, self._names(), Fingerprint()
-        spreads = {sharding: _spread(sharding, layout.private) for sharding in layout.buckets}
-        listed = Counter(map(id, layout.params))
+        table, names, blank = self.table, self._names(), Fingerprint()
+        spreads = {sharding: _spread(sharding, table.private) for sharding in table.buckets}
+        listed = Counter(map(id, table.params))
         records, outside = [], set()
-        for place, param in enumerate(unique(layout.params)):
+        for place, param in enumerate(unique(table.params)):
             spread = spreads[self._shardings[id(param)]]
-            if _is_elsewhere(param):
+            if is_elsewhere(param):
                 outside.add(spread.home)
                 continue
-            for piece in layout.pieces([param]):
+            for piece in table.rows_of([param]):
                 prints = self._weights.get(piece.key, blank), self._grads.get(piece.key, blank)
-                marks = id(param) in layout.duplicates, listed[id(param)]
+                marks = id(param) in table.duplicates, listed[id(param)]
                 records.append(Record(names.get(piece.key), place, tuple(piece.shape), spread, *prints, *marks))
-        axis = layout.pipeline
+        axis = table.pipeline
         pipeline, stage = (None, 0) if axis is None else (_ranks(axis.members), axis.position)
-        private = tuple(_ranks(group.members) for group in layout.private)
+        private = tuple(_ranks(group.members) for group in table.private)
         return Statement(exchange.this_rank(), records, norm, pipeline, stage, private, frozenset(outside - {None}))
 
     def _names(self) -> dict[Key, str]:
-        homes = self.layout.collection.homes()
+        homes = self.table.indexed_names()
         uses = Counter(name for _, name in homes.values())
         return {key: f"{index}.{name}" if uses[name] > 1 else name for key, (index, name) in homes.items()}
 
 
-def _is_by_hand(cut: Cut) -> bool:
-    return cut.dim is not None and cut.stripes is None
-
-
-def _is_elsewhere(tensor: Tensor) -> bool:
-    return isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None
-
-
 def _spread(sharding: Sharding, private: tuple[Axis, ...]) -> Spread:
     return Spread(
-        tuple(_ranks(cut.axis.members) for cut in sharding.cuts if not _is_by_hand(cut)),
+        tuple(_ranks(cut.axis.members) for cut in sharding.cuts if not cut.is_by_hand),
         tuple(_ranks(axis.members) for axis in sharding.copies),
-        tuple(_ranks(cut.axis.members) for cut in sharding.cuts if _is_by_hand(cut)),
+        tuple(_ranks(cut.axis.members) for cut in sharding.cuts if cut.is_by_hand),
         tuple(map(private.index, sharding.private)),
         None if sharding.home is None else _ranks(sharding.home),
     )

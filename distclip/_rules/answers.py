@@ -1,59 +1,36 @@
-"""Ask a rule, check a user's answer, and enter the decision in the draft."""
+"""Ask a user's rule, and check its answer."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from distclip._engine.draft import Draft, Outcome, View
-from distclip._engine.protocol import Clamp, Decision, UnitScale
-from distclip._engine.survey import Scope
-from distclip._rules.rule import Rule, State, is_ours
+from distclip._engine.execution import MeasuredStats
+from distclip._engine.protocol import Decision, Effect, State, Stats
+from distclip._rules.rule import Rule
 
 
-@dataclass(frozen=True)
-class Verdict(Decision):
-    """A decision that the draft has taken, as a report needs it. Whether it skips or clips is in its `outcomes`."""
-
-    outcomes: tuple[Outcome, ...] = ()
-    uniform: bool = True  # whether it treats all gradients of its scope alike
-    groups: dict[str, tuple[Tensor, Verdict]] = field(default_factory=dict)  # each with its norm
-
-
-def consult(rule: Rule, draft: Draft, scope: Scope, state: State) -> tuple[Verdict, State]:
-    stats, by_tensor = View(draft, scope, type(rule).__name__, rule.needs), bool(rule.needs)
-    if is_ours(rule):
-        decision, learned = rule.decide(stats, state)
-    else:
-        decision, learned = _ask_a_users_rule(rule, stats, state)
-        by_tensor = by_tensor or bool(rule.initial_tensor_state()) or "numels" in stats._vectors
-    if isinstance(decision, Verdict):
-        return decision, learned
-    outcome = draft.take(scope, decision, by_tensor)
-    uniform = not isinstance(decision, Clamp) and (decision.scale is None or not decision.scale.ndim)
-    return Verdict(decision.scale if uniform else None, None, decision.threshold, (outcome,), uniform), learned
-
-
-def _ask_a_users_rule(rule: Rule, stats: View, state: State) -> tuple[Decision, State]:
+def checked_answer(rule: Rule, stats: Stats, state: State) -> tuple[Effect, State]:
+    assert isinstance(stats, MeasuredStats)
     # Copies, since `state["count"] += 1` is natural to write and must not outlive a step that is dropped.
     norm, stats.total_norm = stats.total_norm, stats.total_norm.clone()
     answer, name = rule.decide(stats, {key: value.clone() for key, value in state.items()}), type(rule).__name__
     if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[0], Decision)):
         raise TypeError(f"{name}.decide returned {_kind(answer)}; return a pair, as in `return Decision(...), state`.")
-    learned = _checked_state(name, answer[1], state)
-    if isinstance(answer[0], (Verdict, Clamp, UnitScale)):  # It has handed on a built-in rule's answer.
-        return answer[0], learned
-    return _without_nonfinite_factors(_checked_decision(name, answer[0], stats), norm, stats), learned
+    effect, learned = Effect.of(answer[0]), _checked_state(name, answer[1], state)
+    if effect.bound is not None or effect.by_unit or effect.is_summary:  # It has handed on a built-in rule's answer.
+        return replace(effect, skip=_checked_decision(name, Decision(skip=effect.skip), stats).skip), learned
+    checked = _without_nonfinite_factors(_checked_decision(name, effect, stats), norm, stats)
+    return replace(checked, exclude=effect.exclude), learned
 
 
-def _checked_decision(name: str, decision: Decision, stats: View) -> Decision:
+def _checked_decision(name: str, decision: Decision, stats: MeasuredStats) -> Effect:
     fields = {
         key: _tensor(f"{name}.decide returned a {key}", value, stats.total_norm.device)
         for key in ("scale", "skip", "threshold")
@@ -66,20 +43,21 @@ def _checked_decision(name: str, decision: Decision, stats: View) -> Decision:
         if (value.dtype == torch.bool) != (key == "skip"):
             cure = "a comparison, which gives a bool" if key == "skip" else "a number"
             raise TypeError(f"{name}.decide returned a {key} of dtype {value.dtype}; return {cure}.")
-    return Decision(
-        **{key: value.to(value.dtype if key == "skip" else torch.float64, copy=True) for key, value in fields.items()}
-    )
+    copies = {
+        key: value.to(value.dtype if key == "skip" else torch.float64, copy=True) for key, value in fields.items()
+    }
+    return Effect(copies.get("scale"), copies.get("skip"), copies.get("threshold"))
 
 
-def _without_nonfinite_factors(decision: Decision, norm: Tensor, stats: View) -> Decision:
+def _without_nonfinite_factors(decision: Effect, norm: Tensor, stats: MeasuredStats) -> Effect:
     """A zero gradient gets 1, which mends a division by its norm. Any other such factor skips the step."""
     if decision.scale is None:
         return decision
     broken, zero = ~(decision.scale.abs() < math.inf), norm == 0
-    if decision.scale.ndim and "norms" in stats._needs:
-        zero = stats._fresh("norms") == 0
+    if decision.scale.ndim and "norms" in stats._rule.vectors:
+        zero = stats._unedited("norms") == 0
     skip = (broken & ~zero).any()
-    return dataclasses.replace(
+    return replace(
         decision,
         scale=decision.scale.masked_fill(broken | zero, 1),
         skip=skip if decision.skip is None else skip | decision.skip,

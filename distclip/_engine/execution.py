@@ -1,0 +1,296 @@
+"""Run a schedule on the gradients of one call: `measure`, `decide`, `apply_`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from distclip._engine.apply import apply_, product
+from distclip._engine.gradients import Gradients
+from distclip._engine.measure import Measured, Meter, total_norm
+from distclip._engine.messages import Messages, plan_of_total, shares_of, stage_sees_all_units
+from distclip._engine.protocol import Effect, Scope, State, Stats, newest
+from distclip._engine.schedule import Action, Agreement, Reach, Refresh, Schedule, ScheduledRule, Stage, overlap
+from distclip._engine.scopes import Bins
+from distclip._kernels import segment_sums
+from distclip._layout.table import ParameterTable
+from distclip._reduce.exchange import any_of
+from distclip._reduce.plan import Plan
+from distclip._torch.kernels import without_autocast
+from distclip._torch.ranges import phase
+
+
+@dataclass
+class Outcome:
+    """What came of one rule. `skip` and `clipped` are this rank's own until the ranks have agreed on them."""
+
+    rule: ScheduledRule
+    norm: Tensor  # that it saw
+    effect: Effect
+    skip: Tensor | None
+    clipped: Tensor | None
+
+
+class Execution:
+    """Making one is local, and raises if the rule does not fit the parameters."""
+
+    def __init__(self, table: ParameterTable, schedule: Schedule) -> None:
+        self.table, self.schedule = table, schedule
+        self.meter = Meter(table, schedule.needs, schedule.first_partitions)
+        self.outcomes: list[Outcome] = []
+        self._unwritten: list[Effect] = []
+        self._largest: Tensor | None = None  # each row's largest element, as the earlier stages would leave it
+
+    def plans(self) -> list[tuple[str, Plan]]:
+        """The rounds of messages that a step sends, each with its purpose."""
+        table, needs = self.table, self.schedule.needs
+        rounds = [("the norms" if self.meter.messages.slices else "the norm", self.meter.messages.plan)]
+        for stage in self.schedule.stages:
+            purpose = f"what {self.schedule.rules[stage.rules[0]].name} sees"
+            if stage.refresh == Refresh.MEASURE:
+                rounds.append((purpose, Messages(table, needs, stage.agreement.reach).plan))
+            elif stage.refresh == Refresh.ADD_UP:
+                rounds.append((purpose, plan_of_total(table, shares_of(table, Reach.STAGES))))
+        if reach := self._last_reach(self.schedule):
+            rounds.append(("agreeing on the result", plan_of_total(table, shares_of(table, reach))))
+        return rounds
+
+    def measure(self, grads: Gradients, overflow: Tensor | None = None) -> None:
+        meter, self._grads = self.meter, grads
+        with phase("measure"), without_autocast():
+            self._local = meter.read(grads)
+            self.measured = meter.reduce(grads, self._local, meter.messages, overflow)
+        self._as_written = self.now = self.measured  # `now` is what the rules so far would leave.
+        self.total_norm = total_norm(self.now.total, meter.needs.order)
+        self.finite = self.total_norm < math.inf
+
+    def decide(self, state: State) -> State:
+        """Ask every rule, and agree on the results. Returns the next state, and sets `skipped`."""
+        learned = self.follow(self.schedule, state)
+        self.skipped = self._skips_so_far()
+        return learned
+
+    def apply_(self, skipped: Tensor) -> None:
+        if self._unwritten:
+            with phase("apply"):
+                apply_(self.meter.scopes, self._grads, self._unwritten, ~skipped)
+            self._unwritten = []
+
+    def follow(self, schedule: Schedule, state: State) -> State:
+        """Run the call's schedule, or that of a combination which a user's rule has called."""
+        states, learned = _by_prefix(state, schedule.rules), []
+        outcomes: list[Outcome] = []
+        for stage in schedule.stages:
+            if schedule is self.schedule and stage.partitions is not self.meter.bins.partitions:
+                self.meter.bins = Bins(stage.partitions)
+            self._refresh(stage, outcomes)
+            for place in stage.rules:
+                rule = schedule.rules[place]
+                stats = MeasuredStats(self, rule)
+                norm = stats.total_norm
+                effect, own = rule.decide(stats, states[rule.prefix])
+                outcomes.append(self._take(rule, norm, effect))
+                learned.append(own)
+            if users := [outcomes[place] for place in stage.rules if schedule.rules[place].action == Action.ANYTHING]:
+                users[-1].skip = any_of([self._would_overflow(), *_present([users[-1].skip])])
+        if (reach := self._last_reach(schedule)) and plan_of_total(self.table, shares_of(self.table, reach)).messages:
+            flags = self.meter.raised_anywhere(self._flags(schedule.agreement, outcomes), reach)
+            _settle_(schedule.agreement, outcomes, flags)
+        return _next_state(schedule, outcomes, states, learned)
+
+    def norm(self, scope: Scope) -> Tensor:
+        if scope is not None:
+            return self.meter.bins.of_group(self.now.total, scope).sum().sqrt()
+        return self.total_norm if self.now is self.measured else total_norm(self.now.total, 2.0)
+
+    def factors(self) -> Tensor | None:
+        """What each row's norm is multiplied by, unless all get one factor. Of units, only this rank's count."""
+        effects = [outcome.effect for outcome in self.outcomes if outcome.effect.writes]
+        factor = product(self.meter.scopes, effects)
+        if by_unit := _present([effect.scale for effect in effects if effect.by_unit]):
+            before, counts = self.measured.vectors["units"].square(), tuple(self.table.unit_counts)
+            after = before * torch.stack(by_unit).prod(0).square()
+            ratio = (segment_sums(after, counts) / segment_sums(before, counts)).sqrt().nan_to_num(1.0)
+            return ratio if factor is None else ratio * factor
+        return factor if factor is not None and factor.ndim else None
+
+    # One rule's effect
+
+    def _take(self, rule: ScheduledRule, norm: Tensor, effect: Effect) -> Outcome:
+        scopes, scope, scale, clipped = self.meter.scopes, rule.scope, effect.scale, None
+        if effect.bound is not None:
+            clipped, here = self._would_clamp(scope, effect.bound)
+            effect = replace(effect, scope=scope, only_if=here)
+        elif scale is not None and effect.writes and scale.ndim:
+            scale = scale if effect.by_unit else scopes.spread(scale, scope)
+            scale = scopes.confine(scale, effect.by_unit, scope if effect.by_unit else None, effect.exclude)
+            effect, clipped = replace(effect, scale=scale), any_of([(scale != 1).any(), *_present([self.now.clips])])
+        elif scale is not None and effect.writes:
+            effect, clipped = effect if scope is None else replace(effect, scope=scope), scale != 1
+        if effect.writes:
+            self._unwritten.append(effect)
+        self.outcomes.append(Outcome(rule, norm, effect, effect.skip, clipped))
+        return self.outcomes[-1]
+
+    def _would_clamp(self, scope: Scope, bound: float) -> tuple[Tensor | None, Tensor | None]:
+        """Whether an element lies beyond the bound: as far as this rank knows, and on this rank."""
+        if self.meter.needs.bound == bound:
+            return self.now.clips, self.now.clips_here
+        if self._largest is None:  # One read serves all the groups of a stage.
+            largest = self._grads.units(False).powers(math.inf, self.meter.device)
+            factor = product(self.meter.scopes, self._unwritten)
+            self._largest = largest if factor is None else largest * factor.abs()
+        here = (self.meter.scopes.pick(self._largest, scope) > bound).any()
+        return here, here
+
+    def _would_overflow(self) -> Tensor:
+        """Whether the factors so far, which are float64, are too large for the kernels or the gradients."""
+        factor = product(self.meter.scopes, self._unwritten)
+        if factor is None:
+            return torch.zeros_like(self.finite)
+        is_wide = self.table.dtypes() <= {torch.float64, torch.complex128}
+        norms = self._as_written.vectors.get("norms", total_norm(self._as_written.total, self.meter.needs.order))
+        return (factor.abs() * norms.clamp(min=1) > torch.finfo(torch.float64 if is_wide else torch.float32).max).any()
+
+    # Between two stages
+
+    def _refresh(self, stage: Stage, outcomes: list[Outcome]) -> None:
+        self._largest = None
+        flags, due = self._flags(stage.agreement, outcomes), [outcomes[place].effect for place in stage.due]
+        due = [effect for effect in due if effect.writes]
+        if stage.refresh == Refresh.MEASURE:
+            self.now = self._measure_again(stage.agreement.reach, flags)
+            _settle_(stage.agreement, outcomes, self.now.flags)
+        elif stage.refresh == Refresh.ADD_UP:
+            vectors = self._scaled(self.now.vectors, due, 1)
+            total, _, agreed = self.meter.add_up(vectors["norms"], flags)
+            self.now = Measured(total, vectors)
+            _settle_(stage.agreement, outcomes, agreed)
+        elif due:
+            total = self.now.total.clone()
+            for effect in due:
+                assert effect.scale is not None
+                bins = total if effect.scope is None else self.meter.bins.of_group(total, effect.scope)
+                bins.mul_(effect.scale.square())
+            self.now = Measured(total, self._scaled(self.now.vectors, due, 1))
+
+    def _measure_again(self, reach: Reach, flags: list[Tensor]) -> Measured:
+        """The messages are the same whatever the rules have answered. Only the local work depends on that."""
+        meter = self.meter
+        must_write = "norms" not in self._local or any(e.by_unit or e.bound is not None for e in self._unwritten)
+        if must_write:
+            self.apply_(self._skips_so_far())
+        with phase("measure"):
+            self._local = meter.read(self._grads) if must_write else self._local
+            local = self._scaled(self._local, self._unwritten, 2)
+            now = meter.reduce(self._grads, local, Messages(self.table, meter.needs, reach), flags=flags)
+        self._as_written = now if must_write else self._as_written
+        return now
+
+    def _scaled(self, vectors: dict[str, Tensor], effects: list[Effect], power: int) -> dict[str, Tensor]:
+        """The gradients' norms, or their squares, after some effects."""
+        factor = product(self.meter.scopes, effects) if "norms" in vectors or "units" in vectors else None
+        if factor is None:
+            return vectors
+        factor, scaled = factor.abs() if power == 1 else factor.square(), dict(vectors)
+        if "norms" in vectors:
+            scaled["norms"] = vectors["norms"] * factor
+        if "units" in vectors:
+            scaled["units"] = vectors["units"] * (self.meter.scopes.for_each_unit(factor) if factor.ndim else factor)
+        return scaled
+
+    # Agreeing
+
+    def _last_reach(self, schedule: Schedule) -> Reach:
+        places, reach = schedule.agreement
+        only_scales = all(schedule.rules[place].action <= Action.SCALES_UNITS for place in places)
+        if reach == Reach.SHARDS and only_scales and stage_sees_all_units(self.table, self.meter.needs):
+            return Reach.STAGES
+        return reach
+
+    def _flags(self, agreement: Agreement, outcomes: list[Outcome]) -> list[Tensor]:
+        """Always two for each rule, so that message sizes match across ranks."""
+        flags = [flag for place in agreement.rules for flag in (outcomes[place].skip, outcomes[place].clipped)]
+        return [torch.zeros_like(self.finite) if flag is None else flag for flag in flags]
+
+    def _skips_so_far(self) -> Tensor:
+        return any_of([~self.finite, *_present([outcome.skip for outcome in self.outcomes])])
+
+
+class MeasuredStats(Stats):
+    """What one rule sees of a call: its scope, and only what it has asked for."""
+
+    def __init__(self, execution: Execution, rule: ScheduledRule) -> None:
+        super().__init__(execution.norm(rule.scope))
+        self._execution, self._rule, self._now = execution, rule, execution.now
+
+    def _vector(self, name: str) -> Tensor:
+        if name not in self._vectors:
+            if name != "numels" and name not in self._rule.vectors:
+                raise AttributeError(
+                    f"{self._rule.name} reads stats.{name} without asking for it; add {name!r} to its needs."
+                )
+            self._vectors[name] = self._unedited(name)
+        return self._vectors[name]
+
+    def _unedited(self, name: str) -> Tensor:
+        meter, vectors = self._execution.meter, self._now.vectors
+        values = meter.numels() if name == "numels" and name not in vectors else vectors[name]
+        return meter.scopes.pick(values, self._rule.scope)
+
+    def _units(self) -> tuple[Tensor, Tensor]:
+        vectors = self._now.vectors
+        return (vectors["units"], vectors["weight_units"]) if "units" in vectors else super()._units()
+
+
+def scale_and_threshold(outcomes: Sequence[Outcome], scope: Scope) -> tuple[Tensor | None, Tensor | None]:
+    """The one factor that these rules give all gradients of a scope, and their least threshold on its norm."""
+    effects = [outcome.effect for outcome in outcomes if (outcome.rule.scope is None) == (scope is None)]
+    scales = _present([effect.scale for effect in effects if not effect.is_summary])
+    thresholds = _present([effect.threshold for effect in effects])
+    is_uniform = len(effects) == len(outcomes) and all(effect.bound is None for effect in effects)
+    scale = functools.reduce(torch.mul, scales) if is_uniform and scales and not any(s.ndim for s in scales) else None
+    return scale, functools.reduce(torch.minimum, thresholds) if thresholds else None
+
+
+def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _settle_(agreement: Agreement, outcomes: list[Outcome], flags: Sequence[Tensor]) -> None:
+    for place, skip, clipped in zip(agreement.rules, flags[::2], flags[1::2], strict=True):
+        outcomes[place].skip, outcomes[place].clipped = skip, clipped
+
+
+def _by_prefix(state: State, rules: list[ScheduledRule]) -> dict[str, State]:
+    parts: dict[str, State] = {rule.prefix: {} for rule in rules}
+    for key, value in state.items():
+        end = 0
+        while key[:end] not in parts:  # A user's own keys may hold slashes too.
+            end = key.index("/", end) + 1
+        parts[key[:end]][key[end:]] = value
+    return parts
+
+
+def _next_state(schedule: Schedule, outcomes: list[Outcome], before: dict[str, State], learned: list[State]) -> State:
+    """The rules after one that skips keep their state."""
+    state: State = {}
+    for stage in schedule.stages:
+        skipping = [outcome for outcome in outcomes[: stage.rules.start] if outcome.skip is not None]
+        for place in stage.rules:
+            rule, own = schedule.rules[place], learned[place]
+            skips = _present([each.skip for each in skipping if overlap(each.rule.scope, rule.scope)]) if own else []
+            if skips:
+                own = {key: _unless(any_of(skips), new, before[rule.prefix][key]) for key, new in own.items()}
+            state |= {rule.prefix + key: value for key, value in own.items()}
+    return state
+
+
+def _unless(skip: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    # Only a built-in rule's window can have changed its length.
+    return torch.where(skip, old if old.shape == new.shape else newest(old, len(new)), new)

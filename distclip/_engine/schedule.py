@@ -1,0 +1,147 @@
+"""A rule as a list of stages. It depends on the rule alone, so all ranks have the same before any gradient is read.
+
+Rules that scale write nothing until the end: the norms that later rules see are brought up to date by arithmetic. So
+any number of them share one read, one message and one write.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from enum import IntEnum
+from typing import NamedTuple
+
+from distclip._engine.protocol import Effect, Needs, Partition, Scope, State, Stats
+
+MOST_BINS = 4096  # combinations of groups whose norms one message carries, unless one `Groups` alone has more
+
+
+class Action(IntEnum):
+    """The most that a rule may do to the gradients."""
+
+    SCALES_ALL = 0
+    SCALES_TENSORS = 1
+    SCALES_UNITS = 2
+    CLAMPS = 3
+    ANYTHING = 4  # a user's rule
+
+
+class Refresh(IntEnum):
+    """How a stage learns the norms that the earlier ones have left."""
+
+    RESCALE = 0  # multiply them by the factors
+    ADD_UP = 1  # add up the whole tensors' norms again, which takes a message only between stages or experts
+    MEASURE = 2  # send the first message again, with new local sums
+
+
+class Reach(IntEnum):
+    """The ranks that must hear of a rule's skip, and of whether it clips."""
+
+    NONE = 0  # All have worked out the same.
+    STAGES = 1  # other pipeline stages and expert ranks
+    SHARDS = 2  # also the ranks that hold other shards
+    REPLICAS = 3  # also those that hold replicas, since a user's rule may skip for a reason that only one rank knows
+
+
+_REFRESH = [Refresh.RESCALE, Refresh.ADD_UP, Refresh.MEASURE, Refresh.MEASURE, Refresh.MEASURE]  # by action
+_REACH = [Reach.NONE, Reach.STAGES, Reach.SHARDS, Reach.SHARDS, Reach.REPLICAS]
+
+
+class ScheduledRule(NamedTuple):
+    """A rule that combines no others, in its place."""
+
+    name: str
+    decide: Callable[[Stats, State], tuple[Effect, State]]
+    action: Action
+    vectors: Collection[str]  # those of `Stats` that it has asked for
+    partitions: tuple[Partition, ...] = ()  # whose groups' norms must be at hand
+    prefix: str = ""  # of its keys in the state
+    scope: Scope = None
+
+
+class Agreement(NamedTuple):
+    """Flags that travel in one round of messages."""
+
+    rules: tuple[int, ...] = ()  # places in `Schedule.rules`
+    reach: Reach = Reach.NONE
+
+
+class Stage(NamedTuple):
+    """One rule for all parameters, or rules for disjoint groups, which decide from the same measurement."""
+
+    rules: range  # places in `Schedule.rules`
+    due: tuple[int, ...]  # the earlier rules whose effects it must see
+    refresh: Refresh
+    agreement: Agreement  # rides in the messages of the refresh
+    partitions: tuple[Partition, ...]  # by which the total is divided from here on
+
+
+class Schedule(NamedTuple):
+    needs: Needs  # of the first measurement
+    rules: list[ScheduledRule]
+    stages: list[Stage]
+    agreement: Agreement  # what is still open after the last stage
+
+    @property
+    def first_partitions(self) -> tuple[Partition, ...]:
+        return self.stages[0].partitions if self.stages else ()
+
+
+def schedule(stages: list[list[ScheduledRule]], needs: Needs, most_bins: float = MOST_BINS) -> Schedule:
+    rules = [rule for stage in stages for rule in stage]
+    planned: list[Stage] = []
+    unseen: list[int] = []  # rules whose effects are not yet in the norms
+    unagreed: list[int] = []
+    for stage, partitions in zip(stages, _partitions_by_stage(stages, most_bins), strict=True):
+        due = _reaching_into(stage, unseen, rules)
+        refresh = max([_REFRESH[rules[place].action] for place in due], default=Refresh.RESCALE)
+        if planned and partitions is not planned[-1].partitions:
+            refresh = max(refresh, Refresh.ADD_UP)
+        agreement = Agreement()
+        if refresh == Refresh.MEASURE:
+            due, agreement = unseen, _agreement(unagreed, rules, at_least=Reach.SHARDS)
+            needs = needs._replace(by_tensor=needs.by_tensor or agreement.reach == Reach.REPLICAS)
+        elif refresh == Refresh.ADD_UP:
+            riders = [place for place in unagreed if _REACH[rules[place].action] == Reach.STAGES]
+            agreement, needs = Agreement(tuple(riders), Reach.STAGES), needs._replace(norms=True)
+        first = planned[-1].rules.stop if planned else 0
+        places = range(first, first + len(stage))
+        planned.append(Stage(places, tuple(due), refresh, agreement, partitions))
+        unseen = [*_without(unseen, due), *places]
+        unagreed = [*_without(unagreed, agreement.rules), *[place for place in places if rules[place].action]]
+    # Whether a lone clamp clips has travelled with the norm.
+    return Schedule(needs, rules, planned, _agreement(unagreed if needs.bound is None else [], rules))
+
+
+def overlap(one: Scope, other: Scope) -> bool:
+    """Groups of different `Groups` may share a tensor on another stage, so they count as overlapping."""
+    return one is None or other is None or one.partition is not other.partition or one.place == other.place
+
+
+def _reaching_into(stage: list[ScheduledRule], earlier: list[int], rules: list[ScheduledRule]) -> list[int]:
+    groups = {rule.scope.place: rule.scope for rule in stage if rule.scope is not None}
+    scopes = [(place, rules[place].scope) for place in earlier]
+    return [place for place, scope in scopes if not scope or overlap(scope, groups.get(scope.place, stage[0].scope))]
+
+
+def _agreement(places: list[int], rules: list[ScheduledRule], at_least: Reach = Reach.NONE) -> Agreement:
+    return Agreement(tuple(places), max([at_least, *[_REACH[rules[place].action] for place in places]]))
+
+
+def _without(places: list[int], gone: Collection[int]) -> list[int]:
+    left_out = set(gone)
+    return [place for place in places if place not in left_out]
+
+
+def _partitions_by_stage(stages: list[list[ScheduledRule]], most_bins: float) -> list[tuple[Partition, ...]]:
+    """Stages share one division of the total for as long as the combinations of their groups stay few."""
+    shared: list[tuple[Partition, ...]] = [()]
+    places = []
+    for stage in stages:
+        new = tuple([each for each in stage[0].partitions if not any(each is known for known in shared[-1])])
+        if new and shared[-1] and math.prod([len(each) + 1 for each in shared[-1] + new]) > most_bins:
+            shared.append(stage[0].partitions)
+        elif new:
+            shared[-1] += new
+        places.append(len(shared) - 1)
+    return [shared[place] for place in places]

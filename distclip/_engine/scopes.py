@@ -1,0 +1,119 @@
+"""Which rows of the table each rule covers: its group's, less those that it excludes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distclip._engine.protocol import Group, Needs, Partition, Scope
+from distclip._kernels import vector
+from distclip._layout.arguments import Selection
+from distclip._layout.declared import select
+from distclip._layout.rows import Key
+from distclip._layout.table import ParameterTable
+
+
+class Scopes:
+    """Making one checks the rule's parameters against the table, so it comes before the first collective."""
+
+    def __init__(self, table: ParameterTable, needs: Needs, device: torch.device) -> None:
+        self._table, self._device = table, device
+        self._excluded = {id(entries): select(table, "exclude", entries) for entries in needs.excludes}
+        self._places = {id(partition): self._places_in(partition) for partition in needs.partitions}
+        self._model_order: tuple[int, ...] | None = None
+        self._members: dict[int, list[tuple[int, ...]]] = {}
+        for scope in needs.clamps:
+            require_real(table, None if scope is None else self.members(scope))
+
+    def _places_in(self, partition: Partition) -> tuple[int, ...]:
+        places: dict[Key, int] = {}
+        for place, (name, entries) in enumerate(partition.items()):
+            for key in select(self._table, f"The group {name!r}", entries):
+                if places.setdefault(key, place) != place:
+                    what = self._table.names().get(key, "A parameter")
+                    raise ValueError(f"{what} is in the groups {[*partition][places[key]]!r} and {name!r}; pick one.")
+        return tuple([places.get(key, len(partition)) for key in self._table.row_keys])
+
+    def places(self, partition: Partition) -> tuple[int, ...]:
+        """The place of each row's group."""
+        if id(partition) not in self._places:
+            raise TypeError("A Groups rule cannot be called from another rule; give it to the Clipper, or to a Chain.")
+        return self._places[id(partition)]
+
+    def members(self, scope: Scope) -> tuple[int, ...]:
+        """The rows in a scope, in the model's order."""
+        if self._model_order is None:
+            self._model_order = tuple(self._table.model_order())
+        if scope is None:
+            return self._model_order
+        if id(scope.partition) not in self._members:
+            places, groups = self.places(scope.partition), [list[int]() for _ in range(len(scope.partition) + 1)]
+            for row in self._model_order:
+                groups[places[row]].append(row)
+            self._members[id(scope.partition)] = list(map(tuple, groups))
+        return self._members[id(scope.partition)][scope.place]
+
+    def pick(self, values: Tensor, scope: Scope) -> Tensor:
+        """From a value for each row to a new vector of a scope's, as a rule sees them."""
+        return values.index_select(0, self.indices(self.members(scope)))
+
+    def spread(self, factors: Tensor, scope: Scope) -> Tensor:
+        """The reverse of `pick`, with 1 for the other rows."""
+        return factors.new_ones(self._table.row_count).index_copy_(0, self.indices(self.members(scope)), factors)
+
+    def for_each_unit(self, values: Tensor) -> Tensor:
+        """Repeat each row's value for each of its units."""
+        counts = self._table.unit_counts
+        return values.repeat_interleave(self.indices(counts), output_size=sum(counts)) if counts else values
+
+    def excluded(self) -> set[Key]:
+        return set().union(*self._excluded.values())
+
+    def confine(self, factors: Tensor, by_unit: bool, scope: Scope, exclude: Selection) -> Tensor:
+        """Set to 1 the factors of the rows, or of their units, that are excluded or lie outside the scope."""
+        if scope is None and not exclude:
+            return factors
+        table = self._table
+        keys = self._excluded[id(exclude)] if id(exclude) in self._excluded else select(table, "exclude", exclude)
+        spared = [key in keys for key in table.row_keys]
+        if scope is not None:
+            spared = [out or at != scope.place for out, at in zip(spared, self.places(scope.partition), strict=True)]
+        mask = vector(tuple(spared), torch.bool, self._device)
+        return factors.masked_fill(self.for_each_unit(mask) if by_unit else mask, 1)
+
+    def indices(self, numbers: Sequence[int]) -> Tensor:
+        return vector(tuple(numbers), torch.int64, self._device)
+
+
+class Bins:
+    """The total is a vector with a bin for each combination of groups, and a last one for an overflow in no group.
+
+    A group's norm is then a sum of bins, and stays one after a rule has scaled another group that overlaps it. Without
+    groups there is one bin.
+    """
+
+    def __init__(self, partitions: tuple[Partition, ...] = ()) -> None:
+        self.partitions, self._sizes = partitions, [len(partition) + 1 for partition in partitions]
+        self.count = math.prod(self._sizes) + 1 if partitions else 1
+
+    def of_rows(self, scopes: Scopes, rows: int) -> list[int]:
+        bins = [0] * rows
+        for size, partition in zip(self._sizes, self.partitions, strict=True):
+            bins = [before * size + place for before, place in zip(bins, scopes.places(partition), strict=True)]
+        return bins
+
+    def of_group(self, total: Tensor, group: Group) -> Tensor:
+        """A view of the group's bins."""
+        index = next(index for index, partition in enumerate(self.partitions) if partition is group.partition)
+        return total[:-1].view(math.prod(self._sizes[:index]), self._sizes[index], -1).select(1, group.place)
+
+
+def require_real(table: ParameterTable, rows: Sequence[int] | None = None) -> None:
+    """Refuse to clamp complex gradients, in these rows or in any."""
+    if any(dtype.is_complex for dtype in table.dtypes()):
+        params = table.params if rows is None else [table.rows[row].param for row in rows]
+        if any(param.is_complex() and param.requires_grad for param in params):
+            raise RuntimeError("Complex gradients have no order to clamp by; clip their norm instead.")

@@ -1,0 +1,68 @@
+"""Clipping each tensor to a moving average of its own norms."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+import torch
+
+from distclip._engine.protocol import Decision, Needs, State, Stats
+from distclip._engine.schedule import Action
+from distclip._rules import settings
+from distclip._rules.norm import factor_to, informative
+from distclip._rules.rule import BuiltIn, zeros
+
+
+class AdaGC(BuiltIn):
+    """Clip each tensor to `ratio` times a moving average of its own clipped norms (Wang et al., 2025).
+
+    It keeps that average under each parameter's name, so it needs modules.
+
+    Args:
+        ratio: How far a tensor's norm may rise above its average.
+        decay: The average's decay.
+        max_norm: The limit on the global norm during the warm-up. `None` lifts it.
+        warmup_steps: For this many steps the rule is `Norm(max_norm)`, and a tensor's average is its least norm so far.
+    """
+
+    needs = ("norms",)
+    _checks: ClassVar = {
+        "ratio": settings.such_that(lambda ratio: 0 < ratio < math.inf, "finite and above 0"),
+        "decay": settings.such_that(lambda decay: 0 <= decay <= 1, "from 0 to 1"),
+        "max_norm": settings.or_none(settings.above_zero),
+        "warmup_steps": settings.count,
+    }
+
+    def __init__(
+        self, ratio: float = 1.04, decay: float = 0.99, *, max_norm: float | None = 1.0, warmup_steps: int = 100
+    ) -> None:
+        self.ratio = ratio
+        self.decay = decay
+        self.max_norm = max_norm
+        self.warmup_steps = warmup_steps
+
+    def initial_state(self) -> State:
+        return {"count": zeros()}
+
+    def initial_tensor_state(self) -> dict[str, float]:
+        return {"average": 0.0}  # Zero: the tensor has had no gradient yet.
+
+    def _needs(self) -> Needs:
+        return Needs(norms=True, shown=True)
+
+    def _action(self) -> Action:
+        return Action.SCALES_TENSORS
+
+    def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
+        norms, count, average = stats.norms, state["count"], state["average"]
+        adapts = (count >= self.warmup_steps) & (average > 0)
+        limits = self.ratio * average
+        overall = factor_to(torch.full_like(stats.total_norm, self.max_norm or math.inf), stats.total_norm)
+        factors = torch.where(adapts, limits / norms, overall).masked_fill((norms == 0) | adapts & (norms <= limits), 1)
+        clipped = norms * factors
+        least = torch.where(average > 0, average.minimum(clipped), clipped)
+        learned = torch.where(adapts, self.decay * average + (1 - self.decay) * clipped, least).where(
+            norms > 0, average
+        )
+        return Decision(factors), {"count": count + informative(stats.total_norm), "average": learned}

@@ -1,0 +1,162 @@
+"""Rules as text. The text has Python's call syntax, and is read with `ast` but never evaluated."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import inspect
+import math
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+from distclip._rules.rule import BuiltIn, Rule, checked_rule
+
+LONGEST = 100_000  # characters
+DEEPEST = 20  # calls
+_WORDS = {"none": None, "null": None, "true": True, "false": False, "inf": math.inf}
+_AROUND = 40  # characters that an error shows on each side of the mistake
+
+
+def parse_rule(text: str) -> Rule:
+    """Build a built-in rule from text such as `"Chain(SkipSpikes(), Norm(1.0))"`.
+
+    The text holds rules, literals and `inf`. Case does not matter in a rule's name, or in `none`, `true` and `false`,
+    and `null` is `None`. A bare name takes its defaults, and a bare number is a `Norm`.
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"parse_rule takes a string such as 'Norm(1.0)', not {type(text).__name__}.")
+    if len(text) > LONGEST:
+        raise ValueError(f"A rule's text may have {LONGEST:,} characters, and this has {len(text):,}; use patterns.")
+    text = "\n".join(text.strip().replace("\r\n", "\r").split("\r"))
+    if not text:
+        raise ValueError("The rule's text is empty; write one such as 'Norm(1.0)', or 'Norm(None)' to clip nothing.")
+    try:
+        tree = ast.parse(text, mode="eval").body
+    except SyntaxError as error:
+        where = _excerpt(text, error.lineno or 1, (error.offset or 1) - 1)
+        raise ValueError(f"The rule's text is not a call like Norm(1.0): {error.msg}.{where}") from None
+    except (MemoryError, RecursionError):  # how Python's parser reports deep nesting
+        raise ValueError("The rule's text is nested too deeply; write a call like Norm(1.0).") from None
+    return _TextReader(text).rule(tree, 0)
+
+
+def as_rule(rule: Rule | str, name: str = "rule") -> Rule:
+    """For any argument that takes a rule."""
+    return parse_rule(rule) if isinstance(rule, str) else checked_rule(rule, name)
+
+
+class _TextReader:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._rules = {kind.__name__.lower(): kind for kind in _built_in_rules(BuiltIn)}
+        self._signatures = {kind: inspect.signature(kind) for kind in self._rules.values()}
+
+    def rule(self, node: ast.expr, depth: int) -> Rule:
+        value = self._as_rule(node, self._value(node, depth))
+        if not isinstance(value, Rule):
+            cure = "put several in a Chain(...)" if isinstance(value, list) else "write one such as Norm(1.0)"
+            raise self._error(ValueError, node, f"A rule is expected here; {cure}, or Norm(None) to clip nothing.")
+        return value
+
+    def _as_rule(self, node: ast.expr, value: Any) -> Any:
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        return self._build(node, self._rules["norm"], [value], {}) if is_number else value
+
+    def _value(self, node: ast.expr, depth: int) -> Any:
+        if isinstance(node, ast.Constant) and isinstance(node.value, (int, float, str, type(None))):
+            return node.value
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, (ast.USub, ast.UAdd)):
+            value = self._value(node.operand, depth) if isinstance(node.operand, (ast.Constant, ast.Name)) else None
+            if type(value) in (int, float):
+                return -value if isinstance(node.op, ast.USub) else value  # type: ignore[operator]
+        elif isinstance(node, ast.Name):
+            return _WORDS[node.id.lower()] if node.id.lower() in _WORDS else self._build(node, self._kind(node), [], {})
+        elif isinstance(node, (ast.List, ast.Tuple)):
+            return [self._value(item, depth) for item in node.elts]
+        elif isinstance(node, ast.Dict):
+            return self._groups(node, depth)
+        elif isinstance(node, ast.Call):
+            return self._call(node, depth + 1)
+        raise self._error(ValueError, node, "A rule's text may hold only rules, numbers, strings, lists and dicts.")
+
+    def _groups(self, node: ast.Dict, depth: int) -> dict[str, Any]:
+        groups: dict[str, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            if not (isinstance(key, ast.Constant) and isinstance(key.value, str)):
+                raise self._error(TypeError, key or value, "A group's name must be a string in quotes.")
+            if key.value in groups:
+                raise self._error(ValueError, key, "This group is named twice; give each a name of its own.")
+            if isinstance(value, (ast.List, ast.Tuple)) and len(value.elts) == 2:
+                groups[key.value] = self._value(value.elts[0], depth), self.rule(value.elts[1], depth)
+            else:
+                raise self._error(TypeError, value, "A group must be a pair, as in ('head.*', Norm(1.0)).")
+        return groups
+
+    def _call(self, node: ast.Call, depth: int) -> Rule:
+        if depth > DEEPEST:
+            raise self._error(ValueError, node, f"A rule's text may be {DEEPEST} calls deep; flatten the Chains.")
+        kind = self._kind(node.func)
+        read = self.rule if kind.__name__ == "Chain" else self._value
+        positional, settings = [read(item, depth) for item in node.args], dict[str, Any]()
+        known = [name for name, each in self._signatures[kind].parameters.items() if each.kind != each.VAR_POSITIONAL]
+        for keyword in node.keywords:
+            name = keyword.arg or "**"
+            if name not in known:
+                has = f"It has {', '.join(known) or 'none'}."
+                raise self._error(TypeError, keyword, f"{kind.__name__} has no such setting.{_near(name, known)} {has}")
+            if name in settings:
+                raise self._error(TypeError, keyword, f"{name} is given twice; remove one.")
+            settings[name] = self._value(keyword.value, depth)
+        if kind.__name__ == "Groups":
+            positional[1:] = [self._as_rule(node, rest) for rest in positional[1:]]
+            settings |= {"rest": self._as_rule(node, settings["rest"])} if "rest" in settings else {}
+        return self._build(node, kind, positional, settings)
+
+    def _kind(self, node: ast.expr) -> type[Rule]:
+        name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+        if isinstance(node, ast.Name) and name.lower() in self._rules:
+            return self._rules[name.lower()]
+        names = sorted(kind.__name__ for kind in self._rules.values())
+        others = f"The rules are {', '.join(names)}. A pattern or other string needs quotes."
+        raise self._error(ValueError, node, f"This is no rule's name.{_near(name, [*names, *_WORDS])} {others}")
+
+    def _build(self, node: ast.expr, kind: type[Rule], positional: list[Any], settings: dict[str, Any]) -> Rule:
+        try:
+            self._signatures[kind].bind(*positional, **settings)
+        except TypeError as error:
+            usage = ", ".join(map(_without_annotation, self._signatures[kind].parameters.values()))
+            raise self._error(TypeError, node, f"{kind.__name__}: {error}. It takes {usage}.") from None
+        try:
+            return kind(*positional, **settings)
+        except (TypeError, ValueError) as error:
+            raise self._error(TypeError if isinstance(error, TypeError) else ValueError, node, str(error)) from None
+
+    def _error(self, kind: type[Exception], node: ast.expr | ast.keyword, message: str) -> Exception:
+        line = self._text.split("\n")[node.lineno - 1]
+        column = len(line.encode()[: node.col_offset].decode())  # `ast` counts bytes.
+        return kind(message + _excerpt(self._text, node.lineno, column))
+
+
+def _built_in_rules(base: type[BuiltIn]) -> Iterable[type[Rule]]:
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith(f"{__package__}."):
+            yield from [kind] if "_checks" in vars(kind) else _built_in_rules(kind)
+
+
+def _without_annotation(parameter: inspect.Parameter) -> str:
+    by_name = " (by name)" if parameter.kind == parameter.KEYWORD_ONLY else ""
+    return f"{parameter.replace(annotation=parameter.empty)}{by_name}"
+
+
+def _near(name: str, known: list[str]) -> str:
+    by_lower = {each.lower(): each for each in known}
+    found = difflib.get_close_matches(name[:100].lower(), by_lower, 1, 0.5)
+    return f" Did you mean {by_lower[found[0]]}?" if found else ""
+
+
+def _excerpt(text: str, line: int, column: int) -> str:
+    """Two lines that point at a place in the text."""
+    whole, start = "".join(text.split("\n")[line - 1 : line]), max(column - _AROUND, 0)
+    shown = "".join(letter if letter.isprintable() else " " for letter in whole[start : column + _AROUND])
+    return f"\n  {shown}\n  {' ' * (column - start)}^"
