@@ -3,13 +3,69 @@
 from __future__ import annotations
 
 import argparse
-import importlib
+import sys
 from collections.abc import Sequence
+
+from distclip._history.names import printable
+from distclip._history.writer import checked_folder
+
+BAD_INPUT = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="distclip", description="Check and record a training job's clipping.")
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    if given.command == "selftest":
+        from distclip._cli import selftest
+
+        return selftest.main()
+    try:
+        if given.command == "report":
+            from distclip._cli.report import report
+
+            return report(given.folder, given.step, given.plot, given.json)
+        from distclip._cli import run
+
+        words = given.words[given.words[:1] == ["--"] :]
+        if not words:
+            raise ValueError("Name the script to run, as in `distclip run train.py --epochs 3`.")
+        folder = checked_folder("--record", given.record)
+        run.require_target(words[0], given.is_module)
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        print(f"distclip {given.command}: {printable(str(error))}", file=sys.stderr)
+        return BAD_INPUT
+    run.run(folder, not given.no_by_rank, words[0], given.is_module, words[1:])
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="distclip", description="Check and record a training job's gradient clipping.", allow_abbrev=False
+    )
     commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="run a training script unchanged, and record its gradients",
+        usage="%(prog)s [--record FOLDER] [--no-by-rank] (SCRIPT | -m MODULE) [ARGUMENTS ...]",
+        description="Run a training script unchanged, and record its gradients. On several ranks, start it as "
+        "`torchrun --nproc-per-node 8 -m distclip run train.py`.",
+        allow_abbrev=False,
+    )
+    run.add_argument("--record", metavar="FOLDER", default="distclip-record", help="default: %(default)s")
+    run.add_argument("--no-by-rank", action="store_true", help="save the time that each rank's own norm takes")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    report = commands.add_parser(
+        "report",
+        help="check the clipping in a record, and find its spikes",
+        description="Check the clipping in a record, and find its spikes. The status is 1 if there are findings.",
+    )
+    report.add_argument("folder", metavar="FOLDER")
+    report.add_argument("--step", type=int, metavar="N", help="explain this step of the latest start")
+    report.add_argument("--plot", metavar="FILE", help="draw the latest start's history, as in norms.png")
+    report.add_argument("--json", action="store_true", help="print JSON in place of text")
+
     commands.add_parser("selftest", help="check distclip on this machine's devices")
-    parser.parse_args(arguments)
-    return int(importlib.import_module("distclip._cli.selftest").main())
+    return parser

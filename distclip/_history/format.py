@@ -22,7 +22,7 @@ NOTE, ROW, FINGERPRINTS = b"NRF"
 
 # A row has the step and the norm as float64. All that follows is float32: the other fields, the fields of each of a
 # watched script's calls, and a norm for each column.
-ROW_FIELDS = (*Call._fields, "pattern", "weights")
+ROW_FIELDS = (*Call._fields, "pattern", "progress")
 CALL_FIELDS = ("limit", "norm", "local", "loss_scale", "clipped")
 WIDE = struct.Struct("<dd")
 FINGERPRINT_LENGTH = 10  # the norm, the tolerance, and 8 projections

@@ -16,7 +16,7 @@ from distclip._history.names import unique_names
 from distclip._history.writer import HostCopy, RecordFile, this_start
 from distclip._kernels import capturing
 from distclip._layout.ddp import ddp_groups
-from distclip._layout.groups import Axis
+from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Row
 from distclip._layout.table import ParameterTable
 
@@ -24,21 +24,23 @@ from distclip._layout.table import ParameterTable
 class Shard(NamedTuple):
     """What this rank holds of one of the model's tensors, and who holds the rest."""
 
-    piece: Row
+    row: Row
     name: str
-    cuts: tuple[Axis, ...]
-    copies: tuple[Axis, ...]
-    private: tuple[Axis, ...]
+    sharding: Sharding
+    copies: tuple[Axis, ...]  # DDP's group too
+
+    @property
+    def groups(self) -> tuple[Axis, ...]:
+        return *(cut.axis for cut in self.sharding.cuts), *self.copies
 
 
 def shards_of(table: ParameterTable, roots: Sequence[nn.Module]) -> list[Shard]:
     """In the model's order."""
     ddp, names, found = ddp_groups(roots), unique_names(table), {}
     for sharding, params in table.buckets.items():
-        cuts = tuple(cut.axis for cut in sharding.cuts)
-        for piece in table.rows_of(params):
-            copies = (*sharding.copies, *filter(None, [ddp.get(id(piece.param))]))
-            found[piece.key] = Shard(piece, names[piece.key], cuts, copies, sharding.private)
+        for row in table.rows_of(params):
+            copies = (*sharding.copies, *filter(None, [ddp.get(id(row.param))]))
+            found[row.key] = Shard(row, names[row.key], sharding, copies)
     return [found[key] for key in names]
 
 
@@ -75,11 +77,11 @@ class Recorder:
         if self._note and not has_changed:
             return
         shards, stage = shards_of(table, roots), 0 if table.pipeline is None else table.pipeline.position
-        held = [Column(each.name, place=(stage, *[axis.position for axis in each.private])) for each in shards]
+        held = [Column(each.name, place=(stage, *[axis.position for axis in each.sharding.private])) for each in shards]
         # The norms are whole, so the first of the ranks that share a tensor writes for all.
-        firsts = [not any(axis.position for axis in (*each.cuts, *each.copies)) for each in shards]
+        firsts = [not any(axis.position for axis in each.groups) for each in shards]
         columns = [column for column, is_first in zip(held, firsts, strict=True) if is_first]
-        groups = group_numbers(axis for each in shards for axis in (*each.cuts, *each.copies))
+        groups = group_numbers(axis for each in shards for axis in each.groups)
         places = {name: place for place, name in enumerate(names)}
         self._places, self._note = [places[column.name] for column in columns], columns_note(columns, groups, held)
 

@@ -1,0 +1,88 @@
+"""Reading a watched script's local gradients. Nothing here sends a message or writes a gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from distclip._check.audit.fingerprints import fingerprint
+from distclip._cli.catalog import WatchedTensor
+from distclip._history.writer import HostCopy
+from distclip._kernels import Units, wide
+from distclip._layout import dtensor
+from distclip._layout.gradients import dense_values
+from distclip._layout.rows import Row
+
+_SAMPLE = 256  # weights, for a checksum
+
+
+@dataclass(eq=False)
+class Look:
+    """The norms that some tensors' local gradients had at one moment."""
+
+    tensors: list[WatchedTensor]
+    order: float
+    on_device: Tensor
+    norms: HostCopy
+    scaled: frozenset[WatchedTensor] = field(default_factory=frozenset)  # those that still had the loss scale
+    is_unscaled: bool = False  # by a Clipper, whatever the scaler does later
+
+
+def look_at(rows: dict[WatchedTensor, Row], order: float) -> Look:
+    grads: list[Tensor | None] = [_local_gradient(row) for row in rows.values()]
+    powers = Units(grads).powers(order, wide(next((g.device for g in grads if g is not None), torch.device("cpu"))))
+    norms = powers if order == math.inf else powers.pow(1 / order)
+    return Look([*rows], order, norms, HostCopy([norms]))
+
+
+def _local_gradient(row: Row) -> Tensor | None:
+    grad = row.param.grad
+    if grad is None:
+        return None
+    if grad.layout != torch.strided:  # A copy, since coalescing in place could change the optimizer's rounding.
+        return dense_values(grad.coalesce() if grad.is_sparse else grad)
+    return row.part_of(dtensor.local(grad))
+
+
+def take_fingerprints(rows: dict[WatchedTensor, Row], look: Look) -> bool:
+    """If some tensors lack them, and the gradients are finite and not zero. This waits for the device."""
+    if all(tensor.fingerprints is not None for tensor in rows) or not 0 < float(look.on_device.sum()) < math.inf:
+        return False
+    for tensor, row in rows.items():
+        both = fingerprint(row.value, row, tensor.cuts, finite=True), fingerprint(row.grad, row, tensor.cuts)
+        tensor.fingerprints = [x for each in both for x in (math.sqrt(each.square), each.tolerance, *each.projections)]
+    return True
+
+
+def progress_mark(rows: dict[WatchedTensor, Row], passes: int) -> HostCopy | None:
+    """A checksum of a few weights and the count of passes. Replicas have the same one if they are at the same step."""
+    replicated = [tensor for tensor in reversed(rows) if tensor.copies]
+    trained = (rows[tensor] for tensor in sorted(replicated, key=lambda tensor: -len(tensor.copies)))
+    values = next((row.value for row in trained if row.param.requires_grad and row.value.numel()), None)
+    if values is None or values.is_complex() or values.layout != torch.strided:
+        return None
+    return HostCopy([(values.reshape(-1)[:_SAMPLE].float().view(torch.int32).sum() + passes) % 2**24])
+
+
+def rounding_of(grads: Sequence[Tensor], norm: Tensor | None) -> float:
+    """How far torch's norm of these gradients may be off, as a share of it."""
+    dtypes = {grad.dtype for grad in grads} | ({norm.dtype} if norm is not None and norm.is_floating_point() else set())
+    # On the CPU, float32 squares go into a few running sums, whose error grows with the tensor.
+    drift = min(max([grad.numel() for grad in grads], default=0) * 2.0**-28, 0.03)
+    return max(1e-4, drift, *[3 * torch.finfo(dtype).eps for dtype in dtypes])
+
+
+def scalar_copy(value: Tensor) -> HostCopy:
+    """The script may go on to change the value in place."""
+    local = dtensor.local(value).detach()
+    return HostCopy([local.to(wide(local.device)).to(torch.float64, copy=True).reshape(())])
+
+
+def version_of(param: Tensor) -> tuple[int, int] | None:
+    """It changes when the gradient is written to or replaced."""
+    grad = param.grad
+    return None if grad is None else (id(grad), dtensor.version(grad))

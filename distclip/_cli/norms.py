@@ -1,0 +1,204 @@
+"""Did a watched script clip by the right norm?"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distclip._history.explanation import figure, rank_list
+from distclip._history.format import CALL_FIELDS, CallSite
+from distclip._history.record import StoredHistory
+
+_EPSILON = 2e-6  # Scripts add up to 1e-6 to a norm.
+
+
+class RecordedCall(NamedTuple):
+    """One rank's call, in all the steps that have the same calls."""
+
+    file: int
+    number: int  # among the calls of a step
+    site: CallSite
+    rows: Tensor  # of the file
+    places: Tensor  # of those steps in the record
+    values: Tensor
+    tensors: frozenset[int]
+    tensors_of_step: frozenset[int]  # of all the step's calls on this rank
+
+    def field(self, name: str) -> Tensor:
+        return self.values[:, CALL_FIELDS.index(name)].double()
+
+
+def calls_in(record: StoredHistory) -> list[RecordedCall]:
+    assert record.tensors is not None
+    found = []
+    shared: dict[frozenset[int], frozenset[int]] = {}  # Most ranks have the same sets.
+    for index, (file, tensor_of) in enumerate(zip(record.files, record.tensors.tensor_of, strict=True)):
+        for sites, rows, values in file.patterns:
+            sets = [frozenset(t for start, end in site.columns for t in tensor_of[start:end]) for site in sites]
+            *sets, of_step = [shared.setdefault(each, each) for each in (*sets, frozenset[int]().union(*sets))]
+            places = record.places[index][rows]
+            for number, (site, tensors) in enumerate(zip(sites, sets, strict=True)):
+                found.append(RecordedCall(index, number, site, rows, places, values[:, number], tensors, of_step))
+    return found
+
+
+class _Wrong(NamedTuple):
+    step: int
+    rank: int
+    used: float
+    right: float
+    is_local: bool
+    function: str
+
+
+class NormCheck:
+    def __init__(self, record: StoredHistory) -> None:
+        assert record.tensors is not None
+        self._record, self._tensor_of = record, record.tensors.tensor_of
+        self._norm_of = functools.lru_cache(64)(lambda tensors: record.norm_of(sorted(tensors)))
+        self._all = frozenset(range(len(record.snapshot.names)))
+        counts = torch.bincount(torch.cat(record.places))
+        self._is_whole = (counts == len(record.files)) & (not record.missing)  # whether all ranks have the step
+
+    def norm_of_call(self, call: RecordedCall) -> Tensor:
+        """Of its tensors, as they were before any clipping, and without a loss scale."""
+        return self._norm_of(call.tensors)[call.places]
+
+    def has_unscaled_norm(self, call: RecordedCall, rows: Tensor) -> bool:
+        is_given = call.site.function.endswith("with_norm_")
+        return is_given and bool(self._near(call, self._used(call), self.norm_of_call(call))[rows].all())
+
+    def mistakes(self, calls: Sequence[RecordedCall], spared: Tensor) -> Iterator[tuple[str, bool, str]]:
+        """The text of each, whether it is certain, and what it is about. `spared` steps are not judged."""
+        clipped = frozenset[int]().union(*{call.tensors_of_step for call in calls})
+        steps, wrong, doubts = self._record.snapshot.field("step"), dict[str, list[_Wrong]](), dict[str, str]()
+        wrong_steps: dict[str, Tensor] = {}
+        for call in calls:
+            used, where = self._used(call), call.site.where
+            total = self._record.snapshot.field("norm")[call.places]
+            open_rows = call.field("limit").isfinite() & ~used.isnan() & total.isfinite() & ~spared[call.places]
+            open_rows &= call.field("local").isfinite()
+            judged = open_rows.clone()
+            for norms in self._right_norms(call, calls, clipped) if open_rows.any() else ():
+                if not (open_rows := open_rows & ~self._near(call, used, norms)).any():
+                    break
+            if not clipped <= frozenset(self._tensor_of[call.file]) and not call.site.is_repeat:
+                together = [self._near(call, used, norms) for norms in self._norms_of_all_ranks(call, clipped)]
+                if (judged & ~open_rows & ~torch.stack(together).any(0)).any():
+                    doubts["apart"] = (
+                        "Ranks hold different whole tensors, and each clips by the norm of its own. That is right for "
+                        "separate models. If they are stages or experts of one, pass a Topology to distclip's "
+                        "clip_grad_norm_, or sum the squared norms over them."
+                    )
+            if not open_rows.any():
+                continue
+            right = self._norm_at_the_call(call)
+            # Where parts are missing, the norm is known to be at least that of the others.
+            is_certain = open_rows & ~right.isnan() & (self._is_whole[call.places] | (used < right))
+            if is_certain.any():
+                row = int(is_certain.nonzero()[0])
+                is_local = bool(self._near(call, used, call.field("local"))[row])
+                seen = int(steps[call.places[row]]), self._record.files[call.file].rank, float(used[row])
+                wrong.setdefault(where, []).append(_Wrong(*seen, float(right[row]), is_local, call.site.function))
+                wrong_steps.setdefault(where, torch.zeros_like(spared))[call.places[is_certain]] = True
+            elif right[open_rows].isnan().all() and self._is_whole[call.places][open_rows].any():
+                doubts[where] = (
+                    f"The call at {where} clips sharded gradients that an earlier call has changed, or by another "
+                    "norm_type, and the record does not hold their norm at that point."
+                )
+        for where, found in wrong.items():
+            yield _text(where, sorted(found), int(wrong_steps[where].sum()), len(steps)), True, where
+        yield from ((text, False, about) for about, text in doubts.items())
+
+    def _used(self, call: RecordedCall) -> Tensor:
+        if not call.site.partial:
+            return call.field("norm")
+        return self._record.call_sum(call.site.partial, call.number, "norm", call.site.order)[call.places]
+
+    @staticmethod
+    def _near(call: RecordedCall, used: Tensor, norms: Tensor) -> Tensor:
+        return (used - norms).abs() <= call.site.rounding * norms + _EPSILON
+
+    def _norm_at_the_call(self, call: RecordedCall) -> Tensor:
+        """Of its gradients as it found them. NaN where the files do not tell."""
+        file = self._record.files[call.file]
+        cuts = {column.cuts for start, end in call.site.columns for column in file.columns[start:end]}
+        if cuts <= {()}:
+            return call.field("local")
+        if not call.site.is_repeat and (call.field("loss_scale") == 1).all():
+            return self.norm_of_call(call)
+        if len(cuts) == 1 and len(groups := cuts.pop()) == 1:
+            return self._record.call_sum(file.groups[groups[0]], call.number, "local", call.site.order)[call.places]
+        return self.norm_of_call(call) * (math.nan if call.site.is_repeat else call.field("loss_scale"))
+
+    def _right_norms(
+        self, call: RecordedCall, calls: Sequence[RecordedCall], clipped: frozenset[int]
+    ) -> Iterator[Tensor]:
+        """The norms that the call may rightly use, the likeliest first."""
+        yield self._norm_at_the_call(call)
+        if call.site.order == float(self._record.snapshot.field("order")[call.places[0]]):
+            for tensors in (call.tensors, call.tensors_of_step, frozenset(self._tensor_of[call.file])):
+                yield from self._either_scale(call, tensors)
+            yield from self._norms_of_all_ranks(call, clipped)
+            yield from self._either_scale(call, self._tensors_with_the_same_norm(call, calls))
+
+    def _norms_of_all_ranks(self, call: RecordedCall, clipped: frozenset[int]) -> Iterator[Tensor]:
+        for tensors in dict.fromkeys([clipped, self._all, clipped - self._tied, self._all - self._tied]):
+            yield from self._either_scale(call, tensors)
+
+    def _either_scale(self, call: RecordedCall, tensors: frozenset[int]) -> Iterator[Tensor]:
+        yield (norms := self._norm_of(tensors)[call.places])
+        yield norms * call.field("loss_scale")
+
+    def _tensors_with_the_same_norm(self, call: RecordedCall, calls: Sequence[RecordedCall]) -> frozenset[int]:
+        """Those of the calls that ended with this one's norm, as the stages of one of several pipelines do."""
+        if call.site.partial or not call.site.function.endswith(("with_norm_", "Clipper", "distclip.clip_grad_norm_")):
+            return call.tensors
+        row = int(call.field("norm").nan_to_num(0, 0).argmax())
+        place, norm = call.places[row], call.field("norm")[row]
+        same = {other.tensors for other in calls if (other.field("norm")[other.places == place] == norm).any()}
+        return call.tensors.union(*same)
+
+    @functools.cached_property
+    def _tied(self) -> frozenset[int]:
+        """The tensors that another rank holds too under another name, with the same weights and gradient."""
+        firsts: dict[object, tuple[int, int]] = {}
+        tied = set()
+        for index, (file, tensor_of) in enumerate(zip(self._record.files, self._tensor_of, strict=True)):
+            for column, tensor in enumerate(tensor_of):
+                if (prints := file.fingerprint(column)) and prints[1][0]:
+                    key = file.columns[column].shape, *(f"{each[0]:.5g} {each[2]:.5g}" for each in prints)
+                    holder, first = firsts.setdefault(key, (index, tensor))
+                    if holder != index and first != tensor:
+                        tied.add(tensor)
+        return frozenset(tied)
+
+
+def _text(where: str, found: list[_Wrong], count: int, steps: int) -> str:
+    first = found[0]
+    used = {each.rank: each.used for each in found if each.step == first.step}
+    digits = 3 if all(figure(norm) != figure(first.right) for norm in used.values()) else 6
+    parts = [f"rank {rank} used {norm:.{digits}g}" for rank, norm in [*used.items()][:2]]
+    if len(used) > 1 and len(set(used.values())) == 1:
+        parts = [f"{rank_list(used)} used {first.used:.{digits}g}"]
+    seen = (
+        f"In step {first.step:,} {' and '.join(parts)}, where the norm was {first.right:.{digits}g}. "
+        f"It is wrong in {count:,} of {steps:,} steps."
+    )
+    if first.is_local:
+        cure = "Call distclip.clip_grad_norm_(model, max_norm) instead, or under FSDP1 model.clip_grad_norm_(max_norm)."
+        return f"The call at {where} clips by the norm of each rank's own shard. {seen} {cure}"
+    if first.function.startswith("distclip") and not first.function.endswith("with_norm_"):
+        cure = "distclip.audit(model, topology=...) tells what its topology counts twice or leaves out."
+    elif first.used == math.inf:
+        cure = (
+            "It has overflowed the gradients' dtype; distclip.clip_grad_norm_(model, max_norm, precise=True) does not."
+        )
+    else:
+        cure = "Count each gradient once, and take the norm just before clipping, as distclip.clip_grad_norm_ does."
+    return f"The call at {where} clips by a wrong norm. {seen} {cure}"

@@ -1,0 +1,76 @@
+"""`distclip run`: run a script as Python would, and watch it."""
+
+from __future__ import annotations
+
+import builtins
+import importlib.machinery
+import importlib.util
+import io
+import os
+import runpy
+import sys
+import types
+from pathlib import Path
+
+import torch.distributed as dist
+
+from distclip._cli import patches
+from distclip._cli.watcher import Watcher
+from distclip._history.writer import this_start, warn, writer
+
+_OUR_MAIN = sys.modules["__main__"]  # Its frames are still running when the script's module replaces it.
+
+
+def run(folder: Path, by_rank: bool, target: str, is_module: bool, arguments: list[str]) -> None:
+    """The script's exception, or its `SystemExit`, passes through and gives the status."""
+    watcher, pid, start = Watcher(folder, by_rank), os.getpid(), this_start()
+
+    def after_fork() -> None:
+        watcher.restart()
+        watcher.is_stopped = dist.is_initialized()  # It is a rank's worker, and must not use that rank's store.
+        writer().own_start = start.name
+
+    os.register_at_fork(after_in_child=after_fork)
+    patches.install(watcher)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv = [target, *arguments]
+    has_failed = True
+    try:
+        if is_module or os.path.isdir(target):
+            _put_first_on_the_path(os.getcwd() if is_module else os.path.abspath(target))
+            runpy._run_module_as_main(target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+        else:
+            _run_file(os.path.abspath(target), main)
+        has_failed = False
+    finally:
+        if watcher.finish() is False and not has_failed and os.getpid() == pid:
+            warn(
+                "distclip run saw no clipping call and no optimizer step in this process. "
+                "If the script starts its own ranks, start them with torchrun instead."
+            )
+
+
+def require_target(target: str, is_module: bool) -> None:
+    """Nothing of the script is imported yet, so of a module only the package is looked for."""
+    if not is_module and not os.path.exists(target):
+        raise ValueError(f"There is no file {target}; name the training script, or a module after -m.")
+    package = target.partition(".")[0]
+    if is_module and not (
+        package
+        and (importlib.machinery.PathFinder.find_spec(package, [os.getcwd()]) or importlib.util.find_spec(package))
+    ):
+        raise ValueError(f"There is no module {target}; name one that Python can import from this folder.")
+
+
+def _run_file(path: str, main: types.ModuleType) -> None:
+    _put_first_on_the_path(os.path.dirname(os.path.realpath(path)))
+    with io.open_code(path) as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    vars(main).update(__file__=path, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", path))
+    exec(code, vars(main))
+
+
+def _put_first_on_the_path(folder: str) -> None:
+    if not (getattr(sys.flags, "safe_path", False) or sys.flags.isolated):
+        sys.path[0] = folder
