@@ -24,6 +24,7 @@ from distclip._layout.arguments import Parameters, Source, flag, whole_number
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
 from distclip._layout.walk import lasting_sources
+from distclip._passes.outliers import OutlierFilter, checked_ratio
 from distclip._passes.own_norm import OwnNorm
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
@@ -49,11 +50,14 @@ class Clipper:
         history: Keep each parameter's norm for this many calls, in `history`.
         by_rank: Also keep the norm of what this rank computed before the reduction. It needs modules and a history.
         record: A folder in which each rank keeps every step's norms, for `read_records` and `distclip report`.
+        drop_outliers: Drop a backward pass on this rank whose norm is more than this many times the usual one, before
+            any wrapper reduces it. `True` is 3. It needs modules.
     """
 
     _models: Sequence[nn.Module] = ()  # what an integration knows the parameters to lie in
     _history: History | None = None
     _own_norm: OwnNorm | None = None
+    _outliers: OutlierFilter | None = None
 
     def __init__(
         self,
@@ -65,6 +69,7 @@ class Clipper:
         history: int = 0,
         by_rank: bool = False,
         record: str | os.PathLike[str] | None = None,
+        drop_outliers: bool | float = False,
     ) -> None:
         if on_nonfinite not in ("skip", "raise"):
             raise ValueError(f"on_nonfinite must be 'skip' or 'raise', not {on_nonfinite!r}.")
@@ -74,8 +79,10 @@ class Clipper:
             length = LENGTH_BESIDE_A_RECORD
         if by_rank and not length:
             raise ValueError("by_rank keeps its norms in the history; also pass a length, such as history=1000.")
+        if (ratio := checked_ratio(drop_outliers)) is not None:
+            self._outliers = OutlierFilter(ratio, keeps_nonfinite=on_nonfinite == "raise")
         self._history = History(length, type(self._rule).__name__, by_rank, record) if length else None
-        self._own_norm = OwnNorm() if by_rank else None
+        self._own_norm = OwnNorm(self._outliers, by_rank) if by_rank or self._outliers else None
         self._watchdog, self._tally = Watchdog(), Tally()
         self._aim(self._models, lasting_sources("parameters", parameters))
         self._state: RuleState | None = None  # made at first use, since settings and devices may change until then
@@ -110,9 +117,9 @@ class Clipper:
 
         Returns:
             `steps`, `mean_norm` and `largest_norm` (of the finite norms, and NaN if there is none), `clipped_fraction`
-            (of all calls) and the count `skipped`.
+            (of all calls) and the count `skipped`. With `drop_outliers`, also `dropped`, this rank's count of passes.
         """
-        return self._tally.take_()
+        return self._tally.take_() | ({} if self._outliers is None else {"dropped": self._outliers.take_metric_()})
 
     def clip(self, optimizers: Optimizers = (), scaler: GradScaler | None = None) -> ClipReport:
         """Unscale and clip, for a loop that steps by itself.
@@ -173,8 +180,9 @@ class Clipper:
         """Clip `sources` from now on. Bare parameters among them may lie within `models`."""
         if self._own_norm is not None:
             if not models and any(isinstance(source, Tensor) for source in sources):
-                raise ValueError("by_rank watches the model's passes; pass modules in place of their parameters.")
-            self._own_norm.attach(models, sources, ParameterTable(sources, local=True))
+                option = "by_rank" if self._outliers is None else "drop_outliers"
+                raise ValueError(f"{option} watches the model's passes; pass modules in place of their parameters.")
+            self._own_norm.attach(models, sources, ParameterTable(sources, self._topology, within=models, local=True))
         self._models, self._sources = models, sources
 
     def _execution(self, stepped: list[Tensor]) -> Execution:
@@ -218,7 +226,8 @@ class Clipper:
 
     def _settings(self) -> str:
         """Those that ranks must share, beside the rule's."""
-        kept = ", with a history" * (self._history is not None) + " by rank" * (self._own_norm is not None)
+        by_rank = self._own_norm is not None and self._own_norm.is_summed
+        kept = ", with a history" * (self._history is not None) + " by rank" * by_rank
         return f"on_nonfinite={self._on_nonfinite}{kept}"
 
     def _ready_to_record(self, table: ParameterTable, device: torch.device) -> None:
@@ -229,14 +238,18 @@ class Clipper:
             self._own_norm.attach(self._models, self._sources, table)
 
     def _record(self, step: Step, execution: Execution, report: ClipReport) -> None:
-        norm, device = execution.total_norm, execution.meter.device
+        norm, device, dropped = execution.total_norm, execution.meter.device, None
         self._tally.add_(norm, report.finite, report.clipped, report.skipped)
+        if self._own_norm is not None and self._outliers is not None:
+            dropped = self._outliers.take_(step.scaler, device)
+            step.warnings += self._outliers.warnings(self._own_norm.one_gradient_of_each_module(execution.table))
         if self._history is not None:
             own = None if self._own_norm is None else self._own_norm.take_(step.unscaling(), device)
             outcome = norm, report.clipped, report.skipped, *scale_and_threshold(execution.outcomes, None)
             vectors = execution.measured.vectors["norms"], execution.factors()
             is_scaled = step.scaler is not None
-            self._history._record(Observation(execution.schedule.needs.order, *outcome, *vectors, own, None, is_scaled))
+            order = execution.schedule.needs.order
+            self._history._record(Observation(order, *outcome, *vectors, own, dropped, is_scaled))
 
     def _checked(self, report: ClipReport, execution: Execution, step: Step) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""

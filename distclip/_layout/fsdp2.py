@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed import _composable_state
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -51,6 +52,10 @@ class Managed(NamedTuple):
         """Whether a backward pass has left gradients that are not yet in the sharded parameters' `.grad`."""
         with quick_attributes():
             return any(map(_awaits_reduction, self.groups))
+
+    def meshes(self) -> list[DeviceMesh]:
+        """Those over which FSDP2 averages gradients."""
+        return [*{id(group.mesh_info.mesh): group.mesh_info.mesh for group in self.groups}.values()]
 
     def leaves(self) -> Iterator[tuple[Tensor, Tensor | None]]:
         """Each sharded parameter, with the unsharded one that FSDP2 makes in the first forward pass and then keeps."""

@@ -79,12 +79,14 @@ class LeafHooks:
     def keep_only(self, leaves: Iterable[Leaf]) -> None:
         _remove(self._on_leaves, self._on_leaves.keys() - {id(leaf.tensor) for leaf in leaves})
 
-    def after_each_forward(self, roots: Iterable[nn.Module], callback: Callable[[nn.Module, list[Leaf]], None]) -> None:
-        """Give `callback`, a bound method, the leaves of each module that the program calls in the `roots`.
+    def after_each_forward(
+        self, called: Iterable[nn.Module], callback: Callable[[nn.Module, list[Leaf]], None]
+    ) -> None:
+        """Give `callback`, a bound method, the leaves of each of these modules whenever it has been called.
 
         Wrapping a model replaces its leaves, and FSDP2 makes its own only in the first forward pass.
         """
-        modules = {id(module): module for root in roots for module in outermost_modules(root)}
+        modules = {id(module): module for module in called}
         _remove(self._on_modules, self._on_modules.keys() - modules.keys())
         for key, module in modules.items():
             if key not in self._on_modules or self._on_modules[key].handle.id not in hooks.forward_hooks(module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from distclip._kernels import Batch, on_host, wide
 from distclip._layout.arguments import Source
 from distclip._layout.gradients import dense_values, local_tensor
 from distclip._layout.table import Leaf, ParameterTable
-from distclip._passes.hooks import HookedLeaf, LeafHooks, Stretches
+from distclip._passes.hooks import HookedLeaf, LeafHooks, Stretches, find_leaves, outermost_modules
+from distclip._passes.outliers import OutlierFilter, refuse_tensor_parallelism
 from distclip._torch import hooks
 from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors
@@ -22,33 +23,58 @@ _SMALL = 2**16  # elements. Up to here, a float64 copy costs the CPU less than c
 
 
 class OwnNorm:
-    """Reads each gradient once, as autograd makes it. It keeps no model alive, and its hooks go with it."""
+    """Reads each gradient once, as autograd makes it. It keeps no model alive, and its hooks go with it.
 
-    def __init__(self) -> None:
+    Args:
+        outliers: What may drop a gradient, given its norm.
+        is_summed: Whether `take_` is to have a norm.
+    """
+
+    def __init__(self, outliers: OutlierFilter | None = None, is_summed: bool = True) -> None:
+        self._outliers, self.is_summed = outliers, is_summed
         self._hooks = LeafHooks(self._on_gradient)
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self._accumulated, self._returned = _SumOfSquares(), _SumOfSquares()  # by backward(), and by autograd.grad
         self._wanted: set[int] | None = None  # the parameters' ids, where the modules hold others too
         self._late: set[int] = set()  # leaves that had a gradient before their hook, which has not run since
+        self._roots: dict[int, int] = {}  # the id of a watched module, by the ids of the leaves and modules in it
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()  # A copy of a parameter has no hooks.
+        return type(self), (self._outliers, self.is_summed)  # A copy of a parameter has no hooks.
 
     @hooks.never_compiled
     def attach(self, models: Sequence[nn.Module], sources: list[Source], table: ParameterTable) -> None:
         """Watch the `table` of these sources, and nothing else. Bare ones lie within the `models`."""
+        if self._outliers is not None:
+            refuse_tensor_parallelism(table)
         modules = [source for source in sources if isinstance(source, nn.Module)]
-        are_modules = len(modules) == len(sources)
-        self._wanted = None if are_modules else table.ids
+        roots, self._wanted = (modules, None) if len(modules) == len(sources) else (models, table.ids)
         leaves = [*table.leaves()]
         self._add(leaves)
         self._late &= {id(leaf.tensor) for leaf in leaves if id(leaf.tensor) in self._late and leaf.has_gradient()}
         self._hooks.keep_only(leaves)
-        self._hooks.after_each_forward(modules if are_modules else models, self._after_forward)
+        called = [(module, root) for root in roots for module in outermost_modules(root)]
+        self._hooks.after_each_forward([module for module, _ in called], self._after_forward)
+        if self._outliers is not None:
+            self._roots = {id(module): id(root) for module, root in reversed(called)}
+            for root in reversed(roots):  # A tied weight goes with the first module that has it.
+                inside = leaves if len(roots) == 1 else find_leaves([root])
+                self._roots.update({id(leaf.tensor): id(root) for leaf in inside})
+
+    @hooks.never_compiled
+    def one_gradient_of_each_module(self, table: ParameterTable) -> Iterable[tuple[int, Tensor]]:
+        found: dict[int, Tensor] = {}
+        for leaf in table.leaves():
+            for holder in leaf.holders:
+                if (grad := holder.grad) is not None:
+                    found.setdefault(self._roots.get(id(leaf.tensor), 0), grad)
+        return found.items()
 
     @hooks.never_compiled
     def take_(self, unscaling: Tensor | None, device: torch.device) -> Tensor | None:
         """The norm since the last call, or None if a hook came too late for a gradient. `attach` comes first."""
+        if not self.is_summed:
+            return None
         # Zero-bubble schedules make all their gradients by `autograd.grad`. Beside `backward()` it serves other ends.
         counts_returned = self._returned.has_news and not self._accumulated.has_news
         accumulated, returned = (
@@ -61,19 +87,26 @@ class OwnNorm:
         return None if has_missed else norm if unscaling is None else norm * unscaling.to(device).view(())
 
     def _after_forward(self, module: nn.Module, leaves: list[Leaf]) -> None:
-        wanted = self._wanted
-        self._add(leaves if wanted is None else [leaf for leaf in leaves if wanted.issuperset(map(id, leaf.holders))])
+        if (wanted := self._wanted) is not None:
+            leaves = [leaf for leaf in leaves if wanted.issuperset(map(id, leaf.holders))]
+        self._add(leaves)
+        for leaf in leaves if self._outliers is not None else ():
+            self._roots.setdefault(id(leaf.tensor), self._roots.get(id(module), 0))
 
     def _add(self, leaves: list[Leaf]) -> None:
         self._late.update(id(leaf.tensor) for leaf in self._hooks.add(leaves) if leaf.has_gradient())
 
     def _on_gradient(self, leaf: HookedLeaf, grad: Tensor, accumulates: bool) -> Tensor | None:
         self._late.discard(leaf.key)
-        with torch.no_grad(), without_autocast():
-            norm = _norm(grad, leaf.stretches)
-        with self._lock:
-            (self._accumulated if accumulates else self._returned).add_(norm)
-        return None
+        with without_autocast():
+            with torch.no_grad():
+                norm = _norm(grad, leaf.stretches)
+            with self._lock:
+                if self.is_summed:
+                    (self._accumulated if accumulates else self._returned).add_(norm)
+                if self._outliers is None:
+                    return None
+                return self._outliers.judge(self._roots.get(leaf.key, 0), grad, norm, accumulates)
 
 
 class _SumOfSquares:

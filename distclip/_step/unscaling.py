@@ -243,6 +243,8 @@ class UnscaledGradients:
                     "An exception came while these gradients were being unscaled, so some may be and some not; "
                     "zero them and run the backward pass again."
                 )
+            elif state.call.by_the_scaler and state.call.period is self._period:
+                continue  # After their own `unscale_`, users may do anything to the gradients, as with torch alone.
             elif not may_be_replaced and not state.grad.is_same(grad):
                 raise RuntimeError(
                     f"A gradient of shape {tuple(grad.shape)} was replaced after distclip had unscaled it, with no "

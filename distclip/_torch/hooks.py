@@ -95,6 +95,11 @@ def accumulated_gradient(param: Tensor) -> Tensor | None:
     return cast(Tensor | None, getattr(param, "_saved_grad_shard", param.grad))
 
 
+def stored_values(tensor: Tensor) -> Tensor:
+    """A view of the elements that a tensor stores. A sparse one need not be coalesced."""
+    return tensor if tensor.layout == torch.strided else tensor._values() if tensor.is_sparse else tensor.values()
+
+
 def memory_of(tensor: Tensor) -> object:
     """An object that all views of the tensor's memory share."""
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else tensor

@@ -92,7 +92,7 @@ class AcceleratorClipper:
         parameters: A tensor, a module, or an iterable of them. They share one norm; for several, use `Groups`.
         optimizers: One or several. They are stepped or skipped together.
         rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own.
-        options: `Clipper`'s: `topology`, `on_nonfinite`, `history` and `by_rank`.
+        options: `Clipper`'s: `topology`, `on_nonfinite`, `history`, `by_rank` and `drop_outliers`.
 
     Attributes:
         clipper: The `Clipper` inside, for its `metrics()`, `describe()` and `skipped_steps`.

@@ -34,7 +34,7 @@ class ClipCallback(_lightning.Callback):
 
     Args:
         rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own. It replaces `gradient_clip_val`.
-        options: `Clipper`'s: `topology`, `on_nonfinite`, `history` and `by_rank`.
+        options: `Clipper`'s: `topology`, `on_nonfinite`, `history`, `by_rank` and `drop_outliers`.
 
     Example:
         callback = ClipCallback(distclip.ZClip(), history=1000)

@@ -350,6 +350,17 @@ def test_an_update_and_an_edit_may_come_before_the_step_and_so_may_a_replacement
     assert weight(layer) == -4
 
 
+def test_the_user_may_replace_gradients_after_their_own_unscaling():
+    (layer, optimizer), scaler = zero_layer(), growing()
+    clipper = Clipper(layer, Norm(9))
+    for _ in range(2):
+        scaler.scale(layer(ONES).sum()).backward()
+        scaler.unscale_(optimizer)
+        layer.weight.grad = layer.weight.grad * 2
+        clipper.step(optimizer, scaler), optimizer.zero_grad()
+    assert weight(layer) == -4
+
+
 def test_the_users_own_unscaling_outlasts_another_optimizers_update():
     scaler = growing()
     a, b, first, second = two_layers(scaler)

@@ -1,0 +1,91 @@
+"""Tell the user of each dropped pass, without making the step wait for the device."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distclip._kernels import capturing
+
+MANY_DROPS = 20
+_LONGEST_WAIT = 10_000  # passes. A clipper that is never called must not collect them without end.
+_logger = logging.getLogger("distclip")
+
+
+class _Outcome(NamedTuple):
+    number: int  # of the pass, on this rank
+    module: int
+    is_dropped: Tensor
+    sizes: Tensor  # the pass's norm, and its limit
+
+
+class _Transfer(NamedTuple):
+    outcomes: list[_Outcome]
+    values: Tensor  # on the CPU: a row for each
+    arrival: torch.Event | None
+
+
+class DropLog:
+    def __init__(self) -> None:
+        self._passes = 0
+        self._waiting: deque[_Outcome] = deque(maxlen=_LONGEST_WAIT)
+        self._in_flight: deque[_Transfer] = deque()
+        self._in_a_row: dict[int, int] = {}  # by module
+        self._last_logged = 0
+        self._warnings: list[str] = []
+
+    def add(self, by_module: dict[int, tuple[Tensor, Tensor]]) -> None:
+        """Note one pass: for each module, whether it was dropped, and its norm and limit."""
+        self._passes += 1
+        for module, (is_dropped, sizes) in by_module.items():
+            if type(sizes) is Tensor and not sizes.is_meta and not capturing():  # Else there are no values to read.
+                self._waiting.append(_Outcome(self._passes, module, is_dropped, sizes))
+
+    def send(self, wait: bool = False) -> None:
+        """Start to copy the latest passes to the host, and log those that have arrived."""
+        if capturing():
+            return
+        if outcomes := [*self._waiting]:
+            self._waiting.clear()
+            device = outcomes[0].sizes.device
+            flags = torch.stack([each.is_dropped.to(device) for each in outcomes])
+            sizes = torch.stack([each.sizes.to(device) for each in outcomes])
+            values, arrival = torch.column_stack([flags.double(), sizes]).to("cpu", non_blocking=True), None
+            if device.type != "cpu":
+                arrival = torch.Event(device)
+                arrival.record(torch.accelerator.current_stream(device))
+            self._in_flight.append(_Transfer(outcomes, values, arrival))
+        while self._in_flight:
+            outcomes, values, arrival = self._in_flight[0]
+            if arrival is not None and not arrival.query():
+                if not wait:
+                    return
+                arrival.synchronize()
+            self._in_flight.popleft()
+            for outcome, (is_dropped, norm, limit) in zip(outcomes, values.tolist(), strict=True):
+                self._in_a_row[outcome.module] = self._in_a_row.get(outcome.module, 0) + 1 if is_dropped else 0
+                if is_dropped:
+                    self._tell(outcome, norm, limit)
+
+    def take_warnings(self) -> list[str]:
+        warnings, self._warnings = self._warnings, []
+        return warnings
+
+    def _tell(self, outcome: _Outcome, norm: float, limit: float) -> None:
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        if outcome.number != self._last_logged:  # One line, however many modules have dropped the pass.
+            self._last_logged = outcome.number
+            message = "Rank %d dropped its backward pass number %d: the gradient norm was %.3g, and the limit %.3g."
+            _logger.warning(message, rank, outcome.number, norm, limit)
+        if self._in_a_row[outcome.module] == MANY_DROPS:
+            self._warnings.append(
+                f"Rank {rank} has dropped {MANY_DROPS} backward passes in a row, so its data is not being learned. "
+                "Look for NaN in that rank's data and weights. If you scale the loss, give the scaler to the Clipper, "
+                "which otherwise takes an overflow or a larger scale for an outlier. If the passes differ in size on "
+                "purpose, raise the ratio in drop_outliers."
+            )
