@@ -34,7 +34,7 @@ class OwnNorm:
         self._outliers, self.is_summed = outliers, is_summed
         self._hooks = LeafHooks(self._on_gradient)
         self._lock = threading.Lock()  # Autograd has a thread for each device.
-        self._accumulated, self._returned = _SumOfSquares(), _SumOfSquares()  # by backward(), and by autograd.grad
+        self._sum = _SumOfSquares()
         self._wanted: set[int] | None = None  # the parameters' ids, where the modules hold others too
         self._late: set[int] = set()  # leaves that had a gradient before their hook, which has not run since
         self._roots: dict[int, int] = {}  # the id of a watched module, by the ids of the leaves and modules in it
@@ -75,14 +75,7 @@ class OwnNorm:
         """The norm since the last call, or None if a hook came too late for a gradient. `attach` comes first."""
         if not self.is_summed:
             return None
-        # Zero-bubble schedules make all their gradients by `autograd.grad`. Beside `backward()` it serves other ends.
-        counts_returned = self._returned.has_news and not self._accumulated.has_news
-        accumulated, returned = (
-            self._accumulated.take_(device),
-            self._returned.take_(device) if counts_returned else None,
-        )
-        self._returned = _SumOfSquares()
-        norm, has_missed = (accumulated if returned is None else returned).sqrt(), bool(self._late)
+        norm, has_missed = self._sum.take_(device).sqrt(), bool(self._late)
         self._late.clear()
         return None if has_missed else norm if unscaling is None else norm * unscaling.to(device).view(())
 
@@ -103,33 +96,41 @@ class OwnNorm:
                 norm = _norm(grad, leaf.stretches)
             with self._lock:
                 if self.is_summed:
-                    (self._accumulated if accumulates else self._returned).add_(norm)
+                    self._sum.add_(leaf.key, norm, accumulates)
                 if self._outliers is None:
                     return None
                 return self._outliers.judge(self._roots.get(leaf.key, 0), grad, norm, accumulates)
 
 
 class _SumOfSquares:
-    """Of norms. They are summed when their pass ends, which saves a launch for each."""
+    """Of the leaves' norms. They are summed when their pass ends, which saves a launch for each."""
 
     def __init__(self) -> None:
-        self.has_news = False
         self._waiting: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         self._sums: dict[torch.device, Tensor] = {}  # They change in place, so that a CUDA graph's replay adds to them.
+        # Zero-bubble schedules make a stage's gradients by `autograd.grad`. Beside `backward()` it serves other ends.
+        self._returned: dict[int, Tensor] = {}
+        self._accumulated: set[int] = set()
 
-    def add_(self, norm: Tensor) -> None:
+    def add_(self, leaf: int, norm: Tensor, accumulates: bool) -> None:
+        if not accumulates:
+            self._returned[leaf] = torch.hypot(self._returned[leaf], norm) if leaf in self._returned else norm
+            return
         if not self._waiting and hooks.is_in_backward():
             hooks.after_backward(self._sum_up)
+        self._accumulated.add(leaf)
         self._waiting.setdefault((norm.device, norm.dtype), []).append(norm)
-        self.has_news = True
 
     def take_(self, device: torch.device) -> Tensor:
+        for leaf, norm in self._returned.items():
+            if leaf not in self._accumulated:
+                self._waiting.setdefault((norm.device, norm.dtype), []).append(norm)
+        self._returned, self._accumulated = {}, set()
         self._sum_up()
         total = torch.zeros(1, dtype=torch.float64, device=device)
         for part in self._sums.values():
             total += part.to(device)
             part.zero_()
-        self.has_news = False
         return total[0]
 
     def _sum_up(self) -> None:

@@ -62,9 +62,11 @@ def checked_parameters(sources: list[Source], norm_type: float | str) -> list[Te
     return table.params
 
 
-def overflow_here(step: Step, measured: list[Tensor], norm: Tensor, fault: Tensor | None) -> tuple[Tensor, bool]:
+def overflow_here(
+    step: Step, measured: list[Tensor], norm: Tensor, users_overflow: Tensor | None
+) -> tuple[Tensor, bool]:
     """Whether this rank knows of an overflow, and whether the norm's message has spoken for all the optimizers hold."""
     seen = set(map(id, measured))
     others = [param for param in step.params if id(param) not in seen]
-    values = [norm, largest(others, norm.device), *([] if fault is None else [fault[0]])]
+    values = [norm, largest(others, norm.device), *([] if users_overflow is None else [users_overflow[0]])]
     return ~torch.stack([(value < math.inf).to(norm.device) for value in values]).all(), not others

@@ -182,9 +182,9 @@ def largest(params: list[Tensor], device: torch.device) -> Tensor:
 
 def overflow_found_by_the_user(scaler: GradScaler, optimizers: Sequence[Any], device: torch.device) -> Tensor | None:
     """A value that is not finite if the user's own `unscale_` met an overflow on this rank."""
-    statuses, fault = amp.statuses(scaler), None
+    statuses, found = amp.statuses(scaler), None
     for status in [statuses[id(each)] for each in optimizers if id(each) in statuses]:
         for overflow in () if status.is_ours else status.overflows:
-            fault = torch.zeros(1, dtype=torch.float64, device=wide(device)) if fault is None else fault
-            fault = fault.masked_fill(dtensor.local(overflow).to(fault.device) > 0, math.inf)
-    return fault
+            found = torch.zeros(1, dtype=torch.float64, device=wide(device)) if found is None else found
+            found = found.masked_fill(dtensor.local(overflow).to(found.device) > 0, math.inf)
+    return found

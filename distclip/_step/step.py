@@ -96,10 +96,10 @@ class Step:
         self._measured = measured
         if not torch.compiler.is_compiling():
             _INTERRUPTED.pop(self._owner, None)
-        fault = None if self.scaler is None else self._unscale(self.scaler, device)
+        users_overflow = None if self.scaler is None else self._unscale(self.scaler, device)
         for inner in self._inners:
             guard_of(inner).begin_call(self._owner)
-        return fault
+        return users_overflow
 
     @never_compiled
     def _unscale(self, scaler: GradScaler, device: torch.device) -> Tensor | None:

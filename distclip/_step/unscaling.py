@@ -27,6 +27,7 @@ from distclip._kernels import Batch, wide
 from distclip._layout import dtensor
 from distclip._layout.arguments import Source
 from distclip._layout.gradients import dense_values, local_tensor, stored_gradients, unshare_
+from distclip._layout.walk import unique
 from distclip._passes.hooks import HookedLeaf, LeafHooks, find_leaves
 from distclip._passes.snapshots import GradientId
 from distclip._step.wrappers import parameters_of
@@ -59,7 +60,7 @@ class _GradientState:
     call: _Unscaling
     grad: GradientId | None = None  # as that call left it. None if there was no gradient.
     came_without_a_pass: bool = False
-    is_interrupted: bool = False  # Its multiplication may or may not have happened.
+    is_interrupted: bool = False  # true until its multiplication has ended
     stepped_by: int | None = None  # the id of an optimizer
     stepped_in: _Period | None = None
     pass_in: _Period | None = None  # when a backward pass last reached it
@@ -101,7 +102,7 @@ class UnscaledGradients:
 
     def note_unscaled_by_the_scaler(self, optimizer: Optimizer) -> None:
         params = parameters_of(optimizer)
-        self._watch(params, [])
+        self._add_hooks(params, [])
         self._begin(params, [], by_the_scaler=True)
         self._period_last_undone = self._period
         self.finish()
@@ -138,8 +139,8 @@ class UnscaledGradients:
         `sources` hold the modules around the parameters. Call `finish` after the last write to the gradients.
         """
         self.finish()
-        params = [*{id(p): p for p in [*others, *(p for each in optimizers for p in parameters_of(each))]}.values()]
-        self._watch(params, sources)
+        params = unique([*others, *(param for each in optimizers for param in parameters_of(each))])
+        self._add_hooks(params, sources)
         scaled = self._scaled_among(optimizers, params)
         self._refuse_doubtful(params, scaled, may_be_replaced)
         grads = stored_gradients(scaled)
@@ -151,8 +152,9 @@ class UnscaledGradients:
         factors = [self._factor(scaler, period) for period in by_period]
 
         self._begin(params, scaled, by_the_scaler=False)
-        for (self._period_last_undone, some), factor in zip(by_period.items(), factors, strict=True):
+        for (period, some), factor in zip(by_period.items(), factors, strict=True):
             Batch(some).scale_(factor)
+            self._period_last_undone = period
         for state in self._states_of(scaled):
             state.is_interrupted = False
         return scaled
@@ -177,6 +179,7 @@ class UnscaledGradients:
             return None
         scaled, states = self._scaled_among([optimizer], params), self._states_of(seen)
         self._refuse_doubtful(seen, scaled, may_be_replaced)
+        # A call's finding no longer holds once any of the gradients that it saw is a new one.
         renewed = [*self._states_of(scaled), *(state for state in states if state.pass_in or self._is_used_up(state))]
         calls = {state.call for state in states} - {state.call for state in renewed}
         if not calls and set(map(id, scaled)).issuperset(map(id, _with_gradients(seen))):
@@ -184,6 +187,8 @@ class UnscaledGradients:
         overflows = {call: call.overflow for call in calls if call.overflow is not None}
         checked = {id(param) for param, state in zip(seen, states, strict=True) if state.call in overflows}
         return Findings([*overflows.values()], [param for param in params if id(param) not in checked])
+
+    # Which gradients are scaled, and by what
 
     def _scaled_among(self, optimizers: Sequence[Optimizer], params: list[Tensor]) -> list[Tensor]:
         """The parameters whose gradients are scaled.
@@ -196,15 +201,15 @@ class UnscaledGradients:
           parameter that only other ranks have used.
         - It has changed, and the user seems to assign gradients: see `_looks_assigned`.
         """
-        stepped: set[int] = set()
-        restarted: set[int] = set()
+        in_an_optimizer: set[int] = set()
+        beside_a_pass: set[int] = set()
         is_next_step = not optimizers and all(map(self._is_used_up, self._states_of(_with_gradients(params))))
         for optimizer in optimizers:
             own = parameters_of(optimizer)
             states = self._states_of(_with_gradients(own))
             is_next_step |= any(state.stepped_by == id(optimizer) and self._is_used_up(state) for state in states)
-            stepped.update(map(id, own))
-            restarted.update(map(id, own) if any(state.pass_in for state in states) else ())
+            in_an_optimizer.update(map(id, own))
+            beside_a_pass.update(map(id, own) if any(state.pass_in for state in states) else ())
         has_pass = any(state.pass_in for state in self._states_of(params))
 
         def is_scaled(param: Tensor) -> bool:
@@ -214,9 +219,9 @@ class UnscaledGradients:
             has_changed = not state.grad.is_unchanged(param.grad)
             if self._is_used_up(state):
                 return is_next_step or has_changed
-            if is_next_step and id(param) not in stepped and state.call.period is not self._period:
+            if is_next_step and id(param) not in in_an_optimizer and state.call.period is not self._period:
                 return has_changed or not has_pass  # It is clipped with the others, but no optimizer here steps it.
-            return has_changed and (id(param) in restarted or self._looks_assigned(state))
+            return has_changed and (id(param) in beside_a_pass or self._looks_assigned(state))
 
         return [param for param in _with_gradients(params) if is_scaled(param)]
 
@@ -271,21 +276,25 @@ class UnscaledGradients:
         # These are the bits of the scaler's own factor.
         return scale.double().reciprocal().float() if wide(scale.device) == scale.device else scale.reciprocal()
 
+    # Bookkeeping
+
     def _begin(self, params: list[Tensor], scaled: list[Tensor], by_the_scaler: bool) -> None:
         """Start new states for the gradients that a call is about to leave unscaled."""
         call, scaled_ids = _Unscaling(self._period, self._losses, by_the_scaler), set(map(id, scaled))
         states = {}
         for param in params:
-            old, new = self._states.get(id(param)), _GradientState(call, is_interrupted=id(param) in scaled_ids)
-            if old is not None and new.is_interrupted:
-                new.came_without_a_pass = old.grad is not None and old.pass_in is None
-            elif old is not None and param.grad is not None and not by_the_scaler:
-                new = replace(old, call=call)
-            states[id(param)] = new
+            old = self._states.get(id(param))
+            if id(param) in scaled_ids:
+                is_unseen = old is not None and old.grad is not None and old.pass_in is None
+                states[id(param)] = _GradientState(call, came_without_a_pass=is_unseen, is_interrupted=True)
+            elif old is None or param.grad is None or by_the_scaler:
+                states[id(param)] = _GradientState(call)
+            else:  # It is the same gradient as in an earlier call.
+                states[id(param)] = replace(old, call=call)
         self._last_call, self._unfinished = call, params
         self._states.update(states)
 
-    def _watch(self, params: list[Tensor], sources: list[Source]) -> None:
+    def _add_hooks(self, params: list[Tensor], sources: list[Source]) -> None:
         """Hook the parameters' leaves. In an ordinary step each hook has just run, which spares the search."""
 
         def may_lack_a_hook(param: Tensor) -> bool:

@@ -336,9 +336,10 @@ def test_other_uses_of_autograd_work_and_do_not_count():
 
 
 def test_gradients_that_only_autograd_grad_made_count():
-    """Zero-bubble pipeline schedules make theirs that way."""
+    """Zero-bubble pipeline schedules make theirs that way, on all stages but the first."""
     model = mlp()
-    clipper, params = Clipper(model, Norm(1), history=1, by_rank=True), [*model.parameters()]
+    clipper, params = Clipper(model, Norm(1), history=1, by_rank=True), [*model[2:].parameters()]
+    loss(model, batch(0, 0)).backward(inputs=[*model[0].parameters()])
     for param, grad in zip(params, torch.autograd.grad(loss(model, batch(0, 0)), params), strict=True):
         param.grad = grad
     norm = clipper.clip().total_norm.item()

@@ -105,7 +105,7 @@ def our_loop(script, holder, fused, scaled, rng):
 @in_cpu_job
 def test_any_sequence_matches_a_plain_loop(holder):
     for seed, (fused, scaled) in enumerate(itertools.product([False, True], repeat=2)):
-        # With the foreach kernels, the verdict goes to fused optimizers as it does on a GPU.
+        # With the foreach kernels, the skip flag goes to fused optimizers as it does on a GPU.
         os.environ["DISTCLIP_KERNELS"] = "foreach" if fused else "auto"
         rng = random.Random(f"{holder} {seed}")
         script = [(event, rng.random() < 0.3) for event in rng.sample(EVENTS * 2, 2 * len(EVENTS))]
