@@ -28,7 +28,7 @@ from distclip._passes.outliers import OutlierFilter, checked_ratio
 from distclip._passes.own_norm import OwnNorm
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
-from distclip._rules.rule import Rule, group_names
+from distclip._rules.rule import Rule, group_names, warn_of_misplaced_setting
 from distclip._rules.scheduling import schedule_of
 from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._rules.text import as_rule
@@ -89,6 +89,10 @@ class Clipper:
         if (device := capture_device(self._sources)) is not None:
             self._current_state().move_(device)
             self._tally.move_(device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        warn_of_misplaced_setting(self, name, vars(self).get("_rule"))
+        super().__setattr__(name, value)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update({"_tally": Tally()} | attributes)

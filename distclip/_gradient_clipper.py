@@ -38,6 +38,11 @@ class GradientClipper:
         self._scaler, self._topology = scaler, checked_topology(topology)
         self.set_max_gradients(max_gradient_norm, max_gradient_value)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("max_gradient_norm", "max_gradient_value", "max_norm") and type(self) is GradientClipper:
+            arguments.warn([f"Assigning {name} does not change how a GradientClipper clips; call set_max_gradients."])
+        super().__setattr__(name, value)
+
     def set_max_gradients(self, max_gradient_norm: float = 0.0, max_gradient_value: float = 0.0) -> None:
         """Replace both limits. At most one may be above zero."""
         norm, value = _limit("max_gradient_norm", max_gradient_norm), _limit("max_gradient_value", max_gradient_value)

@@ -80,7 +80,7 @@ class Watchdog:
         copies = [
             each
             for each in unclipped
-            if each.numel() in sizes and (not each.requires_grad or _has_twin(each, unstepped))
+            if each.numel() in sizes and (not each.requires_grad or _copies_a_gradient(each, unstepped))
         ]
         if not copies:
             return []
@@ -120,17 +120,17 @@ class Watchdog:
         return count
 
 
-def _has_twin(copy: Tensor, params: list[Tensor]) -> bool:
-    """Whether one of the `params` has the same weights, to the precision of bfloat16. It waits for the device."""
-    head = _first_weights(copy)
-    alike = (_first_weights(param) for param in params if param.numel() == copy.numel())
-    is_telling = head.numel() > 1 and bool(head.min() < head.max())  # Many tensors start as all zeros or all ones.
-    return is_telling and any(each.shape == head.shape and each.allclose(head, 2**-7, 0) for each in alike)
+def _copies_a_gradient(copy: Tensor, params: list[Tensor]) -> bool:
+    """Whether one of the `params` has the same gradient, up to a factor. It waits for the device."""
+    ours = _direction(copy)
+    theirs = (_direction(param) for param in params if param.numel() == copy.numel())
+    is_telling = len(ours) >= 4 and bool(ours.min() < ours.max())  # Short or constant ones agree by chance.
+    return is_telling and any(each.shape == ours.shape and each.dist(ours) < 0.01 for each in theirs)
 
 
-def _first_weights(param: Tensor) -> Tensor:
-    values = dtensor.local(param).detach()
-    is_readable = (
-        type(values) is Tensor and values.is_contiguous() and values.is_floating_point() and not values.is_meta
-    )
-    return values.view(-1)[:16].to("cpu", torch.float32) if is_readable else torch.zeros(0)
+def _direction(param: Tensor) -> Tensor:
+    """Of the first few elements of the gradient."""
+    grad = None if param.grad is None else dtensor.local(param.grad)
+    if grad is None or type(grad) is not Tensor or grad.layout != torch.strided or grad.is_complex() or grad.is_meta:
+        return torch.zeros(0)
+    return torch.nn.functional.normalize(grad.detach().flatten()[:64].to("cpu", torch.float32), dim=0)

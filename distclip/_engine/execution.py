@@ -56,7 +56,7 @@ class Execution:
                 rounds.append((purpose, Messages(table, needs, stage.agreement.reach).plan))
             elif stage.refresh == Refresh.ADD_UP:
                 rounds.append((purpose, plan_of_total(table, shares_of(table, Reach.STAGES))))
-        if reach := self._last_reach(self.schedule):
+        if (reach := self._last_reach(self.schedule)) != Reach.NONE:
             rounds.append(("agreeing on the result", plan_of_total(table, shares_of(table, reach))))
         return rounds
 
@@ -98,7 +98,8 @@ class Execution:
                 learned.append(own)
             if users := [outcomes[place] for place in stage.rules if schedule.rules[place].action == Action.ANYTHING]:
                 users[-1].skip = any_of([self._would_overflow(), *_present([users[-1].skip])])
-        if (reach := self._last_reach(schedule)) and plan_of_total(self.table, shares_of(self.table, reach)).messages:
+        reach = self._last_reach(schedule)
+        if reach != Reach.NONE and plan_of_total(self.table, shares_of(self.table, reach)).messages:
             flags = self.meter.raised_anywhere(self._flags(schedule.agreement, outcomes), reach)
             _settle_(schedule.agreement, outcomes, flags)
         return _next_state(schedule, outcomes, states, learned)

@@ -103,7 +103,7 @@ class Gradients:
         if not self._table.flats.exist:
             return Batch(self._stored_in([grads[row] for row in chosen]), self.foreach)
         rows = self._table.rows
-        parts = [rows[row].part_of(grad) for row in chosen if (grad := grads[row]) is not None]
+        parts = [rows[row].part_of(grad) for row, grad in [(row, grads[row]) for row in chosen] if grad is not None]
         return Batch([dense_values(part) for part in parts], self.foreach)
 
     def _for_each_row(self) -> list[Tensor | None]:

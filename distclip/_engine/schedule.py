@@ -43,8 +43,13 @@ class Reach(IntEnum):
     REPLICAS = 3  # also those that hold replicas, since a user's rule may skip for a reason that only one rank knows
 
 
-_REFRESH = [Refresh.RESCALE, Refresh.ADD_UP, Refresh.MEASURE, Refresh.MEASURE, Refresh.MEASURE]  # by action
-_REACH = [Reach.NONE, Reach.STAGES, Reach.SHARDS, Reach.SHARDS, Reach.REPLICAS]
+_CONSEQUENCES = {
+    Action.SCALES_ALL: (Refresh.RESCALE, Reach.NONE),
+    Action.SCALES_TENSORS: (Refresh.ADD_UP, Reach.STAGES),
+    Action.SCALES_UNITS: (Refresh.MEASURE, Reach.SHARDS),
+    Action.CLAMPS: (Refresh.MEASURE, Reach.SHARDS),
+    Action.ANYTHING: (Refresh.MEASURE, Reach.REPLICAS),
+}
 
 
 class ScheduledRule(NamedTuple):
@@ -57,6 +62,15 @@ class ScheduledRule(NamedTuple):
     partitions: tuple[Partition, ...] = ()  # whose groups' norms must be at hand
     prefix: str = ""  # of its keys in the state
     scope: Scope = None
+
+    @property
+    def refresh(self) -> Refresh:
+        """What a later rule on the same parameters needs."""
+        return _CONSEQUENCES[self.action][0]
+
+    @property
+    def reach(self) -> Reach:
+        return _CONSEQUENCES[self.action][1]
 
 
 class Agreement(NamedTuple):
@@ -94,7 +108,7 @@ def schedule(stages: list[list[ScheduledRule]], needs: Needs, most_bins: float =
     unagreed: list[int] = []
     for stage, partitions in zip(stages, _partitions_by_stage(stages, most_bins), strict=True):
         due = _reaching_into(stage, unseen, rules)
-        refresh = max([_REFRESH[rules[place].action] for place in due], default=Refresh.RESCALE)
+        refresh = max([Refresh.RESCALE, *[rules[place].refresh for place in due]])
         if planned and partitions is not planned[-1].partitions:
             refresh = max(refresh, Refresh.ADD_UP)
         agreement = Agreement()
@@ -102,13 +116,16 @@ def schedule(stages: list[list[ScheduledRule]], needs: Needs, most_bins: float =
             due, agreement = unseen, _agreement(unagreed, rules, at_least=Reach.SHARDS)
             needs = needs._replace(by_tensor=needs.by_tensor or agreement.reach == Reach.REPLICAS)
         elif refresh == Refresh.ADD_UP:
-            riders = [place for place in unagreed if _REACH[rules[place].action] == Reach.STAGES]
+            riders = [place for place in unagreed if rules[place].reach == Reach.STAGES]
             agreement, needs = Agreement(tuple(riders), Reach.STAGES), needs._replace(norms=True)
         first = planned[-1].rules.stop if planned else 0
         places = range(first, first + len(stage))
         planned.append(Stage(places, tuple(due), refresh, agreement, partitions))
         unseen = [*_without(unseen, due), *places]
-        unagreed = [*_without(unagreed, agreement.rules), *[place for place in places if rules[place].action]]
+        unagreed = [
+            *_without(unagreed, agreement.rules),
+            *[place for place in places if rules[place].reach != Reach.NONE],
+        ]
     # Whether a lone clamp clips has travelled with the norm.
     return Schedule(needs, rules, planned, _agreement(unagreed if needs.bound is None else [], rules))
 
@@ -125,7 +142,7 @@ def _reaching_into(stage: list[ScheduledRule], earlier: list[int], rules: list[S
 
 
 def _agreement(places: list[int], rules: list[ScheduledRule], at_least: Reach = Reach.NONE) -> Agreement:
-    return Agreement(tuple(places), max([at_least, *[_REACH[rules[place].action] for place in places]]))
+    return Agreement(tuple(places), max([at_least, *[rules[place].reach for place in places]]))
 
 
 def _without(places: list[int], gone: Collection[int]) -> list[int]:

@@ -50,10 +50,11 @@ class Scopes:
         if scope is None:
             return self._model_order
         if id(scope.partition) not in self._members:
-            places, groups = self.places(scope.partition), [list[int]() for _ in range(len(scope.partition) + 1)]
+            places = self.places(scope.partition)
+            groups: list[list[int]] = [[] for _ in range(len(scope.partition) + 1)]
             for row in self._model_order:
                 groups[places[row]].append(row)
-            self._members[id(scope.partition)] = list(map(tuple, groups))
+            self._members[id(scope.partition)] = [tuple(rows) for rows in groups]
         return self._members[id(scope.partition)][scope.place]
 
     def pick(self, values: Tensor, scope: Scope) -> Tensor:

@@ -21,7 +21,8 @@ class Walk(NamedTuple):
 
 def walk(sources: list[Source]) -> Walk:
     """Build no names on the way, since most calls need none."""
-    found, seen = Walk([], [], []), set[int]()
+    found = Walk([], [], [])
+    seen: set[int] = set()
     for source in sources:
         if isinstance(source, Tensor):
             found.params.append(source)

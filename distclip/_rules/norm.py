@@ -35,9 +35,12 @@ class Norm(BuiltIn):
     def _needs(self) -> Needs:
         return Needs(self.norm_type)
 
+    def _limits_nothing(self) -> bool:
+        return self.max_norm in (None, math.inf)
+
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         threshold = torch.full_like(stats.total_norm, self.max_norm or math.inf)
-        if self.max_norm in (None, math.inf):
+        if self._limits_nothing():
             return Effect(torch.ones_like(threshold), threshold=threshold, is_one=True), state
         return clip_to(threshold, stats.total_norm), state
 

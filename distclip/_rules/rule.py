@@ -10,10 +10,11 @@ from torch import Tensor
 
 from distclip._engine.protocol import Decision, Needs, Scope, Stats
 from distclip._engine.schedule import Action, ScheduledRule
-from distclip._layout.arguments import Selection
+from distclip._layout.arguments import Selection, warn
 from distclip._rules.settings import Check
 
 _NEEDS = ("norms", "weight_norms")
+_CLIPPER_OPTIONS = ("parameters", "topology", "on_nonfinite", "by_rank", "record", "drop_outliers", "log_depth")
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -80,6 +81,9 @@ class BuiltIn(Rule):
         """Those of the rules inside, if this one combines others."""
         return None
 
+    def _limits_nothing(self) -> bool:
+        return False
+
     def _group_names(self) -> list[str]:
         return []
 
@@ -127,6 +131,19 @@ def needs_of(rule: Rule) -> Needs:
     )
 
 
+def warn_of_misplaced_setting(owner: object, name: str, rule: Rule | None) -> None:
+    """For a clipper's `__setattr__`, since a limit that is assigned to it would do nothing. Subclasses may have any."""
+    if name.startswith("_") or rule is None or not type(owner).__module__.startswith("distclip."):
+        return
+    if name in _CLIPPER_OPTIONS:
+        warn([f"Assigning {name} to a {type(owner).__name__} does nothing. Pass it when you make one."])
+    elif name == "max_norm" or any(name in vars(leaf) for _, leaf, _ in leaves(rule)):
+        where = (
+            "the rule in it, through .rule.rules" if hasattr(rule, "rules") else f"its rule, as in .rule.{name} = ..."
+        )
+        warn([f"Assigning {name} to a {type(owner).__name__} does not change how it clips. Assign it to {where}."])
+
+
 def described(rule: Rule, with_patterns: bool = False) -> str:
     """The class and the settings. Without patterns, it is the same on all ranks where a user's `repr` need not be."""
     checks, settings = (rule._checks, rule._settings(with_patterns)) if isinstance(rule, BuiltIn) else ({}, [])
@@ -139,6 +156,11 @@ def shown_selection(entries: Selection) -> str:
     """Patterns as text that parses back. Live tensors and modules have none."""
     patterns = [repr(entry) for entry in entries if isinstance(entry, str)]
     return f"[{', '.join(patterns + ['...'] * (len(patterns) < len(entries)))}]"
+
+
+def limits_nothing(rule: Rule) -> bool:
+    """Whether it is known to leave every step that it does not skip as it is."""
+    return all(isinstance(leaf, BuiltIn) and is_ours(leaf) and leaf._limits_nothing() for _, leaf, _ in leaves(rule))
 
 
 def signature(rule: Rule) -> str:

@@ -47,6 +47,9 @@ class SkipSpikes(BuiltIn):
     def initial_state(self) -> State:
         return {"history": zeros(self.window)}
 
+    def _limits_nothing(self) -> bool:
+        return True
+
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         norm, history, cap = stats.total_norm, newest(state["history"], self.window), self.above or math.inf
         if self.sigmas is None:

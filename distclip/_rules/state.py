@@ -143,12 +143,13 @@ def owners_in(rule: Rule) -> dict[str, Rule]:
 def tensor_names(rule: Rule, table: ParameterTable, scopes: Scopes) -> Names:
     """Each rule keeps state for the tensors of its own scope, in the order in which it sees them."""
     known = table.names()
-    each, found = [known.get(key) for key in table.row_keys], Names()
+    each = [known.get(key) for key in table.row_keys]
+    found: Names = {}
     for prefix, leaf, scope in leaves(rule):
         if not (keys := leaf.initial_tensor_state()):
             continue
         why, rows = f"{type(leaf).__name__} keeps state for each tensor under its name", scopes.members(scope)
-        names = tuple([name for row in rows if (name := each[row]) is not None])
+        names = tuple([name for name in [each[row] for row in rows] if name is not None])
         if len(names) < len(rows):
             raise ValueError(f"{why}, and a bare tensor has none; pass modules in place of their parameters.")
         if len(set(names)) < len(names):

@@ -15,11 +15,13 @@ from torch.optim import Optimizer
 import distclip
 from distclip import Clipper, ClipReport, Rule
 from distclip._clipper import History
+from distclip._rules.rule import warn_of_misplaced_setting
 from distclip._step import in_backward
 from distclip._step.models import Parameters, Source, checked_limit, checked_parameters, overflow_here
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers, parameters_of
 from distclip.integrations import _accelerator
+from distclip.integrations._adoption import register_for_checkpointing
 from distclip.integrations._common import ClipperWithin, refuse_hidden_tensor_parallelism
 from distclip.integrations._releases import needs
 
@@ -91,8 +93,8 @@ class AcceleratorClipper:
         accelerator: The one that prepared the model and its optimizers.
         parameters: A tensor, a module, or an iterable of them. They share one norm; for several, use `Groups`.
         optimizers: One or several. They are stepped or skipped together.
-        rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own.
-        options: `Clipper`'s: `topology`, `on_nonfinite`, `history`, `by_rank` and `drop_outliers`.
+        rule: A built-in rule such as `Norm(1.0)`, its text, or a `Rule` of your own.
+        options: `Clipper`'s: `topology`, `on_nonfinite`, `history`, `by_rank`, `record` and `drop_outliers`.
 
     Attributes:
         clipper: The `Clipper` inside, for its `metrics()`, `describe()` and `skipped_steps`.
@@ -110,7 +112,7 @@ class AcceleratorClipper:
         accelerator: Accelerator,
         parameters: Parameters,
         optimizers: Optimizers,
-        rule: Rule,
+        rule: Rule | str,
         **options: Any,
     ) -> None:
         _accelerator.require_served(accelerator)
@@ -120,7 +122,11 @@ class AcceleratorClipper:
         self.clipper: Clipper = ClipperWithin(models, sources, rule, **options)
         refuse_hidden_tensor_parallelism(models, self.clipper._topology)
         in_backward.refuse_known(self._optimizers, self.clipper._sources)
-        accelerator.register_for_checkpointing(self)
+        register_for_checkpointing(accelerator, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        warn_of_misplaced_setting(self, name, self.rule if "clipper" in vars(self) else None)
+        super().__setattr__(name, value)
 
     @property
     def rule(self) -> Rule:
@@ -151,6 +157,6 @@ class AcceleratorClipper:
         """The rule's state. `accelerator.save_state` calls this."""
         return self.clipper.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from a saved state. `accelerator.load_state` calls this."""
-        self.clipper.load_state_dict(state_dict)
+    def load_state_dict(self, state_dict: dict[str, Any], strict: bool = False) -> None:
+        """Continue from a saved state. `accelerator.load_state` calls this. Another rule's state gives a warning."""
+        self.clipper.load_state_dict(state_dict, strict)

@@ -10,12 +10,19 @@ from torch.optim import Optimizer
 from distclip import Clipper, Rule
 from distclip._clipper import History
 from distclip._report import tensors_of
+from distclip._rules import saved
+from distclip._rules.rule import warn_of_misplaced_setting
 from distclip._step import in_backward
 from distclip._step.models import clipped_part
 from distclip._step.step import expect_closure
 from distclip._step.wrappers import held, refuse_engine
 from distclip.integrations import _lightning
-from distclip.integrations._common import LateClipper, metrics_to_log, refuse_hidden_tensor_parallelism
+from distclip.integrations._common import (
+    LateClipper,
+    metrics_to_log,
+    refuse_hidden_tensor_parallelism,
+    with_history_for,
+)
 from distclip.integrations._releases import require_supported
 
 if TYPE_CHECKING:
@@ -33,8 +40,9 @@ class ClipCallback(_lightning.Callback):
     optimizers end in `_1`, `_2` and so on.
 
     Args:
-        rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own. It replaces `gradient_clip_val`.
-        options: `Clipper`'s: `topology`, `on_nonfinite`, `history`, `by_rank` and `drop_outliers`.
+        rule: A built-in rule such as `Norm(1.0)`, its text, or a `Rule` of your own. It replaces `gradient_clip_val`.
+        log_depth: Also log `clip/norm/<layer>`, where a layer is the first `log_depth` dotted parts of a name.
+        options: `Clipper`'s: `topology`, `on_nonfinite`, `history`, `by_rank`, `record` and `drop_outliers`.
 
     Example:
         callback = ClipCallback(distclip.ZClip(), history=1000)
@@ -43,11 +51,16 @@ class ClipCallback(_lightning.Callback):
     """
 
     _has_clipped = False
+    _log_depth: int | None = None
 
-    def __init__(self, rule: Rule, **options: Any) -> None:
-        self._options = options
-        self._clippers = [LateClipper(rule, **options)]
+    def __init__(self, rule: Rule | str, *, log_depth: int | None = None, **options: Any) -> None:
+        self._log_depth, self._options = with_history_for(log_depth, options)
+        self._clippers = [LateClipper(rule, **self._options)]
         self._ran_backward = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        warn_of_misplaced_setting(self, name, self.rule if "_clippers" in vars(self) else None)
+        super().__setattr__(name, value)
 
     @property
     def rule(self) -> Rule:
@@ -117,21 +130,21 @@ class ClipCallback(_lightning.Callback):
         """Log `metrics()` only when the loggers get a row, since taking them starts their sums anew."""
         if _lightning.logs_this_batch(trainer):
             for index, clipper in enumerate(self._clippers):
-                _log(pl_module, index, metrics_to_log(clipper))
+                _log(pl_module, index, metrics_to_log(clipper, self._log_depth))
 
     def state_dict(self) -> dict[str, Any]:
         """Each optimizer's rule state, for Lightning's checkpoints."""
         return {"clippers": [clipper.state_dict() for clipper in self._clippers]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from what `state_dict()` returned. A state that does not fit is an error, and changes nothing."""
+        """Continue from what `state_dict()` returned. Another rule's state gives a warning and a fresh rule."""
         if not (states := state_dict.get("clippers")):
             raise ValueError("This is not a ClipCallback's state; pass what its state_dict() returned.")
-        for saved in states:
-            LateClipper(self.rule, **self._options).load_state_dict(saved)
+        for state in states:  # A damaged one must raise before any clipper has changed.
+            saved.load(self.rule, state, strict=False)
         del self._clippers[len(states) :]
-        for index, saved in enumerate(states):
-            self._clipper(index).load_state_dict(saved)
+        for index, state in enumerate(states):
+            self._clipper(index).load_state_dict(state, strict=False)
         self._has_clipped = False
 
     def _clipper(self, index: int) -> LateClipper:

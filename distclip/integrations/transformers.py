@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import pickle
 import warnings
+import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from distclip import Clipper, ClipReport, Rule
+from distclip._layout.arguments import warn
+from distclip._rules.rule import leaves, limits_nothing
+from distclip._rules.text import as_rule
 from distclip._step import in_backward
+from distclip._step.wrappers import parameters_of
 from distclip.integrations import _accelerator
-from distclip.integrations._common import LateClipper, metrics_to_log, refuse_hidden_tensor_parallelism
+from distclip.integrations._common import (
+    LateClipper,
+    metrics_to_log,
+    refuse_hidden_tensor_parallelism,
+    with_history_for,
+)
 from distclip.integrations._releases import needs, release_of, require_supported, requirement
 
 with needs("transformers"):
@@ -24,7 +35,7 @@ __all__ = ["attach"]
 _STATE_FILE = "distclip_state.pt"
 
 
-def attach(trainer: Trainer, rule: Rule, **options: Any) -> Clipper:
+def attach(trainer: Trainer, rule: Rule | str, *, log_depth: int | None = None, **options: Any) -> Clipper:
     """Make `trainer` clip by `rule` in place of its own clipping, and skip steps whose gradients are not finite.
 
     Each log line has `grad_norm`, the latest norm before clipping. Under `clip/<name>` it has that step's report, and
@@ -32,9 +43,10 @@ def attach(trainer: Trainer, rule: Rule, **options: Any) -> Clipper:
     from it. Each `train()` starts afresh, unless it resumes.
 
     Args:
-        trainer: Its `max_grad_norm` must be 0, the default (which is then ignored), or the rule's `max_norm`.
-        rule: A built-in rule such as `Norm(1.0)`, or a `Rule` of your own.
-        options: `Clipper`'s: `topology`, `on_nonfinite`, `history` and `by_rank`.
+        trainer: Its `max_grad_norm` must be 0, the default (which is then ignored), or a `max_norm` in the rule.
+        rule: A built-in rule such as `Norm(1.0)`, its text, or a `Rule` of your own.
+        log_depth: Also log `clip/norm/<layer>`, where a layer is the first `log_depth` dotted parts of a name.
+        options: `Clipper`'s: `topology`, `on_nonfinite`, `history`, `by_rank`, `record` and `drop_outliers`.
 
     Returns:
         The `Clipper` that the trainer calls, for its `history`, `rule`, `skipped_steps` and `describe()`. It serves
@@ -49,17 +61,30 @@ def attach(trainer: Trainer, rule: Rule, **options: Any) -> Clipper:
         raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
     require_supported("transformers")
     _accelerator.require_served(trainer.accelerator)
-    hooks = (_HooksInTheLoop if release_of("transformers") < (5, 3) else _HooksOnTheNorm)(trainer, rule, options)
+    rule, kind = as_rule(rule), _HooksInTheLoop if release_of("transformers") < (5, 3) else _HooksOnTheNorm
+    hooks = kind(trainer, rule, *with_history_for(log_depth, options))
     if isinstance(getattr(vars(trainer).get("_inner_training_loop"), "__self__", None), _Hooks):
         raise ValueError(
             "A rule is attached to this Trainer already; attach one, and assign its settings to change it."
         )
     limit = trainer.args.max_grad_norm or 0
-    if limit not in (0, TrainingArguments.max_grad_norm, getattr(rule, "max_norm", 0)):
+    if limit not in (
+        0,
+        TrainingArguments.max_grad_norm,
+        *[getattr(leaf, "max_norm", 0) for _, leaf, _ in leaves(rule)],
+    ):
         raise ValueError(f"max_grad_norm={limit} conflicts with {rule}, which replaces it; set max_grad_norm=0.")
     hooks.refuse_what_cannot_be_clipped()
+    if limit and limits_nothing(rule):
+        warn(
+            [
+                f"{rule} limits nothing, and it replaces the Trainer's clipping to max_grad_norm={limit}. To keep "
+                f"that, attach Chain({type(rule).__name__}(...), Norm({limit})); to clip nothing, set max_grad_norm=0."
+            ]
+        )
     for name in hooks.original:
         setattr(trainer, name, getattr(hooks, name))
+    hooks.watch_first_step()
     return hooks.clipper
 
 
@@ -75,8 +100,9 @@ class _Hooks(TrainerCallback):
         "_load_optimizer_and_scheduler",
         "log",
     )
+    has_warned = False
 
-    def __init__(self, trainer: Trainer, rule: Rule, options: dict[str, Any]) -> None:
+    def __init__(self, trainer: Trainer, rule: Rule, log_depth: int | None, options: dict[str, Any]) -> None:
         if missing := [name for name in self.REPLACED if not hasattr(trainer, name)]:
             raise RuntimeError(
                 f"This release's Trainer has no {missing[0]} to hook into. distclip is made for "
@@ -84,6 +110,7 @@ class _Hooks(TrainerCallback):
             )
         self.trainer: Any = trainer
         self.options, self.clipper = options, LateClipper(rule, **options)
+        self.log_depth = log_depth
         self.report: ClipReport | None = None
         self.original = {name: getattr(trainer, name) for name in self.REPLACED}
 
@@ -95,7 +122,16 @@ class _Hooks(TrainerCallback):
         in_backward.refuse_known([] if trainer.optimizer is None else [trainer.optimizer], [trainer.model])
         refuse_hidden_tensor_parallelism([trainer.model], self.clipper._topology)
 
+    def watch_first_step(self) -> None:
+        """A subclass with a loop of its own calls none of the stand-ins, and only its optimizer's step shows that."""
+        alive = weakref.ref(self)
+        self._first_step = register_optimizer_step_pre_hook(
+            lambda optimizer, *_: _warn_if_unclipped(alive(), optimizer)
+        )
+        weakref.finalize(self, self._first_step.remove)
+
     def clip(self) -> Tensor:
+        self._first_step.remove()
         accelerator = self.trainer.accelerator
         in_backward.refuse_others(self.clipper._sources)
         optimizers = _accelerator.as_prepared(accelerator, self.trainer.optimizer)
@@ -121,7 +157,7 @@ class _Hooks(TrainerCallback):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.report is not None and "grad_norm" in logs:
             logs |= {f"clip/{name}": float(value) for name, value in self.report.as_dict().items()}
-            logs |= metrics_to_log(self.clipper)
+            logs |= metrics_to_log(self.clipper, self.log_depth)
         self.original["log"](logs, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -142,7 +178,21 @@ class _Hooks(TrainerCallback):
             saved = torch.load(path, weights_only=True)
         except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as error:
             raise ValueError(f"{path} is truncated or damaged; delete it to start the rule afresh.") from error
-        self.clipper.load_state_dict(saved)
+        self.clipper.load_state_dict(saved, strict=False)
+
+
+def _warn_if_unclipped(hooks: _Hooks | None, optimizer: Optimizer) -> None:
+    if hooks is None or hooks.has_warned:
+        return
+    ours = {id(param) for model in (hooks.trainer.model, hooks.trainer.model_wrapped) for param in model.parameters()}
+    if not ours.isdisjoint(map(id, parameters_of(optimizer))):
+        hooks.has_warned = True
+        warn(
+            [
+                f"An optimizer steps on this {type(hooks.trainer).__name__}'s model without the clipping that attach "
+                "has set up, as in a subclass with a training loop of its own. Use an AcceleratorClipper in that loop."
+            ]
+        )
 
 
 class _HooksOnTheNorm(_Hooks):

@@ -228,6 +228,8 @@ def test_float64_is_never_asked_of_a_device_that_lacks_it():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_module_is_read_like_any_other():
     model = backpropagated()
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     scripted, before = torch.jit.script(model), copies(param.grad for param in model.parameters())
     norms = distclip.named_grad_norms(scripted)
     assert list(norms) == [name for name, _ in model.named_parameters()]

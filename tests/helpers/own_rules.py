@@ -5,7 +5,8 @@ import math
 import numpy as np
 import torch
 
-from distclip import AGC, Chain, Decision, Groups, Norm, Rule, SkipSpikes, Value
+from distclip import AGC, AdaGC, AutoClip, Chain, Decision, Groups, Norm, Rule, SkipSpikes, Value, ZClip
+from rule_oracles import autoclip_oracle, zclip_oracle
 
 
 class Damp(Rule):
@@ -35,6 +36,34 @@ class SkipLarge(Rule):
 
     def decide(self, stats, state):
         return Decision(skip=(stats.norms > self.limit).any()), state
+
+
+class Times(Rule):
+    """One factor for all, which may be above 1."""
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def decide(self, stats, state):
+        return Decision(self.factor), state
+
+
+class CapIfNeeded(Rule):
+    """It gives no factors where it has nothing to clip, so stages answer in different forms."""
+
+    needs = ("norms",)
+
+    def __init__(self, limit):
+        self.limit = limit
+
+    def decide(self, stats, state):
+        if not (stats.norms > self.limit).any():
+            return Decision(), state
+        return Decision((self.limit / stats.norms).clamp(max=1)), state
+
+
+def factor_to(limit, total):
+    return limit / (total + 1e-6) if limit is not None and total > limit else 1.0
 
 
 def norm(arrays):
@@ -77,12 +106,24 @@ class Reference:
             return None if total > self.threshold else grads
         if isinstance(rule, SkipLarge):
             return None if any(norm([grad]) > rule.limit for grad in grads.values()) else grads
+        self.held = [*self.held, total] if total else self.held
+        if isinstance(rule, (AutoClip, ZClip)):
+            settings = vars(rule)
+            limits = (autoclip_oracle if isinstance(rule, AutoClip) else zclip_oracle)(self.held, **settings)
+            factor = factor_to([None, *limits][-1], total)
+            return {key: grad * factor for key, grad in grads.items()}
         return {key: self._one(key, values[key], grad, total) for key, grad in grads.items()}
 
     def _one(self, key, value, grad, total):
         rule = self.rule
         if isinstance(rule, Norm):
-            return grad * rule.max_norm / (total + 1e-6) if total > rule.max_norm else grad
+            return grad * factor_to(rule.max_norm, total)
+        if isinstance(rule, Times):
+            return grad * rule.factor
+        if isinstance(rule, CapIfNeeded):
+            return grad / max(1, norm([grad]) / rule.limit)
+        if isinstance(rule, AdaGC):
+            return self._adagc(key, grad, total) if norm([grad]) else grad
         if isinstance(rule, Value):
             return np.clip(grad, -rule.clip_value, rule.clip_value)
         if isinstance(rule, AGC):
@@ -93,3 +134,13 @@ class Reference:
         load, memory = norm([grad]) * grad.size**0.5 / (total + norm([value]) + 1), self.memory.get(key, 0.5)
         self.memory[key] = (memory + load) / 2
         return grad / (1 + memory + load)
+
+    def _adagc(self, key, grad, total):
+        rule, gamma = self.rule, self.memory.get(key)
+        if gamma is None or len(self.held) <= rule.warmup_steps:
+            grad = grad * factor_to(rule.max_norm, total)
+            self.memory[key] = min(gamma or math.inf, norm([grad]))
+        else:
+            grad = grad * min(1, rule.ratio * gamma / norm([grad]))
+            self.memory[key] = rule.decay * gamma + (1 - rule.decay) * norm([grad])
+        return grad

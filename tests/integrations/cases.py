@@ -1,5 +1,6 @@
 """Rules that each integration must serve, and a run of them in one process, by NumPy."""
 
+import math
 import os
 from importlib.metadata import version
 
@@ -93,3 +94,11 @@ def step_in_hooks(model):
 
 class Lomo(torch.optim.SGD):
     """lomo_optim is not installed, and distclip knows its classes by name."""
+
+
+def assert_layers_add_up(events, layers, steps, total="grad_norm"):
+    """In a TensorBoard log, the layers' norms stand at these steps, and make up the whole norm."""
+    series = [{event.step: event.value for event in events.Scalars(tag)} for tag in [total, *layers]]
+    assert all(list(each) == steps for each in series)
+    for step in steps:
+        assert math.isclose(math.hypot(*[each[step] for each in series[1:]]), series[0][step], rel_tol=1e-5)

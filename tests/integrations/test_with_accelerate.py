@@ -383,3 +383,33 @@ def test_the_history_has_names_and_each_ranks_norm_from_bare_parameters(wrapper)
     assert clipper.history.norms(0) == pytest.approx(expected, rel=1e-5)
     assert clipper.history.by_rank(0) == pytest.approx(cases.own_norms(mlp(), everyones_batch(0)), rel=1e-5)
     assert clipper.clipper.metrics()["steps"] == 1
+
+
+@in_cpu_job
+def test_a_checkpoint_from_before_the_clipper_or_with_another_rule_loads_with_a_warning(tmp_path):
+    accelerator, model, (optimizer,) = prepare("ddp")
+    before, after = (torch.optim.lr_scheduler.StepLR(torch.optim.SGD(mlp().parameters(), 1), size) for size in (3, 4))
+    accelerator.register_for_checkpointing(before, after)
+    accelerator.save_state(tmp_path / "without")
+    accelerator._custom_objects.remove(after)  # as in a new process
+    clipper = AcceleratorClipper(accelerator, model, optimizer, "SkipSpikes(above=1e-9)")
+    accelerator.register_for_checkpointing(after)
+    before.step_size = after.step_size = 0
+    dist.barrier()
+    with pytest.warns(UserWarning, match="holds no distclip state"):
+        accelerator.load_state(tmp_path / "without")
+    assert (before.step_size, after.step_size) == (3, 4)
+
+    accelerator.backward(loss(model, batch(0, 0)))
+    assert clipper.step().skipped
+    accelerator.save_state(tmp_path / "with")
+    dist.barrier()
+    accelerator._custom_objects[:] = [before]
+    resumed = AcceleratorClipper(accelerator, model, optimizer, "ZClip")
+    accelerator.register_for_checkpointing(after)
+    with pytest.warns(UserWarning, match="saved with SkipSpikes"):
+        accelerator.load_state(tmp_path / "with")
+    assert resumed.clipper.skipped_steps == 1
+    accelerator.register_for_checkpointing(before)  # What is missing now is not the clipper's.
+    with pytest.raises(RuntimeError, match="Number of custom checkpoints"):
+        accelerator.load_state(tmp_path / "with")

@@ -1,6 +1,7 @@
 """The transformers `Trainer` on 2 ranks."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
@@ -11,14 +12,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.amp import GradScaler
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from torch.distributed.fsdp import FSDPModule
+from torch.utils.tensorboard import SummaryWriter
+from transformers import HfArgumentParser, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations import TensorBoardCallback
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from distclip import AutoClip, Norm, Split, Topology
 from distclip.integrations.transformers import attach
-from models import Regression, batch, mlp, overflow, weights
+from models import Regression, batch, fsdp2, mlp, overflow, weights
 from own_rules import Damp
 from ranks import gathered, in_cpu_job
 
@@ -101,7 +106,9 @@ def test_the_result_matches_the_frameworks_own_clipping(tmp_path):
         assert [log["grad_norm"] for log in ours.logs] == pytest.approx([log["grad_norm"] for log in own.logs], 1e-5)
         assert all(log["clip/clipped"] and log["clip/total_norm"] == log["grad_norm"] for log in ours.logs)
     # The Trainer's default of 1.0 must not clip beside the rule.
-    torch.testing.assert_close(train(tmp_path, Norm(None)).weights, train(tmp_path, max_grad_norm=0).weights)
+    with pytest.warns(UserWarning, match="limits nothing"):
+        unlimited = train(tmp_path, Norm(None))
+    torch.testing.assert_close(unlimited.weights, train(tmp_path, max_grad_norm=0).weights)
 
 
 @in_cpu_job
@@ -292,3 +299,69 @@ def test_the_history_in_hand_follows_a_second_run(tmp_path):
     assert cases.total(history.norms(2)) == pytest.approx(watcher.logs[-1]["grad_norm"], rel=1e-5)
     with pytest.raises((IndexError, ValueError), match="3"):
         history.norms(3)
+
+
+@dataclasses.dataclass
+class ClippingArguments:
+    clip_rule: str = "Norm(1.0)"
+
+
+@in_cpu_job
+def test_a_rule_from_the_command_line_finds_its_groups_after_fsdp2_has_wrapped(tmp_path):
+    text = "Groups({'head': ('net.4.*', Norm(0.01))}, rest=AGC(0.01, exclude='net.0.*'))"
+    (arguments,) = HfArgumentParser(ClippingArguments).parse_args_into_dataclasses(["--clip_rule", text])
+    expected = train(tmp_path, arguments.clip_rule, max_steps=2).logs
+    trainer, watcher = build(tmp_path, arguments.clip_rule, max_steps=2)
+    trainer.remove_callback(watcher)
+
+    def shard(model, **_):  # as accelerate's plugin does inside train(), on a GPU
+        fsdp2(model.net)
+        trainer.optimizer.param_groups[0]["params"] = list(model.parameters())
+        return model
+
+    trainer.accelerator.prepare_model = shard
+    trainer.train()
+    assert isinstance(trainer.model_wrapped.net, FSDPModule) and dist.get_world_size() == 2
+    for found, wanted in zip(trainer.state.log_history[:2], expected, strict=True):
+        for name in ("clip/head/total_norm", "clip/head/scale", "clip/rest/total_norm"):
+            assert found[name] == pytest.approx(wanted[name], rel=1e-4)
+
+
+@in_cpu_job
+def test_each_layers_norm_reaches_tensorboard(tmp_path):
+    trainer, _ = build(tmp_path, Norm(LIMIT), options={"log_depth": 2}, max_steps=4, logging_steps=2)
+    trainer.add_callback(TensorBoardCallback(SummaryWriter(tmp_path / f"board{dist.get_rank()}")))
+    trainer.train()
+    if dist.get_rank() == 0:
+        layers = [f"train/clip/norm/net.{place}" for place in (0, 2, 3, 4)]
+        cases.assert_layers_add_up(
+            EventAccumulator(str(tmp_path / "board0")).Reload(), layers, [2, 4], "train/grad_norm"
+        )
+
+
+@in_cpu_job
+def test_a_run_resumes_with_another_rule(tmp_path):
+    train(tmp_path, Norm(LIMIT), overflows=(1,), save_strategy="steps", save_steps=3, max_steps=3)
+    dist.barrier()
+    with pytest.warns(UserWarning, match="saved with Norm, not AutoClip"):
+        resumed = train(tmp_path, "AutoClip(50)", resume=str(tmp_path / "checkpoint-3"), max_steps=4)
+    assert resumed.logs[0]["clip/threshold"] == resumed.logs[0]["grad_norm"] and resumed.clipper.skipped_steps == 1
+
+
+@in_cpu_job
+def test_the_trainers_own_limit_is_kept_or_its_loss_is_warned_of(tmp_path):
+    for rule in ("SkipSpikes", "Chain(SkipSpikes, Norm(inf))"):
+        with pytest.warns(UserWarning, match=r"limits nothing.*max_grad_norm=1.0"):
+            build(tmp_path, rule)
+        build(tmp_path, rule, max_grad_norm=0)
+    logs = train(tmp_path, "Chain(SkipSpikes, Norm(0.3))", max_grad_norm=0.3, max_steps=1).logs
+    assert logs[0]["clip/threshold"] == pytest.approx(0.3)
+
+
+@in_cpu_job
+def test_a_loop_that_goes_around_the_clipper_is_warned_of_once(tmp_path):
+    trainer, _ = build(tmp_path, Norm(1))
+    torch.optim.SGD(mlp().parameters(), 1).step()  # Another model's step is no cause.
+    with pytest.warns(UserWarning, match="loop of its own") as heard:
+        trainer.optimizer.step(), trainer.optimizer.step()
+    assert len(heard) == 1

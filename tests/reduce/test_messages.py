@@ -142,7 +142,7 @@ def _peer_dies(culprit):
     before = model.snapshot()
     dist.barrier()
     # Ranks that wait for a survivor learn of it by the timeout. Joining needed a longer one.
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timedelta(seconds=1))
     if dist.get_rank() == culprit:
         time.sleep(0.3)
         os._exit(1)

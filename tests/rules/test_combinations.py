@@ -25,6 +25,8 @@ RULES = {
     "short window": lambda model: SkipSpikes(2.0, window=9),
     "above": lambda model: SkipSpikes(None, above=30),
     "both": lambda model: SkipSpikes(3.0, window=4, above=9),
+    "AdaGC": lambda model: Chain(SkipSpikes(window=20), AdaGC()),
+    "AdaGC's settings": lambda model: Chain(SkipSpikes(window=20), AdaGC(1.5, 0.7, max_norm=4.0, warmup_steps=7)),
     "own": lambda model: Damp(),
     "Chain": lambda model: Chain(SkipSpikes(window=20), Damp(), Norm(1.0)),
     "after writes": lambda model: Chain(
