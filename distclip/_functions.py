@@ -25,7 +25,7 @@ from distclip._layout.rows import Key
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._layout.walk import unique
-from distclip._reduce.redistribute import without_partials
+from distclip._reduce.redistribute import whole, without_partials
 from distclip._rules import agc
 from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import without_cpu_autocast
@@ -202,25 +202,29 @@ def get_total_norm(
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    dtype: torch.dtype | None = None,
     *,
     precise: bool = False,
 ) -> Tensor:
     """Return the norm of plain tensors and DTensors, taken as one vector.
 
     Bare tensors do not show FSDP1 shards, pipelines or missing gradients, and all ranks must pass tensors of the same
-    layouts. For the gradients of a model, use `total_grad_norm`.
+    layouts. For the gradients of a model, use `total_grad_norm`. The result has the `dtype`, if one is given, and plain
+    tensors are added up in it.
     """
     sources, strict = _own_part("tensors", tensors), arguments.flag("error_if_nonfinite", error_if_nonfinite)
     given = [source for source in sources if isinstance(source, Tensor)]
     if len(given) < len(sources):
         raise TypeError("get_total_norm takes tensors; for the gradients of a module, use total_grad_norm.")
+    if dtype is not None:
+        _check_dtype(dtype, given)
     if any(isinstance(tensor, DTensor) for tensor in given):
         arguments.positive_order(norm_type)
         sources = type(sources)(without_partials(unique(given), in_order=not isinstance(sources, arguments.Unordered)))
     table = _table(sources, None, foreach, keep_repeats=True)
     order, exact = table.order(norm_type), _is_exact(table, precise)
     with phase("measure"):
-        norm = _norm(table, Gradients(table, foreach, exact=exact, themselves=True), order, exact, strict)
+        norm = _norm(table, Gradients(table, foreach, exact=exact, themselves=True), order, exact, strict, dtype)
     alerts.warn(alerts.about_spent([("tensors", sources)]))
     return norm
 
@@ -241,7 +245,7 @@ def clip_grads_with_norm_(
     table.require_wrappers()
     exact, params = table.is_plain, table.params
     _check_kernels(params, foreach)
-    norm, grads = total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm, stored_gradients(params)
+    norm, grads = whole(total_norm), stored_gradients(params)
     if not exact and unshare_(params, grads):
         grads = stored_gradients(params)
     if exact or not _is(max_norm, math.inf):
@@ -286,6 +290,14 @@ def _check_kernels(params: list[Tensor], foreach: bool | None) -> None:
             require_foreach([param for param in params if not _is_idle_on_meta(param)])
 
 
+def _check_dtype(dtype: torch.dtype, tensors: list[Tensor]) -> None:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch.dtype or None, not {dtype!r}.")
+    for own in dtensor.dtypes(tensors):
+        if not (dtype.is_floating_point or dtype.is_complex) or torch.promote_types(own, dtype) != dtype:
+            raise RuntimeError(f"A norm of {own} tensors cannot be taken in {dtype}; pass a dtype that holds them.")
+
+
 def _is_idle_on_meta(param: Tensor) -> bool:
     return isinstance(param, nn.Parameter) and param.is_meta and param.grad is None
 
@@ -298,10 +310,12 @@ def _is(limit: float, value: float) -> bool:
     return not arguments.is_traced(limit) and float(limit) == value
 
 
-def _norm(table: ParameterTable, grads: Gradients, order: float, exact: bool, strict: bool) -> Tensor:
+def _norm(
+    table: ParameterTable, grads: Gradients, order: float, exact: bool, strict: bool, dtype: torch.dtype | None = None
+) -> Tensor:
     if exact or (order <= 0 and grads.exist()):
         with without_cpu_autocast():
-            norm = grads.norm_of_norms(order)
+            norm = grads.norm_of_norms(order, dtype)
     else:
         order = order if order > 0 else 2.0
         norm = total_norm(Meter(table, Needs(order)).measure(grads).total, order)
@@ -312,7 +326,7 @@ def _norm(table: ParameterTable, grads: Gradients, order: float, exact: bool, st
             f"{about_nonfinite(table, grads.themselves)} "
             "Skip this step, or pass error_if_nonfinite=False to scale by that norm anyway."
         )
-    return norm if exact else norm.to(table.result_dtype())
+    return norm if exact else norm.to(dtype or table.result_dtype())
 
 
 def _coefficient(max_norm: float, norm: Tensor) -> Tensor:

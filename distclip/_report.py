@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._engine.execution import Execution, Outcome, scale_and_threshold
+from distclip._engine.execution import Execution, RuleOutcome, scale_and_threshold
 from distclip._kernels import wide
 from distclip._layout import dtensor
 from distclip._reduce.exchange import any_of
@@ -66,13 +66,13 @@ def tensors_of(report: ClipReport) -> dict[str, Tensor]:
 
 
 def report_on(execution: Execution, groups: list[str]) -> ClipReport:
-    by_group: dict[str, list[Outcome]] = {name: [] for name in groups}
+    by_group: dict[str, list[RuleOutcome]] = {name: [] for name in groups}
     for outcome in execution.outcomes:
         if outcome.rule.scope is not None:
             by_group[outcome.rule.scope.name].append(outcome)
     skipped, dtype = execution.skipped, execution.table.result_dtype()
 
-    def report(outcomes: list[Outcome], norm: Tensor, finite: Tensor, inner: dict[str, ClipReport]) -> ClipReport:
+    def report(outcomes: list[RuleOutcome], norm: Tensor, finite: Tensor, inner: dict[str, ClipReport]) -> ClipReport:
         flags = [outcome.clipped for outcome in outcomes if outcome.clipped is not None]
         scale, threshold = scale_and_threshold(outcomes, outcomes[0].rule.scope if outcomes and not inner else None)
         return ClipReport(

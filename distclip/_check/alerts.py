@@ -50,7 +50,7 @@ def about_gradients(table: ParameterTable) -> list[str]:
     if torch.compiler.is_compiling():
         return []
     found = deferred_warnings()
-    for name in sorted(name for name in table.marks if "grad" in name):
+    for name in sorted(name for name in table.marks if "grad" in name and not name.startswith("_")):
         if any(_keeps_gradient_in(param, name) for param in table.params):
             found.append(
                 f"Some parameters keep their gradients in `{name}`, as under Megatron-LM or Transformer Engine's fused "

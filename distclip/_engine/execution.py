@@ -26,7 +26,7 @@ from distclip._torch.ranges import phase
 
 
 @dataclass
-class Outcome:
+class RuleOutcome:
     """What came of one rule. `skip` and `clipped` are this rank's own until the ranks have agreed on them."""
 
     rule: ScheduledRule
@@ -42,7 +42,7 @@ class Execution:
     def __init__(self, table: ParameterTable, schedule: Schedule) -> None:
         self.table, self.schedule = table, schedule
         self.meter = Meter(table, schedule.needs, schedule.first_partitions)
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[RuleOutcome] = []
         self._unwritten: list[Effect] = []
         self._largest: Tensor | None = None  # each row's largest element, as the earlier stages would leave it
 
@@ -84,7 +84,7 @@ class Execution:
     def follow(self, schedule: Schedule, state: State) -> State:
         """Run the call's schedule, or that of a combination which a user's rule has called."""
         states, learned = _by_prefix(state, schedule.rules), []
-        outcomes: list[Outcome] = []
+        outcomes: list[RuleOutcome] = []
         for stage in schedule.stages:
             if schedule is self.schedule and stage.partitions is not self.meter.bins.partitions:
                 self.meter.bins = Bins(stage.partitions)
@@ -122,7 +122,7 @@ class Execution:
 
     # One rule's effect
 
-    def _take(self, rule: ScheduledRule, norm: Tensor, effect: Effect) -> Outcome:
+    def _take(self, rule: ScheduledRule, norm: Tensor, effect: Effect) -> RuleOutcome:
         scopes, scope, scale, clipped = self.meter.scopes, rule.scope, effect.scale, None
         if effect.bound is not None:
             clipped, here = self._would_clamp(scope, effect.bound)
@@ -135,7 +135,7 @@ class Execution:
             effect, clipped = effect if scope is None else replace(effect, scope=scope), scale != 1
         if effect.writes:
             self._unwritten.append(effect)
-        self.outcomes.append(Outcome(rule, norm, effect, effect.skip, clipped))
+        self.outcomes.append(RuleOutcome(rule, norm, effect, effect.skip, clipped))
         return self.outcomes[-1]
 
     def _would_clamp(self, scope: Scope, bound: float) -> tuple[Tensor | None, Tensor | None]:
@@ -160,7 +160,7 @@ class Execution:
 
     # Between two stages
 
-    def _refresh(self, stage: Stage, outcomes: list[Outcome]) -> None:
+    def _refresh(self, stage: Stage, outcomes: list[RuleOutcome]) -> None:
         self._largest = None
         flags, due = self._flags(stage.agreement, outcomes), [outcomes[place].effect for place in stage.due]
         due = [effect for effect in due if effect.writes]
@@ -214,7 +214,7 @@ class Execution:
             return Reach.STAGES
         return reach
 
-    def _flags(self, agreement: Agreement, outcomes: list[Outcome]) -> list[Tensor]:
+    def _flags(self, agreement: Agreement, outcomes: list[RuleOutcome]) -> list[Tensor]:
         """Always two for each rule, so that message sizes match across ranks."""
         flags = [flag for place in agreement.rules for flag in (outcomes[place].skip, outcomes[place].clipped)]
         return [torch.zeros_like(self.finite) if flag is None else flag for flag in flags]
@@ -249,7 +249,7 @@ class MeasuredStats(Stats):
         return (vectors["units"], vectors["weight_units"]) if "units" in vectors else super()._units()
 
 
-def scale_and_threshold(outcomes: Sequence[Outcome], scope: Scope) -> tuple[Tensor | None, Tensor | None]:
+def scale_and_threshold(outcomes: Sequence[RuleOutcome], scope: Scope) -> tuple[Tensor | None, Tensor | None]:
     """The one factor that these rules give all gradients of a scope, and their least threshold on its norm."""
     effects = [outcome.effect for outcome in outcomes if (outcome.rule.scope is None) == (scope is None)]
     scales = _present([effect.scale for effect in effects if not effect.is_summary])
@@ -263,7 +263,7 @@ def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
 
 
-def _settle_(agreement: Agreement, outcomes: list[Outcome], flags: Sequence[Tensor]) -> None:
+def _settle_(agreement: Agreement, outcomes: list[RuleOutcome], flags: Sequence[Tensor]) -> None:
     for place, skip, clipped in zip(agreement.rules, flags[::2], flags[1::2], strict=True):
         outcomes[place].skip, outcomes[place].clipped = skip, clipped
 
@@ -278,7 +278,9 @@ def _by_prefix(state: State, rules: list[ScheduledRule]) -> dict[str, State]:
     return parts
 
 
-def _next_state(schedule: Schedule, outcomes: list[Outcome], before: dict[str, State], learned: list[State]) -> State:
+def _next_state(
+    schedule: Schedule, outcomes: list[RuleOutcome], before: dict[str, State], learned: list[State]
+) -> State:
     """The rules after one that skips keep their state."""
     state: State = {}
     for stage in schedule.stages:

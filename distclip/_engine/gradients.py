@@ -121,10 +121,14 @@ class Gradients:
         weights = [param if self._dense else dense_values(local_tensor(param)) for param, _ in pairs]
         return ExactBatch(self._stored_in([grad for _, grad in pairs]), self.foreach), weights
 
-    def norm_of_norms(self, order: float) -> Tensor:
+    def norm_of_norms(self, order: float, dtype: torch.dtype | None = None) -> Tensor:
         """torch's formula on plain tensors: with its bits if `exact`, else in float64."""
         if self._dense or not (order < 0 or order == math.inf):
-            return cast(ExactBatch, self.all()).norm(order) if self._exact else wide_norm_of_norms(self._stored, order)
+            return (
+                cast(ExactBatch, self.all()).norm(order, dtype)
+                if self._exact
+                else wide_norm_of_norms(self._stored, order)
+            )
         # The zeros that a sparse tensor leaves out decide a negative order, and an inf norm needs one element.
         wholes = [grad for grad in self._each if grad is not None]
         parts = [
@@ -133,7 +137,7 @@ class Gradients:
             else part
             for whole, part in zip(wholes, self._stored, strict=True)
         ]
-        return ExactBatch(parts, self.foreach).norm(order) if self._exact else wide_norm_of_norms(parts, order)
+        return ExactBatch(parts, self.foreach).norm(order, dtype) if self._exact else wide_norm_of_norms(parts, order)
 
     def exist(self) -> bool:
         return bool(self._stored)

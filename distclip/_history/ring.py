@@ -110,7 +110,8 @@ class Ring:
             New tensors with what was written: all the fields, and a norm for each of `names`.
         """
         tensors, row = self._tensors, self._tensors["row"]
-        values = [x if isinstance(x, Tensor) else vector((x,), torch.float64, row.device)[0] for x in fields]
+        # Stacking mixed dtypes would take a launch for each.
+        values = [x.double() if isinstance(x, Tensor) else vector((x,), torch.float64, row.device)[0] for x in fields]
         call, by_name = torch.stack([tensors["step"], *values]), _columns(norms[None], self._entries)
         tensors["calls"].index_copy_(0, row, call[None])
         tensors["norms"].index_copy_(0, row, by_name)

@@ -22,12 +22,14 @@ from distclip._torch.kernels import without_autocast
 class ExactBatch(Batch):
     """A `Batch` whose writes have torch's bits, and that also gives torch's norms."""
 
-    def norm(self, order: float) -> Tensor:
+    def norm(self, order: float, dtype: torch.dtype | None = None) -> Tensor:
         """What `torch.nn.utils.get_total_norm` gives, except that the inf norm takes empty tensors."""
         tensors = self._tensors
         if order == math.inf and not all(tensor.numel() for tensor in tensors):
             filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
-            return ExactBatch(filled, self._foreach).norm(order)
+            return ExactBatch(filled, self._foreach).norm(order, dtype)
+        if dtype is not None:  # torch takes it from 2.16 on.
+            return self._norm_in(dtype, order)
         if not tensors or torch.compiler.is_compiling():
             return torch.nn.utils.get_total_norm(tensors, order, False, self._foreach)
         back_ends = self._back_ends()
@@ -39,6 +41,14 @@ class ExactBatch(Batch):
             return torch.nn.utils.get_total_norm(tensors, order, False, self._foreach)
         norms = [_norms(each.tensors, order, each.foreach).to(tensors[0].device) for each in back_ends]
         total: Tensor = vector_norm(norms[0] if len(norms) == 1 else torch.cat(norms), order)
+        return total
+
+    def _norm_in(self, dtype: torch.dtype, order: float) -> Tensor:
+        if not self._tensors:
+            return torch.tensor(0.0, dtype=dtype)
+        device = self._tensors[0].device
+        norms = [_norms(each.tensors, order, each.foreach, dtype).to(device) for each in self._back_ends()]
+        total: Tensor = vector_norm(torch.cat(norms), order, dtype=dtype)
         return total
 
     def norm_pairs(self, values: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -93,8 +103,11 @@ class ExactBatch(Batch):
             foreach.clamp_(back_end.tensors, bound, back_end.foreach)
 
 
-def _norms(tensors: list[Tensor], order: float, use_foreach: bool) -> Tensor:
-    norms = torch._foreach_norm(tensors, order) if use_foreach else [vector_norm(tensor, order) for tensor in tensors]
+def _norms(tensors: list[Tensor], order: float, use_foreach: bool, dtype: torch.dtype | None = None) -> Tensor:
+    if use_foreach:
+        norms = list(torch._foreach_norm(tensors, order, dtype=dtype))
+    else:
+        norms = [vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
     with without_autocast():
         return torch.stack(norms)
 

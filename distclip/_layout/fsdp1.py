@@ -38,6 +38,7 @@ class FlatParameters:
     def __init__(self, found: list[nn.Module]) -> None:
         self._wrappers: list[Any] = [each for each in modules.of_kind(found, FullyShardedDataParallel) if each._handle]
         self._flats = [wrapper._handle.flat_param for wrapper in self._wrappers]
+        self._holders: list[list[Tensor]] = [[flat] if flat._params is None else flat._params for flat in self._flats]
         self._originals: dict[int, list[Original]] | None = None
         self._by_module: dict[int, dict[str, tuple[int, int]]] | None = None
 
@@ -48,13 +49,13 @@ class FlatParameters:
     def replace_views(self, params: list[Tensor], unlisted: list[Tensor]) -> list[Tensor]:
         """After a forward pass the modules may hold views. Replace them by the parameters that the optimizer sees."""
         registered = set(map(id, self._flats))
-        for flat in self._flats:
-            if flat._params is not None:
+        for flat, holders in zip(self._flats, self._holders, strict=True):
+            if holders[0] is not flat:
                 infos = (*flat._param_infos, *flat._shared_param_infos)
                 registered.update([id(module._parameters.get(name)) for name, module, *_ in infos])
         left_out = set(map(id, unlisted)).difference(map(id, params)) if unlisted else set()
         others = [param for param in params if id(param) not in registered]
-        return others + [param for flat in self._flats for param in _holders(flat) if id(param) not in left_out]
+        return others + [param for holders in self._holders for param in holders if id(param) not in left_out]
 
     def unlisted(self, listed: set[int]) -> Iterator[Tensor]:
         """The parameters that a list with these ids has neither themselves nor as views."""
@@ -78,18 +79,19 @@ class FlatParameters:
     def shardings(self) -> dict[int, Sharding]:
         """By the id of each parameter."""
         found: dict[int, Sharding] = {}
-        by_groups: dict[tuple[Any, Any], Sharding] = {}
-        for wrapper, flat in zip(self._wrappers, self._flats, strict=True):
+        by_groups: dict[tuple[Any, Any, int], Sharding] = {}
+        for wrapper, flat, holders in zip(self._wrappers, self._flats, self._holders, strict=True):
             _require_sharded(flat)
             handle = wrapper._handle
-            group = handle.process_group
-            groups = (group, wrapper.__dict__.get("_inter_node_pg")) if handle.uses_sharded_strategy else (None, group)
-            if groups not in by_groups:
+            key = handle.process_group, wrapper.__dict__.get("_inter_node_pg"), id(handle._sharding_strategy)
+            if (sharding := by_groups.get(key)) is None:
+                groups = key[:2] if handle.uses_sharded_strategy else (None, key[0])
                 shards, copies = (
                     [group_axis(g, handle.device.type)] if g is not None and g.size() > 1 else [] for g in groups
                 )
-                by_groups[groups] = Sharding(tuple(Cut(axis, None) for axis in shards), tuple(copies))
-            found.update(dict.fromkeys(map(id, _holders(flat)), by_groups[groups]))
+                sharding = by_groups[key] = Sharding(tuple(Cut(axis, None) for axis in shards), tuple(copies))
+            for param in holders:
+                found[id(param)] = sharding
         return found
 
     @property
@@ -97,10 +99,10 @@ class FlatParameters:
         """The unwrapped model's parameters inside each parameter, by its id."""
         if self._originals is None:
             self._originals = {}
-            for flat in self._flats:
+            for flat, holders in zip(self._flats, self._holders, strict=True):
                 inside = _originals_in(flat)
                 shares = [inside] if flat._params is None else [[original] for original in inside]
-                self._originals.update(zip(map(id, _holders(flat)), shares, strict=True))
+                self._originals.update(zip(map(id, holders), shares, strict=True))
         return self._originals
 
     def taken_from(self, module: nn.Module) -> dict[str, tuple[int, int]]:
@@ -115,7 +117,7 @@ class FlatParameters:
 
     def leaves(self) -> Iterator[tuple[Tensor, list[Tensor]]]:
         """Each flat parameter, which is what autograd makes a gradient for, with the parameters that get its parts."""
-        return ((flat, _holders(flat)) for flat in self._flats)
+        return zip(self._flats, self._holders, strict=True)
 
 
 def stretches(flat: Any, chosen: list[bool]) -> tuple[tuple[int, int], ...]:
@@ -151,10 +153,6 @@ def missing_wrapper() -> ValueError:
 
 
 NAMED_PARAMETERS = FullyShardedDataParallel.named_parameters
-
-
-def _holders(flat: Any) -> list[Tensor]:
-    return [flat] if flat._params is None else list(flat._params)
 
 
 def _require_sharded(flat: Any) -> None:

@@ -119,7 +119,7 @@ class ParameterTable:
 
     def _sort_into_buckets(self) -> None:
         known = self.flats.shardings()  # by id, where a parameter does not show its own
-        if fsdp1.MARK in self.marks:
+        if fsdp1.MARK in self.marks and not known.keys() >= self.ids:
             self._lacks_a_wrapper |= any(fsdp1.is_shard(param) for param in self.params if id(param) not in known)
         self.require_wrappers()
         if ddp.MARK in self.marks or (self.stepped_only and ddp.MARK in _attributes_of(self.stepped_only)):
@@ -326,9 +326,11 @@ def _attributes_of(params: list[Tensor]) -> set[str]:
 
 def _by_sharding(params: list[Tensor], known: dict[int, Sharding]) -> tuple[dict[Sharding, list[Tensor]], list[Tensor]]:
     """The buckets, and one tensor of each kind. Most calls have a handful of kinds, and only those are looked at."""
-    kinds = dtensor.kinds_of_placement(params)
     if known and not torch.compiler.is_compiling():
-        kinds = [id(known[id(p)]) if id(p) in known else kind for p, kind in zip(params, kinds, strict=True)]
+        others = iter(dtensor.kinds_of_placement([param for param in params if id(param) not in known]))
+        kinds = [id(known[id(param)]) if id(param) in known else next(others) for param in params]
+    else:
+        kinds = dtensor.kinds_of_placement(params)
     buckets: dict[Sharding, list[Tensor]] = {}
     samples = dict(zip(kinds, params, strict=True))
     bucket_of = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
@@ -135,7 +135,8 @@ def _all_reduce(message: Tensor, op: Op, axis: Axis) -> Tensor:
     if not message.is_meta and (kind := message_device_type(axis.name, axis.device_type)) not in (None, home.type):
         message = message.to(kind)
     if torch.compiler.is_compiling():
-        return process_groups.traceable_all_reduce(message, op, axis.name).to(home)
+        traceable = torch.ops._c10d_functional
+        return cast(Tensor, traceable.wait_tensor(traceable.all_reduce(message, op, axis.name))).to(home)
     dist.all_reduce(
         message, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, process_groups.group_named(axis.name)
     )

@@ -36,6 +36,10 @@ def without_partials(tensors: list[Tensor], in_order: bool) -> list[Tensor]:
     ]
 
 
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def _is_partial(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements)
 

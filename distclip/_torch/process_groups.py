@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed import device_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -27,11 +26,6 @@ def age(name: str) -> int:
 def backends(group: dist.ProcessGroup) -> dict[str, str]:
     """The name of the backend that serves each device type."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-
-
-def traceable_all_reduce(tensor: Tensor, op: str, group_name: str) -> Tensor:
-    collectives = torch.ops._c10d_functional
-    return cast(Tensor, collectives.wait_tensor(collectives.all_reduce(tensor, op, group_name)))
 
 
 def root_mesh(mesh: DeviceMesh) -> DeviceMesh:

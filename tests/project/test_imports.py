@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 
 import pytest
 
@@ -36,3 +37,23 @@ def test_a_layer_imports_only_from_below(name):
 
 def test_every_folder_is_a_layer():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS) - {"top"}
+
+
+def sources():
+    return {path: ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
+
+
+def test_no_two_classes_share_a_name():
+    names = [
+        node.name.lstrip("_") for tree in sources().values() for node in tree.body if isinstance(node, ast.ClassDef)
+    ]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_only_one_folder_communicates():
+    collective = re.compile(
+        r"dist(ributed)?\.(all_|gather|broadcast|barrier|reduce|scatter|send|recv)\w*\(|\.redistribute\(|\.full_tensor\(|_c10d_functional"
+    )
+    assert {path.parent.name for path in PACKAGE.rglob("*.py") if collective.search(path.read_text("utf-8"))} == {
+        "_reduce"
+    }
