@@ -12,7 +12,7 @@ from distclip._check import alerts
 from distclip._check.audit.agreement import Refusal, agreement
 from distclip._check.audit.statements import Reading, Traffic
 from distclip._check.audit.verdict import Verdict, verdict
-from distclip._check.audit.wording import rank_list
+from distclip._history.explanation import rank_list
 from distclip._layout import arguments
 from distclip._layout.arguments import Parameters
 from distclip._layout.groups import Axis, Group, group_axis, user_axis
@@ -21,6 +21,11 @@ from distclip._layout.topology import Topology
 from distclip._reduce.exchange import this_rank
 from distclip._reduce.leader import ask_leader
 from distclip._torch.modes import lasting_tensors
+
+_WHAT_OK_MEANS = (
+    "With these arguments, distclip's norm counts every gradient once. "
+    "The script's own clipping was not checked; `distclip run` checks that."
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Audit:
         count = len(self.findings)
         title = "distclip audit: " + ("ok." if self.ok else f"{count} finding{'s' * (count > 1)}.")
         items = [f"{place}. " + finding.replace("\n", "\n   - ") for place, finding in enumerate(self.findings, 1)]
-        return "\n".join([" ".join([title, *self._remarks]), *items])
+        return "\n".join([" ".join([title, *self._remarks]), *(items or [_WHAT_OK_MEANS])])
 
 
 def audit(parameters: Parameters, *, topology: Topology | None = None, group: Group | None = None) -> Audit:

@@ -1,12 +1,14 @@
 """Train a small transformer language model on several ranks, clip it with distclip, and plot the run.
 
-Three quarters of the way through, the last rank gets a bad batch. The clipper is not told, and its history finds it.
+Three quarters of the way through, the last rank gets a bad batch. The clipper is not told, and its record finds it.
 """
 
 import argparse
 import math
 import os
+import runpy
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -45,7 +47,7 @@ def parse() -> tuple[argparse.Namespace, str]:
     parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's language reference")
     parser.add_argument(
-        "--plot", type=Path, metavar="FILE", default=Path("outputs/demo.png"), help="the history goes beside it"
+        "--plot", type=Path, metavar="FILE", default=Path("outputs/demo.png"), help="the record goes beside it"
     )
     args = parser.parse_args()
     if args.ranks is None:
@@ -88,14 +90,21 @@ def gathered_norm(model: nn.Module) -> float:
         return math.sqrt(sum(grad.double().square().sum().item() for grad in grads))
 
 
-def train(args: argparse.Namespace, text: str, device: torch.device) -> None:
+def new_record_folder(plot: Path) -> Path:
+    """Rank 0's clock names it for all."""
+    name = [time.strftime("%Y-%m-%d-%H%M%S")]
+    dist.broadcast_object_list(name)
+    return plot.with_name(f"{plot.stem}-records") / name[0]
+
+
+def train(args: argparse.Namespace, text: str, device: torch.device, record: Path) -> None:
     rank, world = dist.get_rank(), dist.get_world_size()
     say = tqdm.write if rank == 0 else lambda line: None
     tokens, vocabulary = encode(text)
     torch.manual_seed(0)
     model = wrap(LanguageModel(vocabulary).to(device), args.wrapper, device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    clipper = distclip.Clipper(model, args.rule, history=args.steps, by_rank=True)
+    clipper = distclip.Clipper(model, args.rule, history=args.steps, by_rank=True, record=record)
     title = f"{args.wrapper.upper()} on {world} ranks ({dist.get_backend()})"
     say(f"{title}, {len(text):,} characters\n{clipper.describe()}")
 
@@ -125,15 +134,16 @@ def train(args: argparse.Namespace, text: str, device: torch.device) -> None:
         log.append((loss.item(), report["total_norm"], math.nan if report["skipped"] else after, report["clipped"]))
         progress.set_postfix(loss=f"{loss.item():.3f}", norm=f"{report['total_norm']:.3f}", refresh=False)
 
-    explanation = clipper.history.explain(by_rank=True)  # All ranks take part.
     if rank == 0:
         losses, before, after, clipped = zip(*log, strict=True)
         counts = f"clipped {sum(clipped)} and skipped {int(clipper.skipped_steps)} of {args.steps} steps"
         say(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}; {counts}.")
-        say(f"The bad batch went to rank {bad_rank} in step {bad_step:,}. The history's worst step:\n{explanation}")
         plot(losses, before, after, f"{title}\n{args.rule}").savefig(args.plot, dpi=120)
         clipper.history.plot().savefig(picture := args.plot.with_stem(f"{args.plot.stem}-history"), dpi=120)
-        say(f"See {args.plot} and {picture}")
+        say(f"See {args.plot} and {picture}\nThe bad batch went to rank {bad_rank} in step {bad_step:,}.")
+    # The ranks have the same norms, so they find the same spike, and all take part in naming its rank.
+    for spike in clipper.history.spikes(1):
+        say(f"The history's largest spike:\n{clipper.history.explain(spike.step, by_rank=True)}")
 
 
 def plot(losses: tuple[float, ...], before: tuple[float, ...], after: tuple[float, ...], title: str) -> Figure:
@@ -158,7 +168,12 @@ def main() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         os.execv(sys.executable, [sys.executable, *torchrun_command(args.ranks), "--", *sys.argv])
     with joined() as device:
-        train(args, text, device)
+        train(args, text, device, record := new_record_folder(args.plot))
+    if os.environ["RANK"] == "0":
+        time.sleep(1)  # The other ranks' last steps are in their files within a second.
+        print(f"\n$ distclip report {record}")
+        sys.argv = ["distclip", "report", str(record)]
+        runpy.run_module("distclip", run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Install the project, then train a small language model under torchrun and clip it. See --help for the flags.
+# Install the project, then train a small language model under torchrun, clip it, and report on its record.
+# See --help for the flags.
 # Without a GPU, `TRITON_INTERPRET=1 DISTCLIP_KERNELS=triton launch/demo.sh --steps 3` runs the Triton kernels.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"

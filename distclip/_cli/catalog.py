@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
@@ -28,7 +29,7 @@ class WatchedModel:
     """A module that lies in no other."""
 
     root: weakref.ref[nn.Module]
-    own_norm: OwnNorm | None
+    own_norm: OwnNorm | None = None  # from the first pass that finds the model
     number: int = field(default_factory=_NUMBERS.__next__)
 
 
@@ -88,8 +89,8 @@ class Catalog:
         if self._by_rank:
             self._find_models(params)
             for model in {*self._model_of.values()}:
-                if (root := model.root()) is not None and model.own_norm is not None:
-                    table = ParameterTable([root], local=True)
+                if (root := model.root()) is not None:
+                    table, model.own_norm = ParameterTable([root], local=True), model.own_norm or OwnNorm()
                     # Bare parameters, so that the model gets no forward hook, which a saved copy would carry.
                     model.own_norm.attach([], [*table.params], table)
 
@@ -130,15 +131,17 @@ class Catalog:
             return
         modules = list(self._modules.values())
         inner = {id(child) for module in modules for child in module.children()}
-        tables = [ParameterTable([module], local=True) for module in modules if id(module) not in inner]
-        tables = [table for table in tables if not wanted.isdisjoint(table.ids)]
+        tables = []
+        for module in modules:
+            with contextlib.suppress(Exception):  # Any module of the process is here, half-built ones too.
+                if id(module) not in inner and wanted & (table := ParameterTable([module], local=True)).ids:
+                    tables.append(table)
         # A script may hold a module both in its wrapper and in a container of its own.
         tables.sort(key=lambda table: (table.flats.exist or bool(ddp_groups(table.modules)), len(wanted & table.ids)))
         for table in reversed(tables):
             (root,) = table.modules
             if not wanted.isdisjoint(table.ids):
-                model = WatchedModel(weakref.ref(root), OwnNorm() if self._by_rank else None)
-                model = self._models.setdefault(id(root), model)
+                model = self._models.setdefault(id(root), WatchedModel(weakref.ref(root)))
                 self._model_of = dict.fromkeys(table.ids, model) | self._model_of
                 wanted -= table.ids
         self._bare |= wanted

@@ -90,7 +90,7 @@ def from_remarks(files: Sequence[RankFile]) -> Iterator[Finding]:
             ranks.add(file.rank)
             names |= dict.fromkeys(note["names"])
     for (remark, where), (ranks, names) in alike.items():
-        if remark in _REMARKS:
+        if remark in _REMARKS and not (remark == "nothing" and any(file.first_row for file in files)):
             kind, is_certain, text = _REMARKS[remark]
             yield Finding(kind, text.format(where=where, names=listed(names), ranks=rank_list(ranks)), is_certain)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import struct
+import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -59,11 +60,15 @@ class Journal:
         self._records: dict[tuple[Start, frozenset[WatchedTensor]], _Rows] = {}
         self._remarks: dict[Start, RecordFile] = {}
         self._said: set[tuple[Start, str, str]] = set()
-        self.first_number = 0
+        self.first_number, self._began = 0, time.time()
 
     @property
     def has_steps(self) -> bool:
         return bool(self._records)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._records and not self._remarks
 
     def has_remark(self, start: Start, remark: str, where: str) -> bool:
         return (start, remark, where) in self._said
@@ -73,7 +78,8 @@ class Journal:
         if not self.has_remark(start, remark, where):
             self._said.add((start, remark, where))
             if start not in self._remarks:
-                self._remarks[start] = RecordFile(self._folder, start, **self._header)
+                # Dated back, or a launcher that has seen nothing would pass for a later start than its ranks'.
+                self._remarks[start] = RecordFile(self._folder, start, time=self._began, **self._header)
             note = format.note(remark=remark, where=where, names=[*names])
             self._remarks[start].append(lambda: note)
 

@@ -14,6 +14,7 @@ from distclip._history.explanation import figure, rank_list
 from distclip._history.format import CALL_FIELDS, CallSite
 from distclip._history.record import StoredHistory
 
+_LARGEST = 1e19  # A run that diverges passes norms whose squares overflow float32, which is no fault of its clipping.
 _EPSILON = 2e-6  # Scripts add up to 1e-6 to a norm.
 
 
@@ -61,6 +62,7 @@ class NormCheck:
         assert record.tensors is not None
         self._record, self._tensor_of = record, record.tensors.tensor_of
         self._norm_of = functools.lru_cache(64)(lambda tensors: record.norm_of(sorted(tensors)))
+        self._held = [*map(frozenset, self._tensor_of)]
         self._all = frozenset(range(len(record.snapshot.names)))
         counts = torch.bincount(torch.cat(record.places))
         self._is_whole = (counts == len(record.files)) & (not record.missing)  # whether all ranks have the step
@@ -78,16 +80,17 @@ class NormCheck:
         clipped = frozenset[int]().union(*{call.tensors_of_step for call in calls})
         steps, wrong, doubts = self._record.snapshot.field("step"), dict[str, list[_Wrong]](), dict[str, str]()
         wrong_steps: dict[str, Tensor] = {}
+        lacks_tensors = [not clipped <= held for held in self._held]
         for call in calls:
             used, where = self._used(call), call.site.where
             total = self._record.snapshot.field("norm")[call.places]
-            open_rows = call.field("limit").isfinite() & ~used.isnan() & total.isfinite() & ~spared[call.places]
-            open_rows &= call.field("local").isfinite()
+            open_rows = call.field("limit").isfinite() & ~used.isnan() & ~spared[call.places]
+            open_rows &= call.field("local").isfinite() & (total * call.field("loss_scale") < _LARGEST)
             judged = open_rows.clone()
             for norms in self._right_norms(call, calls, clipped) if open_rows.any() else ():
                 if not (open_rows := open_rows & ~self._near(call, used, norms)).any():
                     break
-            if not clipped <= frozenset(self._tensor_of[call.file]) and not call.site.is_repeat:
+            if lacks_tensors[call.file] and not call.site.is_repeat:
                 together = [self._near(call, used, norms) for norms in self._norms_of_all_ranks(call, clipped)]
                 if (judged & ~open_rows & ~torch.stack(together).any(0)).any():
                     doubts["apart"] = (
@@ -142,7 +145,7 @@ class NormCheck:
         """The norms that the call may rightly use, the likeliest first."""
         yield self._norm_at_the_call(call)
         if call.site.order == float(self._record.snapshot.field("order")[call.places[0]]):
-            for tensors in (call.tensors, call.tensors_of_step, frozenset(self._tensor_of[call.file])):
+            for tensors in (call.tensors, call.tensors_of_step, self._held[call.file]):
                 yield from self._either_scale(call, tensors)
             yield from self._norms_of_all_ranks(call, clipped)
             yield from self._either_scale(call, self._tensors_with_the_same_norm(call, calls))

@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -51,8 +51,9 @@ def install(watcher: Watcher) -> None:
     _watch_optimizers(watcher)
     _watch_scalers(watcher)
     wrappers: dict[int, _Function] = {}
+    for measure in (torch.nn.utils.get_total_norm, distclip.get_total_norm, distclip.total_grad_norm):
+        wrappers[id(measure)] = _wrap(cast(_Function, measure), functools.partial(_note_order, watcher))
     for package in (torch.nn.utils, distclip):
-        wrappers[id(package.get_total_norm)] = _wrap(package.get_total_norm, functools.partial(_note_order, watcher))
         for name in ("clip_grad_norm_", "clip_grads_with_norm_", "clip_grad_value_", "clip_grad_agc_"):
             if (function := getattr(package, name, None)) is not None:
                 label = f"{package.__name__}.{name}"
@@ -226,7 +227,7 @@ def _clipper(watcher: Watcher, original: _Function, clipper: Any, step: Any, /) 
         fault, order = unscale(*args, **kwargs), float(getattr(clipper.rule, "norm_type", 2.0))
         only_measures = type(clipper.rule) is distclip.Norm and clipper.rule.max_norm == math.inf
         limit = math.inf if only_measures else math.nan
-        request = Request("distclip.Clipper", _where(), clipper._sources, limit, order, is_unscaled=True)
+        request = Request("distclip.Clipper", _where(), clipper._sources, limit, order, None, step.scaler is not None)
         seen.append(watcher.before_call(request))
         return fault
 

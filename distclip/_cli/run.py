@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from distclip._cli import patches
 from distclip._cli.watcher import Watcher
-from distclip._history.writer import this_start, warn, writer
+from distclip._history.writer import this_start, writer
 
 _OUR_MAIN = sys.modules["__main__"]  # Its frames are still running when the script's module replaces it.
 
@@ -35,20 +35,14 @@ def run(folder: Path, by_rank: bool, target: str, is_module: bool, arguments: li
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv = [target, *arguments]
-    has_failed = True
     try:
         if is_module or os.path.isdir(target):
             _put_first_on_the_path(os.getcwd() if is_module else os.path.abspath(target))
             runpy._run_module_as_main(target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
         else:
             _run_file(os.path.abspath(target), main)
-        has_failed = False
     finally:
-        if watcher.finish() is False and not has_failed and os.getpid() == pid:
-            warn(
-                "distclip run saw no clipping call and no optimizer step in this process. "
-                "If the script starts its own ranks, start them with torchrun instead."
-            )
+        watcher.finish(start if os.getpid() == pid else None)
 
 
 def require_target(target: str, is_module: bool) -> None:

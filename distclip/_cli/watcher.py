@@ -85,6 +85,7 @@ class Watcher:
         self._lock, self._journal = threading.RLock(), Journal(self.folder, self._by_rank)
         self.is_stopped = self._has_warned = self._looks_after_passes = False
         self._failures, self._passes, self._guessed = 0, 0, 2.0
+        self._last_where = ""  # of the last call that clipped
         self._looked: set[int] = set()  # These two last until the parameters' optimizer has stepped.
         self._clipped: set[int] = set()
         self._scaled_by: weakref.WeakKeyDictionary[Optimizer, weakref.ref[GradScaler]] = weakref.WeakKeyDictionary()
@@ -103,7 +104,6 @@ class Watcher:
         self._late: dict[str, set[int]] = {}  # by the place of the call
         self._idle_calls: list[str] = []
         self._clips_other_tensors = False
-        self._last_where = ""
         self.last_order: float | None = None  # of the step's last `get_total_norm`
 
     # Backward passes
@@ -148,10 +148,12 @@ class Watcher:
         is_held = any(map(self._optimizers().__contains__, ids))
         if not grads and (not (is_held and self._step.follows_a_pass) or not ids.isdisjoint(self._stepped)):
             self._idle_calls += [request.where] * (clips and not is_held)
+            if not self.catalog.has_parameters():
+                self._remark("no_parameters")  # Or an empty stage would pass for a rank whose file is missing.
             return None
 
         order = request.order if request.order is not None else self._guess_order(params, request.norm)
-        rows, look = self._look(params, order if order > 0 else 2.0, request.is_unscaled)
+        rows, look = self._look(params, request.order, order if order > 0 else 2.0, request.is_unscaled)
         is_repeat = look.order != self._step.order or not self._rescaled.isdisjoint(rows)
         site = CallSite(request.function, request.where, (), look.order, 0.0, (), is_repeat, was_changed)
         call = SeenCall(site, set(rows), look, request.limit if order > 0 else math.nan)
@@ -190,11 +192,12 @@ class Watcher:
         """Until the first step has been recorded, try the usual orders on this rank's gradients."""
         if norm is not None and not self._journal.has_steps:
             rows, given = self._rows(params), float(dtensor.local(norm))
+            slack = looks.rounding_of([], norm)
             found = {
                 order: float(torch.linalg.vector_norm(look_at(rows, order).on_device, order))
                 for order in (2.0, math.inf, 1.0)
             }
-            self._guessed = next((o for o, ours in found.items() if math.isclose(ours, given, rel_tol=0.01)), 2.0)
+            self._guessed = next((o for o, ours in found.items() if math.isclose(ours, given, rel_tol=slack)), 2.0)
         return self._guessed
 
     # Optimizers and scalers
@@ -210,8 +213,6 @@ class Watcher:
         if self._looked.isdisjoint(map(id, params)) and not self._clips_other_tensors:
             if not self._step.follows_a_pass and not self._has_values(params):
                 return  # Loading a distributed checkpoint takes such a step, to make the optimizer's state.
-            if self._step.sources and all(param.grad is None for param in params):
-                return
             self._look(params)
 
     @_harmless
@@ -277,9 +278,12 @@ class Watcher:
         )
 
     def _look(
-        self, params: list[Tensor], order: float | None = None, is_unscaled: bool = False
+        self, params: list[Tensor], stated: float | None = None, order: float | None = None, is_unscaled: bool = False
     ) -> tuple[dict[WatchedTensor, Row], Look]:
-        """At these parameters and at their optimizers' others, so that the steps cover the same parameters."""
+        """At these parameters and at their optimizers' others, so that the steps cover the same parameters.
+
+        The look for the call has its `order`. The step's norms take only an order that the script has `stated`.
+        """
         step, holders = self._step, self._optimizers()
         keys = {key for param in params for key in holders.get(id(param), ())}
         optimizers = {key: each for key in sorted(keys) if (each := self.catalog.optimizer(key)) is not None}
@@ -290,7 +294,7 @@ class Watcher:
         rows = given | {tensor: row for tensor, row in self._rows(others).items() if tensor not in step.sources}
         if not step.sources:
             self._start()
-            step.order, step.progress = order or 2.0, looks.progress_mark(rows, self._passes)
+            step.order, step.progress = max(stated or 0, 0) or 2.0, looks.progress_mark(rows, self._passes)
         with dtensor.quick_attributes():
             is_ready = dtensor.ready_gradients(params + others) is not None
             if not is_ready and not all(map(dtensor.gradient_is_in_place, params + others)):
@@ -338,13 +342,16 @@ class Watcher:
         self._open_step(follows_a_pass)
 
     @_harmless
-    def finish(self) -> bool:
-        """Tell whether there is anything to report."""
+    def finish(self, launch: Start | None = None) -> None:
+        """With the start that the process was launched in, say so if nothing was seen."""
         self._close_step(follows_a_pass=False)
-        has_news = self._journal.has_steps or self._has_warned
-        if not has_news and this_start().world == 1:
-            self._remark("nothing")
-        return has_news
+        if launch is not None and self._journal.is_empty:
+            warn(
+                "distclip run saw no clipping call and no optimizer step in this process. "
+                "If the script starts its own ranks, start them with torchrun instead."
+            )
+            if launch.world == 1:
+                self._journal.remark(launch, "nothing")
 
     def _collect(self, is_last: bool) -> None:
         """In the writer's thread. The next pass, which ends a step, may be far off or may never come."""

@@ -28,6 +28,7 @@ WIDE = struct.Struct("<dd")
 FINGERPRINT_LENGTH = 10  # the norm, the tolerance, and 8 projections
 
 _HEAD, _CHECK = struct.Struct("<BI"), struct.Struct("<I")
+_SHORTEST_ROW = _HEAD.size + 2 * _CHECK.size + WIDE.size + 4 * (len(ROW_FIELDS) - 2)
 
 
 class Column(NamedTuple):
@@ -98,6 +99,8 @@ def frames(file: BinaryIO, size: int) -> Iterator[tuple[int, int, bytes]]:
         yield kind, offset + head_size, payload
         offset = end
     else:
+        return
+    if size - offset < _SHORTEST_ROW:
         return
     # A machine that loses power may leave zeros where the end of the last row should be.
     file.seek(file.tell() - 1)

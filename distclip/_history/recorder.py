@@ -90,7 +90,12 @@ class Recorder:
             header = {"kind": "clipper", "rule": self._rule, "by_rank": self._by_rank}
             self._file, self._written_note = RecordFile(self._folder, this_start(), **header), b""
         note = b"" if self._note == self._written_note else self._note
-        copy, places, self._written_note = HostCopy([call, norms]), self._places, self._note
+        places, self._written_note = self._places, self._note
+        try:
+            copy = HostCopy([call, norms])
+        except RuntimeError as error:  # The meta device has no values to copy.
+            self._file.fail(error)
+            return
 
         def encode() -> bytes:
             fields, values = copy.lists()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import hashlib
 import os
 import sys
@@ -56,7 +57,7 @@ class RecordFile:
 
     def __init__(self, folder: Path, start: Start, **header: Any) -> None:
         self._folder, self._start, self._exists = folder, start, False
-        self._header = header | {"start": start.name, "rank": start.rank, "world": start.world, "time": time.time()}
+        self._header = {"start": start.name, "rank": start.rank, "world": start.world, "time": time.time()} | header
         self._header["id"] = uuid.uuid4().hex[:8]
         self._has_failed = False
         self.pid = os.getpid()
@@ -81,10 +82,13 @@ class RecordFile:
                 self._exists = True
                 file.write(data)
         except Exception as error:
-            self._has_failed = True
-            if self._folder not in writer().failed_folders:
-                writer().failed_folders.add(self._folder)
-                warn(f"distclip cannot write its record in {self._folder} ({error}). Training goes on without it.")
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self._has_failed = True
+        if self._folder not in writer().failed_folders:
+            writer().failed_folders.add(self._folder)
+            warn(f"distclip cannot write its record in {self._folder} ({error}). Training goes on without it.")
 
 
 def warn(message: str) -> None:
@@ -178,8 +182,10 @@ def this_start() -> Start:
         if group not in known.starts:
             # A store may outlive its job, so the key also counts this rank's starts.
             store, prefix = default_store(), f"distclip/{attempt}/{world}"
-            key = f"{prefix}/start{store.add(f'{prefix}/rank{rank}', 1)}"
-            known.starts[group] = store.compare_set(key, "", proposal).decode()
+            known.starts[group] = proposal
+            with contextlib.suppress(RuntimeError):  # The store of the fake backend holds nothing.
+                key = f"{prefix}/start{store.add(f'{prefix}/rank{rank}', 1)}"
+                known.starts[group] = store.compare_set(key, "", proposal).decode()
         return Start(known.starts[group], rank, world)
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun makes a new folder for each attempt.
         name = f"torchrun-{hashlib.sha256(os.fsencode(Path(error_file).parent.parent)).hexdigest()[:12]}"

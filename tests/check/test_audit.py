@@ -275,7 +275,9 @@ def test_one_process_needs_no_group(device):
     norm = norm_of(param.grad for param in model.parameters())
     result = distclip.audit(model)
     assert isinstance(result, distclip.Audit) and pickle.loads(pickle.dumps(result)) == result
-    assert str(result) == f"distclip audit: ok. The true norm is {norm:.6g}; distclip gives {norm:.6g} on rank 0."
+    verdict, meaning = str(result).splitlines()
+    assert "script's own clipping was not checked" in meaning
+    assert verdict == f"distclip audit: ok. The true norm is {norm:.6g}; distclip gives {norm:.6g} on rank 0."
 
     repeated = [*model.parameters(), model[0].weight]
     result = distclip.audit(repeated)

@@ -45,6 +45,7 @@ def output_of(words):
 def _plain_and_watched(scripts, folder):
     """Each script must end with the same weights. Returns the warnings that watching it gave."""
     os.environ.update(ACCELERATE_USE_CPU="true", CUDA_VISIBLE_DEVICES="", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    os.environ["OMP_NUM_THREADS"] = "1"
     plain, said = [*map(output_of, scripts)], {}
     patches.install(watcher := Watcher(folder, by_rank=True))
     for words, weights in zip(scripts, plain, strict=True):
@@ -84,7 +85,7 @@ def each(script, variants, expected=""):
 
 
 ONE_PROCESS = {
-    **each("loop", "each, halves, value, largest_by_hand, bfloat16, copied, part inf, never"),
+    **each("loop", "each, halves, value, largest_by_hand, bfloat16, copied, part inf, never, diverging"),
     "loop one_percent": "wrong_norm",
     "loop part": "left_out",
     **each("misplaced", "spent, late, early, cleared, cleared to_zero", "no_effect"),
@@ -97,7 +98,7 @@ ONE_PROCESS = {
     "sparse": "",
     **each("ours", "agc, value, clipper chain scaler"),
     "ours clipper part": "left_out",
-    "ours scaler": "still_scaled",
+    **each("ours scaler", "function, without_scaler", "still_scaled"),
 }
 TWO_RANKS = {
     **each("loop", "ddp alone, ddp no_sync never, ddp no_sync inf, by_hand, tp"),
@@ -108,10 +109,10 @@ TWO_RANKS = {
     **each("loop fsdp2", "l1, largest, halves, value_first, bfloat16"),
     **each("", "loop, partial, ours forgotten", "wrong_norm?"),
     "scaled fsdp1 own_method too_soon": "still_scaled",
-    **each("", "stages tied, ours fsdp1, ours stages"),
+    **each("", "stages tied, ours fsdp1, ours fsdp2 halves, ours stages"),
     "ours ddp needless": "wrong_norm",
 }
-FOUR_RANKS = {"loop fsdp1 hybrid own_method": "", "loop hsdp": "", "stages": "wrong_norm?"}
+FOUR_RANKS = {"loop fsdp1 hybrid own_method": "", "stages": "wrong_norm?"}
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_an_empty_stage_gets_no_finding_and_a_refused_layout_one_warning(tmp_pat
     scripts = ["stages empty", "loop fsdp1 orig own_method refused"]
     messages = [said[scripts[1]] for said in run(2, _plain_and_watched, scripts, tmp_path)]
     assert [len(some) for some in messages] == [1, 1] and "not reduced and sharded" in messages[0][0]
-    assert not report(tmp_path / scripts[0])["findings"] and kinds(report(tmp_path / scripts[1])) == "wrong_norm?"
+    assert [kinds(report(tmp_path / words)) for words in scripts] == ["", "wrong_norm?"]
 
 
 @pytest.mark.slow

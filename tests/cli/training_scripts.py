@@ -77,8 +77,9 @@ def inputs_of(step, part=0):
 
 
 def loss_of(model, step, part=0):
-    is_bad = "spike" in WORDS and (step, RANK, part) == (SPIKE_STEP, WORLD - 1, 0)
+    is_bad = "spike" in WORDS and (step, part) == (SPIKE_STEP, 0) and WORLD - 1 - ("tp" in WORDS) <= RANK
     size = (6 if "accumulate" in WORDS else 30) if is_bad else 0 if "zeros" in WORDS else 1
+    size = 1e25 if "diverging" in WORDS and step == 5 else size
     inputs = inputs_of(step, part).to(torch.bfloat16 if "bfloat16" in WORDS else torch.float32)
     return size * (model(inputs) - 1).float().square().mean()
 
@@ -383,7 +384,11 @@ def ours():
         if "clipper" in WORDS:
             clipper.step(optimizer, scaler)
             continue
-        if "agc" in WORDS:
+        if "without_scaler" in WORDS:
+            clipper.clip()
+        elif "halves" in WORDS:
+            distclip.clip_grads_with_norm_(model.parameters(), LIMIT, distclip.total_grad_norm(model, 1))
+        elif "agc" in WORDS:
             distclip.clip_grad_agc_(model.parameters(), 0.01)
         elif "value" in WORDS:
             distclip.GradientClipper(max_gradient_value=0.05)(dict(model.named_parameters()))

@@ -117,7 +117,7 @@ def test_a_step_reaches_the_file_within_a_second_with_no_further_call(tmp_path):
 def test_a_torn_end_is_ignored_and_any_other_damage_is_named(tmp_path):
     recorded([1, 2, 3], record=tmp_path)
     path = only_file(tmp_path)
-    data, row = path.read_bytes(), 73
+    data, row = path.read_bytes(), 69
     for torn in (data[:-1], data[: -row + 3], data[:-row] + bytes(500), data[:-20] + bytes(20)):
         path.write_bytes(torn)
         assert read_records(tmp_path)[0].next_step == 2

@@ -3,16 +3,19 @@
 import contextlib
 import csv
 import io
+import json
 import os
 import re
-import runpy
 import sys
 import warnings
 
 import pytest
 import torch.distributed as dist
 
+import distclip
 from corpus import read_text
+from distclip._cli.main import main
+from distclip._history.writer import writer
 from marks import gloo_pipelines
 from ranks import ROOT, command, finish, free_port, run, start, torchrun
 
@@ -34,7 +37,9 @@ def test_the_demo_trains(wrapper, clip, tmp_path):
     assert f"{wrapper.upper()} on 2 ranks (gloo), {len(TEXT)} characters" in output
     assert_trained(output, plot)
     assert "distclip audit: ok" in output and "kernels: cpu" in output
-    assert re.search(r"^Step 3: norm .*Before the reduction, rank 1 computed", output, re.MULTILINE | re.DOTALL)
+    assert re.search(
+        r"\$ distclip report .*^Steps 0 to 5 of 30 parameters on 2 ranks", output, re.MULTILINE | re.DOTALL
+    )
     assert (tmp_path / "run-history.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -42,6 +47,7 @@ def test_the_demo_skips_its_bad_batch_once_the_rule_has_learned(tmp_path):
     flags = ["--clip", "skipspikes", "--wrapper", "ddp", "--steps", 88, "--plot", tmp_path / "run.png"]
     output = command(sys.executable, "examples/demo.py", *flags)
     assert "skipped 1 of 88 steps" in output and re.search(r"Step 65: norm .* skipped it", output)
+    assert re.search(r"distclip report .* Spikes: Step 65: norm .* from rank 1\.", " ".join(output.split()))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux only")
@@ -110,25 +116,40 @@ def test_two_nodes_train_through_the_slurm_script_and_the_multinode_recipe(tmp_p
     assert_trained(output, plot)
 
 
-def _as_a_script(example, port):
-    """Run an example with torchrun's variables, in a rank that has imported torch already."""
+def _as_a_script(example, port, record):
+    """Watch an example with torchrun's variables, in a rank that has imported torch already."""
     dist.destroy_process_group()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, CUDA_VISIBLE_DEVICES="")
-    sys.argv = [str(ROOT / "examples" / f"{example}.py")]
     if example != "pipeline_fsdp2":
         warnings.filterwarnings("error", "FSDP2-wrapped module .* returned a view tensor")
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        main(["run", "--record", str(record), str(ROOT / "examples" / f"{example}.py")])
+    writer().flush()  # These ranks leave without Python's handlers.
     return output.getvalue()
 
 
+def findings(record, capsys):
+    main(["report", str(record), "--json"])
+    found = json.loads(capsys.readouterr().out)
+    assert found["records"]
+    return [each["kind"] for each in found["findings"]]
+
+
+def test_the_loop_with_a_mistake_is_found_out(tmp_path, capsys):
+    run(2, _as_a_script, "wrong_clipping", free_port(), tmp_path)
+    assert findings(tmp_path, capsys) == ["wrong_norm"]
+    assert [spike.step for spike in distclip.read_records(tmp_path)[0].spikes(1)] == [70]
+
+
 @pytest.mark.parametrize("example", [pytest.param("pipeline_fsdp2", marks=gloo_pipelines), "fsdp2_tensor_parallel"])
-def test_parallel_examples_match_one_process(example):
-    assert "on 4 ranks end with the weights of one process" in "".join(run(4, _as_a_script, example, free_port()))
+def test_parallel_examples_match_one_process(example, tmp_path, capsys):
+    output = "".join(run(4, _as_a_script, example, free_port(), tmp_path))
+    assert "on 4 ranks end with the weights of one process" in output and not findings(tmp_path, capsys)
 
 
-def test_an_agent_with_three_optimizers_on_one_scaler_matches_one_process():
-    output = "".join(run(2, _as_a_script, "dreamer", free_port()))
+def test_an_agent_with_three_optimizers_on_one_scaler_matches_one_process(tmp_path, capsys):
+    output = "".join(run(2, _as_a_script, "dreamer", free_port(), tmp_path))
+    assert not findings(tmp_path, capsys)
     assert "on 2 ranks end with the weights of one process, and its scale of 32768" in output
     counts = re.findall(r"(.+): clipped [1-9]\d*, skipped (\d+)", output)
     assert counts == [("world model", "0"), ("actor", "0"), ("critic", "1")]

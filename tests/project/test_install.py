@@ -41,4 +41,8 @@ def test_an_installed_copy_clips_fsdp2(source, tmp_path):
         package = f"git+{repository.as_uri()}"
     command(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
     (tmp_path / "train.py").write_text(INSTALLED)
-    assert torchrun(2, "train.py", site, cwd=tmp_path, PYTHONPATH=str(site)).count("norms 4.0000 2.0000") == 2
+    outside, watched = {"cwd": tmp_path, "PYTHONPATH": str(site)}, ["-m", "distclip", "run"] * (source == "wheel")
+    assert torchrun(2, *watched, "train.py", site, **outside).count("norms 4.0000 2.0000") == 2
+    if watched:
+        output = command(site / "bin" / "distclip", "report", "distclip-record", **outside)
+        assert output.startswith("No findings: the script's") and "on 2 ranks" in output and "median 4," in output

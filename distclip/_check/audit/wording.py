@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-_SHOWN = 4
+from distclip._history.explanation import listed, rank_list
 
 
 class Fault(NamedTuple):
@@ -30,16 +30,3 @@ def findings(faults: Iterable[Fault]) -> list[str]:
         hints = dict.fromkeys(hint for fault in same for hint in fault.hints)
         found.append("\n".join([what.format(names=names, ranks=ranks, others=others), *cures, *hints]))
     return found
-
-
-def listed(names: Collection[str]) -> str:
-    shown = list(names)[:_SHOWN]
-    shown += [f"{len(names) - _SHOWN:,} more"] if len(names) > _SHOWN else []
-    return f"{', '.join(shown[:-1])} and {shown[-1]}" if len(shown) > 1 else "".join(shown)
-
-
-def rank_list(ranks: Collection[int]) -> str:
-    ordered = sorted(ranks)
-    if len(ordered) > 2 * _SHOWN:
-        return f"{len(ordered):,} ranks [{', '.join(map(str, ordered[:_SHOWN]))}, ..., {ordered[-1]}]"
-    return f"rank {ordered[0]}" if len(ordered) == 1 else f"ranks {ordered}"
