@@ -1,6 +1,7 @@
 """The time and memory that `drop_outliers` adds to a GPT-2-like training step: python benchmarks/dropping.py"""
 
 import argparse
+import itertools
 import logging
 import os
 
@@ -11,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 
 import distclip
-from memory import MIB, in_use, largest, resident
+from memory import MIB, largest
 from processes import default_ranks, join, launch, leave
 from tables import hardware, markdown, spread
 from turns import take_turns
@@ -57,19 +58,21 @@ class Training:
         self.clipper.step(self.optimizer)
 
     def peak(self, factor: float) -> float:
-        """The MiB that a pass with this weight adds at most, on the worst rank."""
+        """The MiB of tensors that a pass with this weight adds at most, on the worst rank."""
         self.optimizer.zero_grad()
-        device, before = self.tokens.device, in_use(self.tokens.device)
-        (self.model(self.tokens) * factor).backward()
-        peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else resident("VmHWM")
-        return largest((peak - before) / MIB, device)
+        # The resident size would show malloc's habits, which hide a difference of one gradient.
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            (self.model(self.tokens) * factor).backward()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        return largest(max(itertools.accumulate(changes)) / MIB, self.tokens.device)
 
 
 def main(args: argparse.Namespace) -> None:
     logging.getLogger("distclip").setLevel(logging.ERROR)
     device = join()
     runs = {OFF: Training(args, False, device), ON: Training(args, True, device)}
-    times = take_turns({name: run.step for name, run in runs.items()}, args.rounds, device, str)
+    times = take_turns({name: run.step for name, run in runs.items()}, args.rounds, device, lambda _: None)
     peaks = {name: [run.peak(1.0), run.peak(torch.nan)] for name, run in runs.items()}
     if (dropped := runs[ON].clipper.metrics()["dropped"]) != 1:
         raise AssertionError(f"Only the pass that is NaN should have been dropped, but {dropped} were.")
@@ -91,7 +94,7 @@ def main(args: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=["plain", "FSDP2"], default=["plain", "FSDP2"])
-    sizes = {"width": 768, "depth": 4, "vocabulary": 8192, "tokens": 512, "rounds": 11}
+    sizes = {"width": 768, "depth": 1, "vocabulary": 4096, "tokens": 512, "rounds": 15}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import sys
 from argparse import Namespace
 from unittest import mock
 
@@ -31,7 +30,6 @@ def test_the_example_drops_what_the_other_ways_skip(tmp_path):
         assert args.plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @on_ranks(1)
 def test_the_benchmark_gives_a_ratio_to_a_run_without_the_option():
     import dropping

@@ -173,7 +173,7 @@ def test_a_gradient_that_another_tensor_gets_too_is_not_changed(kernels, monkeyp
     monkeypatch.setenv("DISTCLIP_KERNELS", kernels)
     before, after = (torch.zeros(1, requires_grad=True) for _ in range(2))
     model, _ = warmed_up(nn.ParameterList([torch.zeros(1)]), lambda model: model[0].sum())
-    ((before + model[0] + after) * 100).backward(ONE)
+    ((before * 1 + model[0] + after) * 100).backward(ONE)  # The first product gets the gradient after the hook.
     assert (before.grad, model[0].grad, after.grad) == (100, 0, 100)
 
 

@@ -104,6 +104,15 @@ def test_gradients_that_change_without_a_trace_are_new_after_a_step():
     assert (weight(a), weight(b)) == (-3, -3)
 
 
+def test_a_replay_also_renews_the_gradients_that_no_optimizer_steps():
+    scaler = growing()
+    a, b, first, _ = two_layers(scaler)
+    clipper = Clipper([a, b], Norm(9))
+    for _ in range(3):
+        a.weight.grad.data.fill_(scaler.get_scale()), b.weight.grad.data.fill_(scaler.get_scale())
+        assert clipper.step(first, scaler).total_norm.item() == pytest.approx(8**0.5)
+
+
 def test_an_edit_between_two_calls_is_followed_in_place_and_refused_otherwise():
     (layer, optimizer), scaler = zero_layer(), growing()
     clipper = Clipper(layer, Norm(9))
