@@ -3,7 +3,7 @@
 # On each, all tests run with the newest frameworks, and the integrations' tests again with the oldest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
-(($#)) || set -- 2.9.1 2.13.0 2.14.1
+(($#)) || set -- 2.9.1 2.13.0 2.16.0
 base=${DISTCLIP_VENV:-$root/.venv} failed=()
 for version; do
   export DISTCLIP_VENV=$base-torch-$version DISTCLIP_CONSTRAINTS=$base-torch-$version/constraints.txt

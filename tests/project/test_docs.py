@@ -5,6 +5,7 @@ import io
 import os
 import re
 import textwrap
+import warnings
 from contextlib import redirect_stdout
 
 import pytest
@@ -78,6 +79,7 @@ def _run_page(page, folder):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             del os.environ[name]
+    warnings.filterwarnings("ignore", "This state was saved with Norm, not ZClip")  # The rules' page shows that.
     for block, output in blocks(page):
         names = {"torch": torch, "distclip": distclip} | given(block)
         with redirect_stdout(io.StringIO()) as printed:
