@@ -41,7 +41,10 @@ RULES = {
 def parse() -> tuple[argparse.Namespace, str]:
     parser = argparse.ArgumentParser(prog="launch/demo.sh", description=__doc__)
     parser.add_argument("--wrapper", type=str.lower, choices=["ddp", "fsdp1", "fsdp2", "hsdp"], default="fsdp2")
-    parser.add_argument("--clip", type=str.lower, choices=list(RULES), default="norm")
+    parser.add_argument("--clip", type=str.lower, choices=list(RULES), help="default: norm")
+    parser.add_argument(
+        "--rule", metavar="TEXT", help="any rule, such as 'Chain(SkipSpikes, AdaGC)', in place of --clip"
+    )
     parser.add_argument("--limit", type=float, help="the rule's limit; for autoclip, the percentile")
     parser.add_argument("--ranks", type=int, help="default: one for each GPU; on CPU 2, or 4 for hsdp")
     parser.add_argument("--steps", type=int, default=800)
@@ -62,10 +65,15 @@ def parse() -> tuple[argparse.Namespace, str]:
         if args.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
             raise ValueError(f"--plot must end in .png, .pdf or .svg, not {args.plot.name}.")
         args.plot.parent.mkdir(parents=True, exist_ok=True)
-        build, default = RULES[args.clip]
-        args.rule = build(default if args.limit is None else args.limit)
+        if args.rule is None:
+            build, default = RULES[args.clip or "norm"]
+            args.rule = build(default if args.limit is None else args.limit)
+        elif args.clip is None and args.limit is None:
+            args.rule = distclip.parse_rule(args.rule)
+        else:
+            raise ValueError("--rule replaces --clip and --limit; pass one or the others.")
         return args, read_text(args.text, at_least=CONTEXT + 1)
-    except (ValueError, OSError) as error:
+    except (TypeError, ValueError, OSError) as error:
         sys.exit(str(error))
 
 

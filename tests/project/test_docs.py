@@ -107,8 +107,8 @@ def test_the_docs_cover_every_public_name():
     assert [name for name in distclip.__all__ if not re.search(rf"`{name}[(`]", text)] == []
 
 
-def test_the_readme_shows_its_example_as_it_is():
-    shown = next(block for block, output in blocks(ROOT / "README.md") if output)
+def test_the_wrong_norm_is_shown_as_its_example_has_it():
+    shown = next(block for block, output in blocks(ROOT / "docs" / "layouts.md") if "torch sees" in output)
     assert textwrap.indent(shown, "    ") in (ROOT / "examples" / "wrong_norm.py").read_text("utf-8")
 
 

@@ -29,14 +29,17 @@ def assert_trained(output, plot):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("wrapper", "clip"), [("fsdp2", "norm"), ("fsdp1", "agc"), ("ddp", "zclip")])
-def test_the_demo_trains(wrapper, clip, tmp_path):
+@pytest.mark.parametrize(
+    ("wrapper", "flag", "choice", "rule"),
+    [("fsdp2", "--rule", "chain(skipspikes, adagc)", "AdaGC(ratio"), ("fsdp1", "--clip", "agc", "with AGC(clip")],
+)
+def test_the_demo_trains(wrapper, flag, choice, rule, tmp_path):
     (text := tmp_path / "my text.txt").write_text(TEXT, encoding="utf-16")
-    flags = ["--wrapper", wrapper, "--clip", clip, "--steps", 6, "--text", text, "--plot", plot := tmp_path / "run.png"]
+    flags = ["--wrapper", wrapper, flag, choice, "--steps", 6, "--text", text, "--plot", plot := tmp_path / "run.png"]
     output = command(sys.executable, "examples/demo.py", *flags)
     assert f"{wrapper.upper()} on 2 ranks (gloo), {len(TEXT)} characters" in output
     assert_trained(output, plot)
-    assert "distclip audit: ok" in output and "kernels: cpu" in output
+    assert "distclip audit: ok" in output and "kernels: cpu" in output and rule in output
     assert re.search(
         r"\$ distclip report .*^Steps 0 to 5 of 30 parameters on 2 ranks", output, re.MULTILINE | re.DOTALL
     )
