@@ -1,9 +1,10 @@
-"""What the integrations need to know of a framework's model and its gradients."""
+"""What the integrations need to know of a framework's model, its optimizers and its gradients."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,8 @@ from distclip._layout.arguments import Parameters, Source
 from distclip._layout.table import ParameterTable
 from distclip._step.scaler import largest
 from distclip._step.step import Step
-from distclip._step.wrappers import parameters_of
+from distclip._step.wrappers import held, parameters_of
+from distclip._torch import hooks
 
 __all__ = [
     "Parameters",
@@ -23,8 +25,13 @@ __all__ = [
     "checked_parameters",
     "clipped_part",
     "overflow_here",
+    "refuse_hooks_that_step",
+    "refuse_optimizers_in_backward",
+    "refuse_step_in_backward",
     "with_fsdp1_models",
 ]
+
+_STEP_IN_BACKWARD = {"LayerWiseDummyOptimizer": "A layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
 
 
 def with_fsdp1_models(models: Iterable[nn.Module], parameters: Parameters) -> list[Source]:
@@ -70,3 +77,38 @@ def overflow_here(
     others = [param for param in step.params if id(param) not in seen]
     values = [norm, largest(others, norm.device), *([] if users_overflow is None else [users_overflow[0]])]
     return ~torch.stack([(value < math.inf).to(norm.device) for value in values]).all(), not others
+
+
+def refuse_step_in_backward(name: str) -> NoReturn:
+    """Such an optimizer would run unclipped, under a logged norm of 0."""
+    raise ValueError(
+        f"{name} steps during the backward pass, so no gradient is left for distclip to clip. "
+        "Use an optimizer that steps afterwards, or train without distclip."
+    )
+
+
+def refuse_optimizers_in_backward(optimizers: Iterable[Optimizer], sources: Iterable[Source] = ()) -> None:
+    """Those that can be told before they have changed any weight."""
+    for optimizer in optimizers:
+        for kind in type(held(optimizer).inner).__mro__:
+            if kind.__name__ in _STEP_IN_BACKWARD:
+                refuse_step_in_backward(_STEP_IN_BACKWARD[kind.__name__])
+    if any(map(hooks.has_optimizer_in_backward, _trainable(sources))):
+        refuse_step_in_backward("An optimizer from _apply_optimizer_in_backward")
+
+
+def refuse_hooks_that_step(sources: Iterable[Source]) -> None:
+    """After a backward pass: every parameter has a hook, and none a gradient. A sound step leaves at the first."""
+    param = None
+    for param in _trainable(sources):
+        if param.grad is not None or not (
+            hooks.has_post_accumulate_hook(param) or hooks.has_optimizer_in_backward(param)
+        ):
+            return
+    if param is not None:
+        refuse_step_in_backward("It seems that a hook on each parameter")
+
+
+def _trainable(sources: Iterable[Source]) -> Iterator[Tensor]:
+    for source in sources:
+        yield from (p for p in (source.parameters() if isinstance(source, nn.Module) else [source]) if p.requires_grad)

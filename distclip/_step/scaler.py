@@ -23,10 +23,9 @@ from distclip._kernels import Batch, wide
 from distclip._layout import dtensor
 from distclip._layout.gradients import stored_gradients
 from distclip._reduce.overflow import on_any_rank
-from distclip._step.interception import intercept
 from distclip._step.skipping import guard_of, skips_by_itself
 from distclip._step.unscaling import UnscaledGradients
-from distclip._step.wrappers import held, parameters_of
+from distclip._step.wrappers import held, intercept, parameters_of
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
 from distclip._torch.modes import lasting_tensors

@@ -23,8 +23,7 @@ from distclip._layout import dtensor
 from distclip._layout.arguments import Source
 from distclip._passes.hooks import find_leaves
 from distclip._passes.snapshots import GradientSnapshot
-from distclip._step.interception import intercept
-from distclip._step.wrappers import parameters_of
+from distclip._step.wrappers import intercept, parameters_of
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
 

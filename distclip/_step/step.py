@@ -15,10 +15,18 @@ from distclip._layout import dtensor
 from distclip._layout.arguments import Source
 from distclip._passes.hooks import find_leaves
 from distclip._passes.snapshots import GradientSnapshot
-from distclip._step.interception import intercept
 from distclip._step.scaler import holding_updates, overflow_found_by_the_user, state_of
 from distclip._step.skipping import guard_of, install_guard, is_past_stopping, step_unless
-from distclip._step.wrappers import Held, Optimizers, active, all_held, held, parameters_of, refuse_required_closure
+from distclip._step.wrappers import (
+    Held,
+    Optimizers,
+    active,
+    all_held,
+    held,
+    intercept,
+    parameters_of,
+    refuse_required_closure,
+)
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
 

@@ -1,10 +1,14 @@
-"""An optimizer as the user holds it. The frameworks' wrappers are known by name, so that none need be imported."""
+"""The wrappers around an optimizer or a scaler: the frameworks', and our own around a method such as `step`.
+
+The frameworks' are known by name, so that none need be imported.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -117,3 +121,35 @@ def _is(optimizer: Any, *names: str) -> bool:
 
 def _precision(wrapper: Any) -> Any:
     return getattr(wrapper._strategy, "precision" if _is(wrapper, _FABRIC) else "precision_plugin", None)
+
+
+class _Interception:
+    """A wrapper around one object's method.
+
+    It keeps no object alive, and a copy or a pickle of the object gets the class's own method.
+    """
+
+    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        shadowed = vars(owner).get(name)
+        vars(self).update(getattr(shadowed, "__dict__", {}))  # A scheduler looks for its mark on `optimizer.step`.
+        self._owner, self._name, self._around, self._shadowed = weakref.ref(owner), name, around, shadowed
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner = self._owner()
+        original = self._shadowed or getattr(type(owner), self._name).__get__(owner)
+        return self._around(owner, original, *args, **kwargs)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """What a scheduler wraps, taking this for a bound method."""
+        return lambda _, *args, **kwargs: self(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        owner = self._owner()
+        return functools.partial, (getattr(type(owner), self._name), owner)
+
+
+def intercept(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """From now on, `owner.name(...)` is `around(owner, original, ...)`. It must be harmless for two to nest."""
+    if not isinstance(vars(owner).get(name), _Interception):
+        vars(owner)[name] = _Interception(owner, name, around)

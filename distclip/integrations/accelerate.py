@@ -16,8 +16,15 @@ import distclip
 from distclip import Clipper, ClipReport, Rule
 from distclip._clipper import History
 from distclip._rules.rule import warn_of_misplaced_setting
-from distclip._step import in_backward
-from distclip._step.models import Parameters, Source, checked_limit, checked_parameters, overflow_here
+from distclip._step.models import (
+    Parameters,
+    Source,
+    checked_limit,
+    checked_parameters,
+    overflow_here,
+    refuse_hooks_that_step,
+    refuse_optimizers_in_backward,
+)
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers, parameters_of
 from distclip.integrations import _accelerator
@@ -50,11 +57,11 @@ def clip_grad_norm_(
     """
     _accelerator.require_served(accelerator)
     sources, limit = _accelerator.with_fsdp1_models(accelerator, parameters), checked_limit(max_norm)
-    in_backward.refuse_known(_accelerator.prepared_optimizers(accelerator))
+    refuse_optimizers_in_backward(_accelerator.prepared_optimizers(accelerator))
     refuse_hidden_tensor_parallelism(_accelerator.prepared_models(accelerator), None)
     if not accelerator.sync_gradients:
         return torch.zeros((), device=accelerator.device)
-    in_backward.refuse_others(sources)
+    refuse_hooks_that_step(sources)
     if accelerator.scaler is None or not accelerator.scaler.is_enabled():
         return _clip(sources, limit, norm_type)
 
@@ -121,7 +128,7 @@ class AcceleratorClipper:
         sources = _accelerator.with_fsdp1_models(accelerator, parameters)
         self.clipper: Clipper = ClipperWithin(models, sources, rule, **options)
         refuse_hidden_tensor_parallelism(models, self.clipper._topology)
-        in_backward.refuse_known(self._optimizers, self.clipper._sources)
+        refuse_optimizers_in_backward(self._optimizers, self.clipper._sources)
         register_for_checkpointing(accelerator, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -150,7 +157,7 @@ class AcceleratorClipper:
         accelerator = self._accelerator
         if not accelerator.sync_gradients:
             return None
-        in_backward.refuse_others(self.clipper._sources)
+        refuse_hooks_that_step(self.clipper._sources)
         return method(_accelerator.as_prepared(accelerator, self._optimizers), _accelerator.shared_scaler(accelerator))
 
     def state_dict(self) -> dict[str, Any]:

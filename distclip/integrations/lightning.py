@@ -12,8 +12,7 @@ from distclip._clipper import History
 from distclip._report import tensors_of
 from distclip._rules import saved
 from distclip._rules.rule import warn_of_misplaced_setting
-from distclip._step import in_backward
-from distclip._step.models import clipped_part
+from distclip._step.models import clipped_part, refuse_hooks_that_step, refuse_optimizers_in_backward
 from distclip._step.step import expect_closure
 from distclip._step.wrappers import held, refuse_engine
 from distclip.integrations import _lightning
@@ -96,7 +95,7 @@ class ClipCallback(_lightning.Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Find each optimizer's parameters in the wrapped model."""
         model = _wrapped(trainer)
-        in_backward.refuse_known(trainer.optimizers, [model])
+        refuse_optimizers_in_backward(trainer.optimizers, [model])
         refuse_hidden_tensor_parallelism([model], self._clippers[0]._topology)
         for index, optimizer in enumerate(trainer.optimizers):
             self._readied(trainer, index, optimizer)
@@ -119,7 +118,7 @@ class ClipCallback(_lightning.Callback):
         index = trainer.optimizers.index(optimizer)
         clipper = self._readied(trainer, index, optimizer)
         if self._ran_backward:
-            in_backward.refuse_others(clipper._sources)
+            refuse_hooks_that_step(clipper._sources)
         report, self._has_clipped = clipper.clip(optimizer, scaler), True
         values = {f"clip/{name}": value.float() for name, value in tensors_of(report).items() if name != "skipped"}
         _log(pl_module, index, values | {"grad_norm": report.total_norm.float()})

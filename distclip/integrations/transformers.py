@@ -16,7 +16,7 @@ from distclip import Clipper, ClipReport, Rule
 from distclip._layout.arguments import warn
 from distclip._rules.rule import leaves, limits_nothing
 from distclip._rules.text import as_rule
-from distclip._step import in_backward
+from distclip._step.models import refuse_hooks_that_step, refuse_optimizers_in_backward, refuse_step_in_backward
 from distclip._step.wrappers import parameters_of
 from distclip.integrations import _accelerator
 from distclip.integrations._common import (
@@ -118,8 +118,8 @@ class _Hooks(TrainerCallback):
         trainer = self.trainer
         name = getattr(trainer.args.optim, "value", trainer.args.optim)
         if trainer.optimizer is None and name.endswith(("layerwise", "lomo")):
-            in_backward.refuse(f"optim={name!r}")
-        in_backward.refuse_known([] if trainer.optimizer is None else [trainer.optimizer], [trainer.model])
+            refuse_step_in_backward(f"optim={name!r}")
+        refuse_optimizers_in_backward([] if trainer.optimizer is None else [trainer.optimizer], [trainer.model])
         refuse_hidden_tensor_parallelism([trainer.model], self.clipper._topology)
 
     def watch_first_step(self) -> None:
@@ -133,7 +133,7 @@ class _Hooks(TrainerCallback):
     def clip(self) -> Tensor:
         self._first_step.remove()
         accelerator = self.trainer.accelerator
-        in_backward.refuse_others(self.clipper._sources)
+        refuse_hooks_that_step(self.clipper._sources)
         optimizers = _accelerator.as_prepared(accelerator, self.trainer.optimizer)
         self.clipper._number_next(self.trainer.state.global_step + 1)  # The Trainer counts a step before it logs it.
         self.report = self.clipper.clip(optimizers, _accelerator.shared_scaler(accelerator))
