@@ -35,7 +35,8 @@ def parse_rule(text: str) -> Rule:
         tree = ast.parse(text, mode="eval").body
     except SyntaxError as error:
         where = _excerpt(text, error.lineno or 1, (error.offset or 1) - 1)
-        raise ValueError(f"The rule's text is not a call like Norm(1.0): {error.msg}.{where}") from None
+        cure = " A pattern needs quotes, which a shell may have removed." if "*" in text else ""
+        raise ValueError(f"The rule's text is not a call like Norm(1.0): {error.msg}.{cure}{where}") from None
     except (MemoryError, RecursionError):  # how Python's parser reports deep nesting
         raise ValueError("The rule's text is nested too deeply; write a call like Norm(1.0).") from None
     return _TextReader(text).rule(tree, 0)

@@ -82,6 +82,7 @@ def test_a_repr_with_live_parameters_does_not_parse_into_another_rule():
         ("Chain(\n  1,\n  Value(-1))", ValueError, "0 or more", "Value"),
         ("Norm", TypeError, "missing a required argument: 'max_norm'", "Norm"),
         ("AGC(0.1, True)", TypeError, "must be a number", "AGC"),
+        ("AGC(0.1, exclude=*lora_B*)", ValueError, "needs quotes", "*lora"),
         ("Norm(1", ValueError, "never closed", "(1"),
         ("Norm(1, max_norm=1)", TypeError, "multiple values", "Norm"),
         ("ZClip(eps=1, eps=2)", TypeError, "twice", "eps=2"),
