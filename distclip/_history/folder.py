@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import gc
 import os
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,10 +36,25 @@ class StoredStart(NamedTuple):
     def records(self) -> Iterator[StoredHistory]:
         """One at a time, since each may be large. What is loaded for them goes when they do."""
         files = [copy.copy(file) for file in self.files if file.first_row]
-        for file in files:
-            file.load()
+        with _without_collecting():
+            for file in files:
+                file.load()
         for record in _sorted_into_records([file for file in files if len(file)]):
-            yield StoredHistory(sorted(record, key=lambda file: file.rank), self.absent)
+            with _without_collecting():
+                history = StoredHistory(sorted(record, key=lambda file: file.rank), self.absent)
+            yield history
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Many ranks' columns are millions of small objects, and searching them for cycles takes most of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def read_records(folder: str | os.PathLike[str]) -> list[History]:
