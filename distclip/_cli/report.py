@@ -79,7 +79,7 @@ def _verdict(start: StoredStart, certain: list[Finding], doubts: list[Finding], 
     elif any(file.kind == "run" for file in start.files):
         yield "No findings: the script makes no clipping call that distclip knows."
     else:
-        yield "No findings: this is a Clipper's record, and only `distclip run` checks a script."
+        yield "Not checked: this is a Clipper's record, and only `distclip run` checks a script's clipping."
     for finding in (*certain, *doubts):
         text = printable(f"{finding.kind}{'' if finding.is_certain else ' (undecided)'}: {finding.text}")
         yield from ["", *_wrapped(text, "")]
@@ -150,15 +150,16 @@ def _about_record(record: StoredHistory, summary: dict[str, Any], start: StoredS
             f"In {counted(unseen, 'step')} no clipping call was seen, so the norm is the one that the optimizer got. "
             "The script's own code may have clipped already."
         )
-    yield "  Spikes:" if summary["spikes"] else "  No spikes."
+    yield "  Spikes:" if summary["spikes"] else "  No spikes after the first 10 steps, which are not judged."
     for spike in summary["spikes"]:
         head = f"Step {spike['step']:,}: norm {figure(spike['norm'])}, {figure(spike['ratio'])} times the usual"
         yield from _wrapped(f"{head}{_blame(spike, 3)}", "    ")
     yield from _about_nonfinite(summary["nonfinite"], summary["last_step"])
     if drops := summary.get("dropped"):
         steps = dict.fromkeys(f"{drop['step']:,} (rank {drop['rank']})" for drop in drops)
+        rest = " --json lists all." if len(steps) > _SHOWN else ""
         passes = counted(sum(drop["passes"] for drop in drops), "backward pass")
-        yield from _wrapped(f"Dropped {passes}, in step{'s' * (len(steps) > 1)} {listed(steps, _SHOWN)}.")
+        yield from _wrapped(f"Dropped {passes}, in step{'s' * (len(steps) > 1)} {listed(steps, _SHOWN)}.{rest}")
 
 
 def _steps_without_a_call(record: StoredHistory) -> int:

@@ -197,7 +197,13 @@ class Watcher:
                 order: float(torch.linalg.vector_norm(look_at(rows, order).on_device, order))
                 for order in (2.0, math.inf, 1.0)
             }
-            self._guessed = next((o for o, ours in found.items() if math.isclose(ours, given, rel_tol=slack)), 2.0)
+            matches = [order for order, ours in found.items() if math.isclose(ours, given, rel_tol=slack)]
+            # Over shards, the whole norm matches no local one. But the three orders lie far apart.
+            if found[math.inf] <= given < found[2.0] / 2:
+                matches.append(math.inf)
+            elif given >= found[1.0] > 2 * math.sqrt(self._start().world) * found[2.0]:
+                matches.append(1.0)
+            self._guessed = [*matches, 2.0][0]
         return self._guessed
 
     # Optimizers and scalers

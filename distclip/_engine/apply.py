@@ -23,9 +23,11 @@ def apply_(scopes: Scopes, grads: Gradients, effects: list[Effect], allowed: Ten
         factor = factor if allowed is None else factor.where(allowed, 1)
         if not factor.ndim:
             grads.all().scale_(factor)
-        elif any(effect.scale is not None and effect.scale.ndim for effect in effects):
+        elif (
+            any(effect.scale is not None and effect.scale.ndim for effect in effects) or grads.all().has_fused_writes()
+        ):
             grads.units(bool(by_unit)).scale_(factor)
-        else:  # CUDA's multi-tensor kernel takes one factor, and would otherwise be launched for each tensor.
+        else:  # torch's multi-tensor kernel takes one factor, and would otherwise be launched for each tensor.
             for rows in _rows_by_groups(scopes, effects):
                 grads.of_rows(rows).scale_(factor[rows[0]])
     for effect in effects:

@@ -51,6 +51,10 @@ class Batch:
             for back_end in self._back_ends():
                 self._clamp_(back_end, bound)
 
+    def has_fused_writes(self) -> bool:
+        """Whether one launch serves many tensors, even if each has a factor of its own."""
+        return all(back_end.has_fused_writes() for back_end in self._back_ends())
+
     def overlaps(self) -> bool:
         """Whether `overlapping` would name a tensor. It costs little beside a read, which looks at the same facts."""
         back_ends = self._back_ends()

@@ -42,11 +42,11 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def window(least: int) -> Check:
     def check(name: str, value: Any) -> int:
-        if (length := count(name, value, least)) > LONGEST_WINDOW:
+        if (length := arguments.number(name, value)) > LONGEST_WINDOW:
             raise ValueError(
-                f"{name} must be below a billion, not {length:,}: the rule keeps that many norms on the device from "
+                f"{name} must be below a billion, not {length:,.0f}: the rule keeps that many norms on the device from "
                 "the first step on. To forget nothing, pass the run's number of steps."
             )
-        return length
+        return count(name, value, least)
 
     return check

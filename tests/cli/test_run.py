@@ -106,7 +106,7 @@ TWO_RANKS = {
     "loop ddp uneven": "unsynchronised?",
     **each("loop", "ddp summed_copies, fsdp1 orig, fsdp1 value_first, fsdp1 alone, fsdp2 local_norm", "wrong_norm"),
     **each("loop fsdp1", "own_method orig, own_method value_first, inf"),
-    **each("loop fsdp2", "l1, largest, halves, value_first, bfloat16"),
+    **each("loop fsdp2", "l1, largest, max_over_shards, sum_over_shards, halves, value_first, bfloat16"),
     **each("", "loop, partial, ours forgotten", "wrong_norm?"),
     "scaled fsdp1 own_method too_soon": "still_scaled",
     **each("", "stages tied, ours fsdp1, ours fsdp2 halves, ours stages"),

@@ -110,6 +110,11 @@ def clip(model):
         clip_grads_with_norm_(params[2:], LIMIT, norm)
     elif "largest_by_hand" in WORDS:
         clip_grads_with_norm_(params, LIMIT / 10, max(grad.abs().max() for grad in grads))
+    elif "max_over_shards" in WORDS or "sum_over_shards" in WORDS:
+        sizes = torch.cat([grad.to_local().flatten() for grad in grads]).abs()
+        norm, op = (sizes.max(), dist.ReduceOp.MAX) if "max_over_shards" in WORDS else (sizes.sum(), dist.ReduceOp.SUM)
+        dist.all_reduce(norm, op)
+        clip_grads_with_norm_(params, LIMIT / 10, norm)
     elif "local_norm" in WORDS:
         clip_grads_with_norm_(params, LIMIT, get_total_norm([grad.to_local() for grad in grads]))
     elif "summed_copies" in WORDS:
