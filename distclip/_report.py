@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from distclip._engine.execution import Execution, RuleOutcome, scale_and_threshold
+from distclip._engine.protocol import Scope
 from distclip._kernels import wide
 from distclip._layout import dtensor
 from distclip._reduce.exchange import any_of
@@ -72,9 +73,11 @@ def report_on(execution: Execution, groups: list[str]) -> ClipReport:
             by_group[outcome.rule.scope.name].append(outcome)
     skipped, dtype = execution.skipped, execution.table.result_dtype()
 
-    def report(outcomes: list[RuleOutcome], norm: Tensor, finite: Tensor, inner: dict[str, ClipReport]) -> ClipReport:
+    def report(
+        outcomes: list[RuleOutcome], scope: Scope, norm: Tensor, finite: Tensor, inner: dict[str, ClipReport]
+    ) -> ClipReport:
         flags = [outcome.clipped for outcome in outcomes if outcome.clipped is not None]
-        scale, threshold = scale_and_threshold(outcomes, outcomes[0].rule.scope if outcomes and not inner else None)
+        scale, threshold = scale_and_threshold(outcomes, scope)
         return ClipReport(
             norm.to(dtype),
             finite,
@@ -85,8 +88,12 @@ def report_on(execution: Execution, groups: list[str]) -> ClipReport:
             inner or None,
         )
 
-    inner = {name: report(own, own[0].norm, own[0].norm < math.inf, {}) for name, own in by_group.items() if own}
-    return report(execution.outcomes, execution.total_norm, execution.finite, inner)
+    of_groups = {
+        name: report(own, own[0].rule.scope, own[0].norm, own[0].norm < math.inf, {})
+        for name, own in by_group.items()
+        if own
+    }
+    return report(execution.outcomes, None, execution.total_norm, execution.finite, of_groups)
 
 
 def idle_report(params: list[Tensor]) -> ClipReport:

@@ -66,7 +66,7 @@ def about_gradients(table: ParameterTable) -> list[str]:
 
 def about_no_sync(table: ParameterTable) -> list[str]:
     """For a call that clips. Measuring a rank's own gradients under `no_sync` is a sound thing to want."""
-    if torch.compiler.is_compiling() or not ddp.is_in_no_sync([*table.submodules, *table.within]):
+    if torch.compiler.is_compiling() or not ddp.is_in_no_sync([*table.submodules, *table.within], table.params):
         return []
     return [
         "This clipping call stands inside DDP's no_sync(), where each rank has only its own gradients, so ranks clip, "

@@ -34,6 +34,7 @@ class RuleOutcome:
     effect: Effect
     skip: Tensor | None
     clipped: Tensor | None
+    is_in_the_norms: bool = False  # whether `Execution.now` shows its effect
 
 
 class Execution:
@@ -71,7 +72,7 @@ class Execution:
 
     def decide(self, state: State) -> State:
         """Ask every rule, and agree on the results. Returns the next state, and sets `skipped`."""
-        learned = self.follow(self.schedule, state)
+        learned = self._follow(self.schedule, state)
         self.skipped = self._skips_so_far()
         return learned
 
@@ -81,10 +82,16 @@ class Execution:
                 apply_(self.meter.scopes, self._grads, self._unwritten, ~skipped)
             self._unwritten = []
 
-    def follow(self, schedule: Schedule, state: State) -> State:
-        """Run the call's schedule, or that of a combination which a user's rule has called."""
+    def follow_inner(self, schedule: Schedule, scope: Scope, state: State) -> tuple[list[RuleOutcome], State]:
+        """Run the schedule of a combination that a user's rule has called. Its effects count as that rule's."""
+        if any(not each.is_in_the_norms and overlap(each.rule.scope, scope) for each in self.outcomes):
+            self._measure_again(Reach.SHARDS, [])  # That rule has called another combination before.
+        before, learned = len(self.outcomes), self._follow(schedule, state)
+        return self.outcomes[before:], learned
+
+    def _follow(self, schedule: Schedule, state: State) -> State:
         states, learned = _by_prefix(state, schedule.rules), []
-        outcomes: list[RuleOutcome] = []
+        outcomes: list[RuleOutcome] = []  # of this schedule's own rules
         for stage in schedule.stages:
             if schedule is self.schedule and stage.partitions is not self.meter.bins.partitions:
                 self.meter.bins = Bins(stage.partitions)
@@ -92,8 +99,10 @@ class Execution:
             for place in stage.rules:
                 rule = schedule.rules[place]
                 stats = MeasuredStats(self, rule)
-                norm = stats.total_norm
+                norm, before = stats.total_norm, len(self.outcomes)
                 effect, own = rule.decide(stats, states[rule.prefix])
+                if skips := _present([inner.skip for inner in self.outcomes[before:]]):
+                    effect = replace(effect, skip=any_of([*skips, *_present([effect.skip])]))
                 outcomes.append(self._take(rule, norm, effect))
                 learned.append(own)
             if users := [outcomes[place] for place in stage.rules if schedule.rules[place].action == Action.ANYTHING]:
@@ -123,20 +132,27 @@ class Execution:
     # One rule's effect
 
     def _take(self, rule: ScheduledRule, norm: Tensor, effect: Effect) -> RuleOutcome:
-        scopes, scope, scale, clipped = self.meter.scopes, rule.scope, effect.scale, None
-        if effect.bound is not None:
-            clipped, here = self._would_clamp(scope, effect.bound)
-            effect = replace(effect, scope=scope, only_if=here)
-        elif scale is not None and effect.writes and scale.ndim:
-            scale = scale if effect.by_unit else scopes.spread(scale, scope)
-            scale = scopes.confine(scale, effect.by_unit, scope if effect.by_unit else None, effect.exclude)
-            effect, clipped = replace(effect, scale=scale), any_of([(scale != 1).any(), *_present([self.now.clips])])
-        elif scale is not None and effect.writes:
-            effect, clipped = effect if scope is None else replace(effect, scope=scope), scale != 1
+        clipped = None
         if effect.writes:
+            effect, clipped = self._in_scope(effect, rule.scope)
             self._unwritten.append(effect)
         self.outcomes.append(RuleOutcome(rule, norm, effect, effect.skip, clipped))
         return self.outcomes[-1]
+
+    def _in_scope(self, effect: Effect, scope: Scope) -> tuple[Effect, Tensor | None]:
+        """The effect as `apply_` takes it, and whether it changes a gradient."""
+        scopes, scale = self.meter.scopes, effect.scale
+        if effect.bound is not None:
+            clipped, here = self._would_clamp(scope, effect.bound)
+            return replace(effect, scope=scope, only_if=here), clipped
+        assert scale is not None
+        if not scale.ndim:
+            return effect if scope is None else replace(effect, scope=scope), scale != 1
+        if effect.by_unit:
+            scale = scopes.confine(scale, True, scope, effect.exclude)
+        else:
+            scale = scopes.confine(scopes.spread(scale, scope), False, None, effect.exclude)
+        return replace(effect, scale=scale), any_of([(scale != 1).any(), *_present([self.now.clips])])
 
     def _would_clamp(self, scope: Scope, bound: float) -> tuple[Tensor | None, Tensor | None]:
         """Whether an element lies beyond the bound: as far as this rank knows, and on this rank."""
@@ -154,18 +170,25 @@ class Execution:
         factor = product(self.meter.scopes, self._unwritten)
         if factor is None:
             return torch.zeros_like(self.finite)
-        is_wide = self.table.dtypes() <= {torch.float64, torch.complex128}
+        ranges = [torch.finfo(each).max for each in self.table.dtypes() if each.is_floating_point or each.is_complex]
+        largest, factor = min([torch.finfo(torch.float64).max, *ranges]), factor.abs()
         norms = self._as_written.vectors.get("norms", total_norm(self._as_written.total, self.meter.needs.order))
-        return (factor.abs() * norms.clamp(min=1) > torch.finfo(torch.float64 if is_wide else torch.float32).max).any()
+        # The kernels take their factors in float32 or wider, and no element is larger than its norm.
+        return (
+            (factor > max(largest, torch.finfo(torch.float32).max)) | (factor > 1) & (factor * norms > largest)
+        ).any()
 
     # Between two stages
 
     def _refresh(self, stage: Stage, outcomes: list[RuleOutcome]) -> None:
         self._largest = None
-        flags, due = self._flags(stage.agreement, outcomes), [outcomes[place].effect for place in stage.due]
-        due = [effect for effect in due if effect.writes]
+        flags = self._flags(stage.agreement, outcomes)
+        unseen = [outcomes[place] for place in stage.due if not outcomes[place].is_in_the_norms]
+        due = [outcome.effect for outcome in unseen if outcome.effect.writes]
+        for outcome in unseen:
+            outcome.is_in_the_norms = True
         if stage.refresh == Refresh.MEASURE:
-            self.now = self._measure_again(stage.agreement.reach, flags)
+            self._measure_again(stage.agreement.reach, flags)
             _settle_(stage.agreement, outcomes, self.now.flags)
         elif stage.refresh == Refresh.ADD_UP:
             vectors = self._scaled(self.now.vectors, due, 1)
@@ -180,7 +203,7 @@ class Execution:
                 bins.mul_(effect.scale.square())
             self.now = Measured(total, self._scaled(self.now.vectors, due, 1))
 
-    def _measure_again(self, reach: Reach, flags: list[Tensor]) -> Measured:
+    def _measure_again(self, reach: Reach, flags: list[Tensor]) -> None:
         """The messages are the same whatever the rules have answered. Only the local work depends on that."""
         meter = self.meter
         must_write = "norms" not in self._local or any(e.by_unit or e.bound is not None for e in self._unwritten)
@@ -189,9 +212,10 @@ class Execution:
         with phase("measure"):
             self._local = meter.read(self._grads) if must_write else self._local
             local = self._scaled(self._local, self._unwritten, 2)
-            now = meter.reduce(self._grads, local, Messages(self.table, meter.needs, reach), flags=flags)
-        self._as_written = now if must_write else self._as_written
-        return now
+            self.now = meter.reduce(self._grads, local, Messages(self.table, meter.needs, reach), flags=flags)
+        self._as_written = self.now if must_write else self._as_written
+        for outcome in self.outcomes:
+            outcome.is_in_the_norms = True
 
     def _scaled(self, vectors: dict[str, Tensor], effects: list[Effect], power: int) -> dict[str, Tensor]:
         """The gradients' norms, or their squares, after some effects."""
@@ -285,11 +309,20 @@ def _next_state(
     state: State = {}
     for stage in schedule.stages:
         skipping = [outcome for outcome in outcomes[: stage.rules.start] if outcome.skip is not None]
+        by_group: dict[int, list[Tensor]] = {}  # of this stage's own `Groups`
+        everywhere: list[Tensor] = []
+        here = schedule.rules[stage.rules.start].scope
+        for outcome in skipping:
+            scope = outcome.rule.scope
+            if scope is not None and here is not None and scope.partition is here.partition:
+                by_group.setdefault(scope.place, []).extend(_present([outcome.skip]))
+            else:
+                everywhere += _present([outcome.skip])
         for place in stage.rules:
             rule, own = schedule.rules[place], learned[place]
-            skips = _present([each.skip for each in skipping if overlap(each.rule.scope, rule.scope)]) if own else []
-            if skips:
-                own = {key: _unless(any_of(skips), new, before[rule.prefix][key]) for key, new in own.items()}
+            if own and (skips := everywhere + (by_group.get(rule.scope.place, []) if rule.scope else [])):
+                skip = any_of(skips)
+                own = {key: _unless(skip, new, before[rule.prefix][key]) for key, new in own.items()}
             state |= {rule.prefix + key: value for key, value in own.items()}
     return state
 

@@ -136,9 +136,13 @@ def overlap(one: Scope, other: Scope) -> bool:
 
 
 def _reaching_into(stage: list[ScheduledRule], earlier: list[int], rules: list[ScheduledRule]) -> list[int]:
-    groups = {rule.scope.place: rule.scope for rule in stage if rule.scope is not None}
-    scopes = [(place, rules[place].scope) for place in earlier]
-    return [place for place, scope in scopes if not scope or overlap(scope, groups.get(scope.place, stage[0].scope))]
+    """A stage is one rule for all parameters, or rules for some groups of one `Groups`."""
+    here, places = stage[0].scope, {rule.scope.place for rule in stage if rule.scope is not None}
+
+    def reaches(scope: Scope) -> bool:
+        return here is None or scope is None or scope.partition is not here.partition or scope.place in places
+
+    return [place for place in earlier if reaches(rules[place].scope)]
 
 
 def _agreement(places: list[int], rules: list[ScheduledRule], at_least: Reach = Reach.NONE) -> Agreement:

@@ -77,12 +77,12 @@ class Scopes:
         """Set to 1 the factors of the rows, or of their units, that are excluded or lie outside the scope."""
         if scope is None and not exclude:
             return factors
-        table = self._table
-        keys = self._excluded[id(exclude)] if id(exclude) in self._excluded else select(table, "exclude", exclude)
-        spared = [key in keys for key in table.row_keys]
+        table, mask = self._table, torch.zeros(self._table.row_count, dtype=torch.bool, device=self._device)
+        if exclude:
+            keys = self._excluded[id(exclude)] if id(exclude) in self._excluded else select(table, "exclude", exclude)
+            mask = vector(tuple([key in keys for key in table.row_keys]), torch.bool, self._device)
         if scope is not None:
-            spared = [out or at != scope.place for out, at in zip(spared, self.places(scope.partition), strict=True)]
-        mask = vector(tuple(spared), torch.bool, self._device)
+            mask = mask | torch.ones_like(mask).index_fill_(0, self.indices(self.members(scope)), False)
         return factors.masked_fill(self.for_each_unit(mask) if by_unit else mask, 1)
 
     def indices(self, numbers: Sequence[int]) -> Tensor:

@@ -80,8 +80,11 @@ def groups_in_lockstep(modules: list[nn.Module]) -> list[dist.ProcessGroup]:
     return [wrapper.process_group for wrapper in wrappers(modules) if not wrapper._join_config.enable]
 
 
-def is_in_no_sync(modules: list[nn.Module]) -> bool:
-    return any(not each.require_backward_grad_sync and each.process_group.size() > 1 for each in wrappers(modules))
+def is_in_no_sync(modules: list[nn.Module], params: list[Tensor]) -> bool:
+    """Whether a wrapper of some of these parameters is."""
+    paused = [each for each in wrappers(modules) if not each.require_backward_grad_sync]
+    held = {id(param) for each in paused if each.process_group.size() > 1 for param in each._module_parameters}
+    return bool(held) and not held.isdisjoint(map(id, params))
 
 
 def ddp_groups(roots: Iterable[nn.Module]) -> dict[int, Axis]:

@@ -62,28 +62,33 @@ def _by_pattern(table: ParameterTable, label: str, pattern: str) -> set[Key]:
             f"{label} has the pattern {pattern!r}, but bare tensors have no names to match. "
             "Pass modules in place of their parameters."
         )
-    aliases = table.aliases()
-    names = tuple([name for _, name in aliases])
-    places = _matches(pattern, names)
+    keys, names = table.aliases()
+    places, near = _matches(pattern, names)
     if not places:
-        near = difflib.get_close_matches(pattern[:200], names, cutoff=0)
-        hint = f"The nearest names are {', '.join(near)}." if near else "This rank has no parameter."
+        hint = f"The nearest names are {near}." if near else "This rank has no parameter."
         message = f"{label} has the pattern {pattern!r}, which matches no parameter's whole name on this rank. {hint}"
         if not table.lacks_others_tensors:
             raise ValueError(message)
         table.warnings.append(f"{message} That is right only if another stage or expert rank holds what it means.")
-    return {aliases[place][0] for place in places}
+    return {keys[place] for place in places}
 
 
 @compile_time_constant
-def _matches(pattern: str, names: tuple[str, ...]) -> tuple[int, ...]:
-    return _cached_matches(pattern, names)
+def _matches(pattern: str, names: tuple[str, ...]) -> tuple[tuple[int, ...], str]:
+    """The places of the names that match or, if there are none, the nearest names."""
+    known = _matches_among(names)
+    if pattern not in known:
+        match = re.compile(fnmatch.translate(pattern)).match
+        places = tuple([place for place, name in enumerate(names) if match(name)])
+        near = [] if places else difflib.get_close_matches(pattern[:200], dict.fromkeys(names), cutoff=0)
+        known[pattern] = places, ", ".join(near)
+    return known[pattern]
 
 
-@functools.lru_cache(maxsize=256)
-def _cached_matches(pattern: str, names: tuple[str, ...]) -> tuple[int, ...]:
-    match = re.compile(fnmatch.translate(pattern)).match
-    return tuple([place for place, name in enumerate(names) if match(name)])
+@functools.lru_cache(maxsize=16)
+def _matches_among(names: tuple[str, ...]) -> dict[str, tuple[tuple[int, ...], str]]:
+    """Where the results for these names are kept, since each call asks the same again."""
+    return {}
 
 
 def shown_sharding(param: Tensor) -> Sharding:

@@ -79,7 +79,7 @@ class ParameterTable:
         self._ids: set[int] | None = None
         self._rows: list[Row] | None = None
         self._whole: ParameterTable | None = None
-        self._aliases: list[tuple[Key, str]] | None = None
+        self._aliases: tuple[list[Key], tuple[str, ...]] | None = None
 
         self._find_parameters()
         has_dtensors = ddp.MARK in self.marks or any(issubclass(kind, DTensor) for kind in self._kinds)
@@ -233,11 +233,12 @@ class ParameterTable:
             found |= {key: name for key, name in self.whole.indexed_names().items() if key[0] in self.ids}
         return found
 
-    def aliases(self) -> list[tuple[Key, str]]:
-        """Every name in the modules and in the models around them. A tied weight has several."""
+    def aliases(self) -> tuple[list[Key], tuple[str, ...]]:
+        """Every name in the modules and in the models around them, beside its row. A tied weight has several."""
         if self._aliases is None:
-            self._aliases = [pair for root in self.modules for pair in self._names_in(root, repeats=True)]
-            self._aliases += self.whole.aliases() if self.within else []
+            pairs = [pair for root in self.modules for pair in self._names_in(root, repeats=True)]
+            pairs += zip(*self.whole.aliases(), strict=True) if self.within else []
+            self._aliases = [key for key, _ in pairs], tuple([name for _, name in pairs])
         return self._aliases
 
     def _names_in(self, root: nn.Module, repeats: bool = False) -> Iterator[tuple[Key, str]]:
@@ -247,7 +248,9 @@ class ParameterTable:
             for name, key in (keys | self.flats.taken_from(module)).items():
                 yield key, prefix + name
         if lists_its_own_parameters(root):
-            listed = [*root.named_parameters(), *((f"#{place}", p) for place, p in enumerate(root.parameters()))]
+            listed = [*root.named_parameters()]
+            if not repeats:  # A number stands in for a name, but no pattern should match it.
+                listed += [(f"#{place}", param) for place, param in enumerate(root.parameters())]
             yield from (((sharded_id(param), 0), name) for name, param in listed if not fsdp1.is_shard(param))
 
     # The table as a whole

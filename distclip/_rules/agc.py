@@ -49,6 +49,9 @@ class AGC(BuiltIn):
     def _action(self) -> Action:
         return Action.SCALES_UNITS if self.unitwise else Action.SCALES_TENSORS
 
+    def _limits_nothing(self) -> bool:
+        return self.clip == math.inf
+
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         norms = stats._units() if self.unitwise else (stats.norms, stats.weight_norms)
         return Effect(self._factors(*norms), by_unit=self.unitwise, exclude=self.exclude), state

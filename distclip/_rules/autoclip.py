@@ -34,6 +34,9 @@ class AutoClip(BuiltIn):
     def initial_state(self) -> State:
         return {"history": zeros(self.window)}
 
+    def _limits_nothing(self) -> bool:
+        return self.percentile == 100
+
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         history = pushed(newest(state["history"], self.window), stats.total_norm)
         # Interpolated by hand, because `quantile` may read a value on the host.

@@ -31,7 +31,7 @@ class Chain(Combination):
     skips keep their state.
 
     Attributes:
-        rules: The rules, whose settings a schedule may assign. If it assigns other rules, the new ones start afresh.
+        rules: The rules, whose settings a schedule may assign. It may also assign other rules.
     """
 
     _checks: ClassVar = {"rules": _checked_rules}
@@ -42,8 +42,11 @@ class Chain(Combination):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "rules":
-            self._needs_of_each(value := _checked_rules(name, value))
-        super().__setattr__(name, value)
+            value = _checked_rules(name, value)
+            self._needs_of_each([rule for rule in value if not isinstance(rule, Combination)])  # Those check their own.
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def _inner(self) -> Sequence[Rule]:
         return self.rules

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from distclip._engine.execution import MeasuredStats, scale_and_threshold
 from distclip._engine.protocol import Decision, Effect, Needs, Scope, State, Stats
 from distclip._engine.schedule import ScheduledRule, schedule
-from distclip._rules.rule import BuiltIn, PlacedRule, Rule, group_names, leaves, needs_of
+from distclip._rules.rule import BuiltIn, PlacedRule, Rule, leaves, needs_of
 from distclip._rules.scheduling import stages_of
 
 
@@ -32,11 +32,11 @@ class Combination(BuiltIn):
         """Only a rule of the user's calls this. A `Clipper` schedules the rules inside by themselves."""
         if not isinstance(stats, MeasuredStats):
             raise TypeError(f"A {type(self).__name__} needs the Stats of a Clipper; test the rules in it one by one.")
-        execution, needs, before = stats._execution, self._needs(), len(stats._execution.outcomes)
+        execution, needs, scope = stats._execution, self._needs(), stats._rule.scope
         for partition in needs.partitions:
-            execution.meter.scopes.places(partition)
-        learned = execution.follow(schedule(self._stages("", stats._rule.scope), needs, math.inf), state)
-        scale, threshold = scale_and_threshold(execution.outcomes[before:], stats._rule.scope)
+            execution.meter.scopes.places(partition)  # This raises if its groups were not measured.
+        outcomes, learned = execution.follow_inner(schedule(self._stages("", scope), needs, math.inf), scope, state)
+        scale, threshold = scale_and_threshold(outcomes, scope)
         return Effect(scale, threshold=threshold, is_summary=True), learned
 
     def _inner(self) -> Sequence[Rule]:
@@ -50,7 +50,7 @@ class Combination(BuiltIn):
         raise NotImplementedError
 
     def _group_names(self) -> list[str]:
-        return [name for rule in self._inner() for name in group_names(rule)]
+        return [name for rule in self._inner() if isinstance(rule, Combination) for name in rule._group_names()]
 
     def _leaves(self) -> Iterator[PlacedRule]:
         for place, (rule, group) in enumerate(zip(self._inner(), self._scopes(), strict=True)):

@@ -108,10 +108,12 @@ def is_ours(rule: Rule) -> bool:
 
 def checked_rule(rule: Rule, name: str = "rule") -> Rule:
     if not isinstance(rule, Rule):
-        raise TypeError(f"{name} must be an instance of distclip.Rule, such as Norm(1.0), or its text, not {rule!r}.")
+        raise TypeError(
+            f"{name} must be an instance of distclip.Rule, such as Norm(1.0), or text, such as '1.0', not {rule!r}."
+        )
     if type(rule).decide is Rule.decide:
         raise TypeError(f"{type(rule).__name__} has no decide method; define decide(self, stats, state).")
-    if not is_ours(rule):
+    if not type(rule).__module__.startswith(__package__):
         needs_of(rule)
     return rule
 

@@ -49,7 +49,7 @@ class RuleState:
         return cls(counters, shared, by_tensor, owners=owners_in(rule))
 
     def follow_rule_(self, rule: Rule) -> None:
-        """A `Chain` may have been given other rules. Each keeps its own state, or that of its kind in its place."""
+        """A `Chain` may have been given other rules. Each keeps its state, or takes that of a like one it replaces."""
         owners = owners_in(rule)
         if self.owners is None:
             self.owners = owners
@@ -57,17 +57,22 @@ class RuleState:
         if len(owners) == len(before) and all(before.get(prefix) is leaf for prefix, leaf in owners.items()):
             return
         fresh, places = RuleState.initial(rule), {id(leaf): prefix for prefix, leaf in before.items()}
+        staying = {id(leaf) for leaf in owners.values()}
         for prefix, leaf in owners.items():
             old = prefix if before.get(prefix) is leaf else places.get(id(leaf), prefix)
-            if type(before.get(old)) is type(leaf):
+            owner = before.get(old)
+            if owner is leaf or (type(owner) is type(leaf) and id(owner) not in staying):
                 fresh._copy_(self, old, prefix, [*leaf.initial_state(), *leaf.initial_tensor_state()])
         self.shared, self.by_tensor, self.names, self.owners = fresh.shared, fresh.by_tensor, fresh.names, owners
 
     def _copy_(self, other: RuleState, its_prefix: str, prefix: str, keys: list[str]) -> None:
-        parts: list[tuple[dict[str, Any], dict[str, Any]]]
-        parts = [(self.shared, other.shared), (self.by_tensor, other.by_tensor), (self.names, other.names)]
-        for mine, theirs in parts:
-            mine |= {prefix + key: theirs[its_prefix + key] for key in keys if its_prefix + key in theirs}
+        for key, its_key in [(prefix + key, its_prefix + key) for key in keys]:
+            for mine, theirs in [(self.shared, other.shared), (self.by_tensor, other.by_tensor)]:
+                if its_key in theirs:
+                    with lasting_tensors():
+                        mine[key] = theirs[its_key].clone()
+            if its_key in other.names:
+                self.names[key] = other.names[its_key]
 
     def ready_(self, rule: Rule, table: ParameterTable, scopes: Scopes, device: torch.device) -> None:
         """Follow the parameters: to their device, and to their names."""
@@ -164,7 +169,7 @@ def tensor_names(rule: Rule, table: ParameterTable, scopes: Scopes) -> Names:
 def capture_device(sources: list[Source]) -> torch.device | None:
     """The CUDA device that the first parameter is on. State that is there early lets the first call be captured."""
     first = sources[0] if sources else None
-    param = next(first.parameters(), None) if isinstance(first, nn.Module) else first
+    param = next(iter(first.parameters()), None) if isinstance(first, nn.Module) else first
     return param.device if param is not None and param.is_cuda and not capturing() else None
 
 

@@ -110,9 +110,14 @@ class _TextReader:
                 raise self._error(TypeError, keyword, f"{name} is given twice; remove one.")
             settings[name] = self._value(keyword.value, depth)
         if kind.__name__ == "Groups":
-            positional[1:] = [self._as_rule(node, rest) for rest in positional[1:]]
-            settings |= {"rest": self._as_rule(node, settings["rest"])} if "rest" in settings else {}
+            positional[1:] = [self._rest(node, rest) for rest in positional[1:]]
+            settings |= {"rest": self._rest(node, settings["rest"])} if "rest" in settings else {}
         return self._build(node, kind, positional, settings)
+
+    def _rest(self, node: ast.expr, value: Any) -> Any:
+        if isinstance(value, str):
+            raise self._error(ValueError, node, "Write the rule for the rest without quotes.")
+        return self._as_rule(node, value)
 
     def _kind(self, node: ast.expr) -> type[Rule]:
         name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""

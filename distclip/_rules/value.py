@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar
 
 from distclip._engine.protocol import Decision, Effect, Needs, State, Stats
@@ -24,6 +25,9 @@ class Value(BuiltIn):
 
     def _action(self) -> Action:
         return Action.CLAMPS
+
+    def _limits_nothing(self) -> bool:
+        return self.clip_value == math.inf
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         return Effect(bound=self.clip_value), state

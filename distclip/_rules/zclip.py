@@ -65,6 +65,9 @@ class ZClip(BuiltIn):
     def initial_state(self) -> State:
         return {name: zeros() for name in (*_MOMENTS, *_STREAK)}
 
+    def _limits_nothing(self) -> bool:
+        return self.z_threshold == math.inf and self.max_norm in (None, math.inf)
+
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         norm, count, mean, variance = stats.total_norm, state["count"], state["mean"], state["variance"]
         warm, counts = count >= self.warmup_steps, informative(norm)

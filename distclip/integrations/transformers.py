@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from distclip import Clipper, ClipReport, Rule
+from distclip import AdaGC, Clipper, ClipReport, Rule
 from distclip._layout.arguments import warn
 from distclip._rules.rule import leaves, limits_nothing
 from distclip._rules.text import as_rule
@@ -68,10 +68,13 @@ def attach(trainer: Trainer, rule: Rule | str, *, log_depth: int | None = None, 
             "A rule is attached to this Trainer already; attach one, and assign its settings to change it."
         )
     limit = trainer.args.max_grad_norm or 0
+    # A group's limit does not cover the other parameters, and AdaGC's ends with its warm-up.
+    overall = [leaf for _, leaf, group in leaves(rule) if group is None and not isinstance(leaf, AdaGC)]
+    lasting_limits = [getattr(leaf, "max_norm", 0) for leaf in overall]
     if limit not in (
         0,
         TrainingArguments.max_grad_norm,
-        *[getattr(leaf, "max_norm", 0) for _, leaf, _ in leaves(rule)],
+        *lasting_limits,
     ):
         raise ValueError(f"max_grad_norm={limit} conflicts with {rule}, which replaces it; set max_grad_norm=0.")
     hooks.refuse_what_cannot_be_clipped()

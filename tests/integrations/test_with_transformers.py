@@ -142,6 +142,9 @@ def test_state_is_resumed(tmp_path):
 def test_conflicts_say_what_to_change(tmp_path):
     with pytest.raises(ValueError, match="set max_grad_norm=0"):
         build(tmp_path, AutoClip(), max_grad_norm=0.5)
+    for partly in ("Groups({'head': ('net.4.*', 0.5)})", "AdaGC(max_norm=0.5)"):
+        with pytest.raises(ValueError, match="set max_grad_norm=0"):
+            build(tmp_path, partly, max_grad_norm=0.5)
     with pytest.raises(ValueError, match="already"):
         attach(build(tmp_path, Norm(0.5), max_grad_norm=0.5)[0], Norm(1))
 
@@ -350,7 +353,10 @@ def test_a_run_resumes_with_another_rule(tmp_path):
 
 @in_cpu_job
 def test_the_trainers_own_limit_is_kept_or_its_loss_is_warned_of(tmp_path):
-    for rule in ("SkipSpikes", "Chain(SkipSpikes, Norm(inf))"):
+    for rule in (
+        "SkipSpikes",
+        "Chain(Value(inf), AGC(inf), AutoClip(100), ZClip(z_threshold=inf, max_norm=None), inf)",
+    ):
         with pytest.warns(UserWarning, match=r"limits nothing.*max_grad_norm=1.0"):
             build(tmp_path, rule)
         build(tmp_path, rule, max_grad_norm=0)

@@ -192,6 +192,8 @@ def test_a_group_keeps_state_for_its_own_tensors_only():
         (1e-40, torch.float32, Times(1e40), True),
         (1e-40, torch.float64, Times(1e40), False),
         (1e-40, torch.float32, Chain(Times(1e20), Times(1e20), Norm(None)), True),
+        (1.0, torch.float16, Times(1e5), True),
+        (1e-3, torch.float16, Times(1e5), False),
         (1e10, torch.float32, Times(1e30), True),
         (1e-10, torch.float32, Times(1e30), False),
     ],
@@ -215,6 +217,40 @@ def test_a_chain_may_be_given_other_rules_and_each_keeps_its_own_state():
     with pytest.raises(ValueError, match="share one L2 norm"):
         clipper.rule.rules = (Norm(1, "inf"),)
     assert clipper.rule.rules[2] is learner
+
+
+def test_a_new_rule_in_front_of_its_like_shares_no_state_with_it():
+    first = AutoClip(100, window=4)
+    clipper = Clipper(backpropagated(), Chain(first))
+    clipper.clip()
+    clipper.rule.rules = (AutoClip(100, window=4), first)
+    clipper.clip()
+    assert [int(window.count_nonzero()) for window in clipper.state_dict()["state"].values()] == [1, 2]
+
+
+class OwnChain(Chain):
+    def decide(self, stats, state):
+        return super().decide(stats, state)
+
+
+class Twice(Rule):
+    def decide(self, stats, state):
+        Chain(Norm(1)).decide(stats, {})
+        return Chain(Norm(None), Norm(0.5)).decide(stats, {})
+
+
+def test_a_users_rule_may_call_combinations():
+    def norms_after(rule):
+        model = nn.ParameterDict({name: torch.zeros(4) for name in "ab"})
+        for param in model.values():
+            param.grad = torch.full((4,), 5.0)
+        (clipper := Clipper(model, rule)).clip()
+        return [param.grad.norm().item() for param in model.values()], clipper.state_dict()["state"]
+
+    beside = Groups({"a": ("a", Chain(Norm(1), Norm(0.5))), "b": ("b", OwnChain(Value(1), Norm(1)))})
+    assert norms_after(beside)[0] == pytest.approx([0.5, 1], rel=1e-5)
+    assert math.hypot(*norms_after(Twice())[0]) == pytest.approx(0.5, rel=1e-5)
+    assert norms_after(Chain(OwnChain(SkipSpikes(above=1)), ZClip()))[1]["1/count"] == 0
 
 
 def test_the_history_forgets_the_factors_of_a_step_that_it_overwrites():

@@ -83,6 +83,7 @@ def test_a_repr_with_live_parameters_does_not_parse_into_another_rule():
         ("Norm", TypeError, "missing a required argument: 'max_norm'", "Norm"),
         ("AGC(0.1, True)", TypeError, "must be a number", "AGC"),
         ("AGC(0.1, exclude=*lora_B*)", ValueError, "needs quotes", "*lora"),
+        ("Groups({}, rest='1')", ValueError, "without quotes", "Groups"),
         ("Norm(1", ValueError, "never closed", "(1"),
         ("Norm(1, max_norm=1)", TypeError, "multiple values", "Norm"),
         ("ZClip(eps=1, eps=2)", TypeError, "twice", "eps=2"),
@@ -190,6 +191,15 @@ def test_a_tied_weight_matches_by_any_of_its_names():
         assert Clipper(model, Groups({"tied": (pattern, Norm(9))})).clip().groups["tied"].total_norm == 2
     with pytest.raises(ValueError, match=r"embed.weight is in the groups"):
         Clipper(model, Groups({"a": ("embed.*", Norm(9)), "b": ("lm_head.*", Norm(9))})).clip()
+
+
+def test_a_module_with_its_own_parameters_method_has_no_other_names():
+    class Own(nn.Sequential):
+        def parameters(self):
+            return list(super().parameters())
+
+    report = Clipper(Own(*backpropagated()), Groups({"most": ("[!0]*", Norm(9))}, Norm(9))).clip()
+    assert report.groups["rest"].total_norm > 0
 
 
 def test_a_pattern_that_matches_nothing_shows_near_names_and_changes_nothing():
