@@ -5,6 +5,7 @@ CPU:  launch/accelerate_cpu.sh examples/accelerate_finetune.py
 """
 
 import itertools
+import time
 
 import torch
 from accelerate import Accelerator
@@ -39,3 +40,4 @@ for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
 
 accelerator.save_state(args.output)  # The rule's history goes with it.
 accelerator.end_training()
+time.sleep(0.2)  # Gloo's threads can abort a process that exits straight after a collective.

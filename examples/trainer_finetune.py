@@ -1,6 +1,7 @@
 """Fine-tune a language model with the transformers Trainer: torchrun --nproc-per-node 2 examples/trainer_finetune.py"""
 
 import os
+import time
 
 import torch
 from transformers import Trainer, TrainingArguments
@@ -24,3 +25,4 @@ trainer = Trainer(model, settings, train_dataset=windows)
 attach(trainer, distclip.ZClip(warmup_steps=10, max_norm=None))
 trainer.train()
 trainer.accelerator.end_training()
+time.sleep(0.2)  # Gloo's threads can abort a process that exits straight after a collective.

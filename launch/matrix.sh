@@ -10,7 +10,7 @@ for version; do
   mkdir -p "$DISTCLIP_VENV"
   echo "torch==$version" >"$DISTCLIP_CONSTRAINTS"
   echo "== torch $version, newest frameworks"
-  "$root/launch/test.sh" -q || failed+=("$version/newest")
+  "$root/launch/test.sh" -q -m "" || failed+=("$version/newest")
   echo "== torch $version, oldest frameworks"
   "$root/launch/oldest.sh" -q || failed+=("$version/oldest")
 done

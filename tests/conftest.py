@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
-        elif not item.get_closest_marker("slow"):
+        elif not item.get_closest_marker("slow") and not item.get_closest_marker("long"):
             item.add_marker("quick")
 
 

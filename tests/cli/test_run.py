@@ -23,7 +23,7 @@ from ranks import command, finish, free_port, run, start, torchrun
 
 SCRIPTS = str(Path(__file__).with_name("training_scripts.py"))
 FRAMEWORKS = (
-    pytest.mark.slow,
+    pytest.mark.long,
     pytest.mark.preload("distclip.integrations.transformers", "distclip.integrations.lightning"),
 )
 pytestmark = pytest.mark.preload("distclip._cli.run")
@@ -120,10 +120,10 @@ FOUR_RANKS = {"loop fsdp1 hybrid own_method": "", "stages": "wrong_norm?"}
     [
         pytest.param(1, ONE_PROCESS, id="one process"),
         pytest.param(2, TWO_RANKS, id="two ranks"),
-        pytest.param(4, FOUR_RANKS, id="four ranks", marks=pytest.mark.slow),
+        pytest.param(4, FOUR_RANKS, id="four ranks", marks=pytest.mark.long),
         pytest.param(2, {"pipeline": "", "pipeline apart": "wrong_norm?"}, id="pipeline", marks=gloo_pipelines),
-        pytest.param(4, {"pipeline fsdp2": ""}, id="sharded pipeline", marks=[gloo_pipelines, pytest.mark.slow]),
-        pytest.param(1, {"loop compiled_model": "", "compiled": "wrong_norm?"}, id="compiled", marks=pytest.mark.slow),
+        pytest.param(4, {"pipeline fsdp2": ""}, id="sharded pipeline", marks=[gloo_pipelines, pytest.mark.long]),
+        pytest.param(1, {"loop compiled_model": "", "compiled": "wrong_norm?"}, id="compiled", marks=pytest.mark.long),
         pytest.param(
             2, each("", "with_accelerate, with_trainer, with_trainer ours"), id="accelerate", marks=FRAMEWORKS
         ),
@@ -151,7 +151,7 @@ def test_an_empty_stage_gets_no_finding_and_a_refused_layout_one_warning(tmp_pat
     assert [kinds(report(tmp_path / words)) for words in scripts] == ["", "wrong_norm?"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_step_that_is_all_compiled_is_recorded_after_its_pass(tmp_path):
     (found,) = watch(1, ["compiled all"], tmp_path).values()
     assert kinds(found) == "wrong_norm?" and [(r["first_step"], r["last_step"]) for r in found["records"]] == [(1, 5)]
@@ -174,7 +174,7 @@ def reference_norms(drawers):
     [
         (1, "scaled never fused"),
         (2, "loop ddp, loop by_hand, scaled fsdp1 own_method, ours fsdp2 clipper scaler"),
-        pytest.param(4, "loop hsdp, loop tp", marks=pytest.mark.slow),
+        pytest.param(4, "loop hsdp, loop tp", marks=pytest.mark.long),
     ],
 )
 def test_the_files_give_one_processs_norms_and_the_planted_spike(world, scripts, tmp_path):
@@ -223,7 +223,7 @@ print(__name__, sys.argv[1:], sys.argv[0], __file__, sys.path[0], __spec__ and _
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("target", "end", "status"), [(["sub/job.py"], "1 / 0", 1), (["-m", "job"], "sys.exit(7)", 7)])
 def test_the_script_sees_what_python_would_give_it(target, end, status, tmp_path):
     (tmp_path / "sub").mkdir()
@@ -236,7 +236,7 @@ def test_the_script_sees_what_python_would_give_it(target, end, status, tmp_path
     assert kinds(report(tmp_path / "distclip-record")) == "no_effect?"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_workers_and_forks_add_nothing_to_the_record(tmp_path):
     command(sys.executable, "-m", "distclip", "run", "--record", tmp_path, SCRIPTS, "workers")
     found = report(tmp_path)
@@ -244,7 +244,7 @@ def test_workers_and_forks_add_nothing_to_the_record(tmp_path):
     assert len([*tmp_path.rglob("*.distclip")]) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_job_and_its_resumption_on_other_ranks_are_read_from_the_files(tmp_path):
     words = ["-m", "distclip", "run", "--record", tmp_path, SCRIPTS, "loop", "fsdp2"]
     job = start("torchrun", f"--master-port={free_port()}", "--nproc-per-node=2", *words, "spike", "killed")

@@ -12,7 +12,7 @@ from oracle import whole
 from own_rules import Damp
 from ranks import device, on_ranks, run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 CALLS = {
     "norm": lambda given, model: distclip.clip_grad_norm_(given, 0.3),
     "value": lambda given, model: distclip.clip_grad_value_(given, 0.05),

@@ -298,7 +298,7 @@ def test_foreach_is_refused_where_torch_refuses_it():
         (lambda m: distclip.clip_grad_agc_(m, math.nan), ValueError, "clip is nan"),
         (lambda m: distclip.clip_grad_agc_(m, 0.1, -1), ValueError, "pmin"),
         (lambda m: distclip.clip_grad_agc_(m, 0.1, exclude=nn.Linear(4, 2)), ValueError, "exclude holds Linear"),
-        (lambda m: distclip.clip_grad_agc_(m, 0.1, exclude=["2.weight"]), TypeError, "exclude holds"),
+        (lambda m: distclip.clip_grad_agc_(m, 0.1, exclude=[2]), TypeError, "exclude holds"),
         (lambda m: distclip.clip_grads_with_norm_(m, -1, torch.tensor(9.0)), ValueError, "max_norm"),
         (lambda m: distclip.clip_grads_with_norm_(m, 1, 9.0), TypeError, "must be a tensor"),
         (lambda m: distclip.get_total_norm(m), TypeError, "total_grad_norm"),

@@ -33,6 +33,10 @@ RULES = {
     "zclip": lambda model: ZClip(0.9, 2.0, max_norm=5.0, warmup_steps=3, eps=0.01, patience=2),
     **STATEFUL,
 }
+SINCE_0_3 = {
+    "adagc": "AdaGC(warmup_steps=3)",
+    "patterns": "Groups({'head': ('4.*', AdaGC(warmup_steps=3))}, rest=AGC(0.1, exclude='*.bias'))",
+}
 
 
 def backward(model, step, size):
@@ -46,6 +50,14 @@ def train(model, clipper, sizes):
         backward(model, step, size)
         report = clipper.clip()
     return report
+
+
+def dropping_run(rule, sizes):
+    """A model and its Clipper, which has seen enough passes to drop one."""
+    model = mlp()
+    clipper = Clipper(model, rule, drop_outliers=True, history=6)
+    train(model, clipper, [1.0] * 24 + sizes)
+    return model, clipper
 
 
 def write(folder):
@@ -72,6 +84,9 @@ def write(folder):
     dump("watched_model", model)
     dump("others", [distclip.audit(model), distclip.Decision(torch.tensor(0.5)), distclip.Stats(torch.tensor(2.0))])
     dump("clipper_on_a_set", (model, Clipper(set(model.parameters()), AGC(0.1, exclude=iter([])))))
+    runs = {name: dropping_run(rule, SAVED_SIZES) for name, rule in SINCE_0_3.items()}
+    dump("dropping_clippers", runs)
+    torch.save({name: clipper.state_dict() for name, (_, clipper) in runs.items()}, folder / "dropping_states.pt")
 
     from distclip.integrations.lightning import ClipCallback
 

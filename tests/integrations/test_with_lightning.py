@@ -199,7 +199,7 @@ def test_state_is_resumed(tmp_path):
     _, resumed = train(Task(), AutoClip(50), max_epochs=2, resume=tmp_path / "first.ckpt")
     thresholds = [[row["clip/threshold"] for row in trainer.logger.rows] for trainer in (resumed, unbroken)]
     assert thresholds[0] == thresholds[1][6:] and all(map(math.isfinite, thresholds[0]))
-    with pytest.raises(ValueError, match="saved with AutoClip"):
+    with pytest.warns(match="saved with AutoClip.*starts afresh"):
         train(Task(), Norm(1), resume=tmp_path / "first.ckpt")
 
 

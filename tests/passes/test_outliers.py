@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from distclip import Clipper, Norm, Split, Topology, read_records
+from distclip._history.writer import writer
 from marks import gloo_pipelines, torch_at_least
 from messages import collectives
 from models import WRAPPERS, batch, fsdp1, fsdp2, mesh, mlp
@@ -350,14 +351,14 @@ def test_so_they_have_in_mixed_precision_and_from_a_clipper_made_before_sharding
     _beside_a_twin(functools.partial(_fsdp1, mixed_precision=MixedPrecision(torch.bfloat16, torch.float32)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_ranks(4)
 def test_so_they_have_under_hsdp(backend):
     _beside_a_twin(WRAPPERS["hsdp"][0], sync_each=False)
     _beside_a_twin(functools.partial(_fsdp1, strategy="HYBRID_SHARD"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @torch_at_least("2.13", "its compiler cannot trace the package")
 @on_ranks(2)
 def test_so_they_have_in_a_compiled_model(backend):
@@ -425,8 +426,7 @@ def test_explain_and_the_record_name_the_rank_that_dropped(tmp_path):
         clipper.clip()
     line = "Rank 1 dropped 1 backward pass."
     assert (line in clipper.history.explain(2)) == (dist.get_rank() == 1) and line not in clipper.history.explain(3)
-    del clipper
-    gc.collect()
+    writer().flush()  # Its thread would write a moment later.
     dist.barrier()
     (record,) = read_records(tmp_path)
     assert [line in record.explain(step) for step in range(4)] == [False, False, True, False]

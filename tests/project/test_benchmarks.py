@@ -19,7 +19,7 @@ from shapes import JOBS, build
 from tables import table
 from turns import time_case
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def test_the_speed_benchmark_writes_its_table_json_and_plot(tmp_path):

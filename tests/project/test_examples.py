@@ -19,7 +19,7 @@ from distclip._history.writer import writer
 from marks import gloo_pipelines
 from ranks import ROOT, command, finish, free_port, run, start, torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 TEXT = "“Déjà vu,” she said — for €5.\nA second line.\n" * 3
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from ranks import ROOT, command, torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 INSTALLED = """
 import importlib.metadata, pathlib, sys, time, torch, torch.distributed as dist, distclip
 from torch.distributed.fsdp import fully_shard

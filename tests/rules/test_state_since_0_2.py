@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from distclip import Clipper
-from fixtures import LATER_SIZES, RULES, SAVED_SIZES, STATEFUL, backward, train
+from fixtures import LATER_SIZES, RULES, SAVED_SIZES, SINCE_0_3, STATEFUL, backward, dropping_run, train
 from models import mlp, wrapped
 from oracle import norm_of, whole
 from own_rules import Reference
@@ -21,7 +21,7 @@ from ranks import FIXTURES, command, run
 MEMBERS = {"head": ["4.weight", "4.bias"], "first": ["0.weight", "0.bias"]}
 
 
-@pytest.fixture(params=["0.2.0"])
+@pytest.fixture(params=["0.2.0", "0.3.0"])
 def release(request):
     return FIXTURES / request.param
 
@@ -85,6 +85,23 @@ def test_a_pickled_clipper_goes_on_with_its_history_and_hooks(release, name, aga
         assert math.hypot(*clipper.history.norms(step).values()) == pytest.approx(norms[step], rel=1e-5)
         assert clipper.history.by_rank(step) == pytest.approx([norms[step]], rel=1e-5)
     assert clipper.metrics()["steps"] == len(norms)
+
+
+@pytest.mark.parametrize("release", ["0.3.0"], indirect=True)
+@pytest.mark.parametrize("name", SINCE_0_3)
+@pytest.mark.parametrize("pickled", [False, True])
+def test_state_for_each_tensor_and_for_dropping_goes_on(release, name, pickled):
+    if pickled:
+        model, clipper = unpickled(release, "dropping_clippers")[name]
+    else:
+        model = mlp()
+        clipper = Clipper(model, SINCE_0_3[name], drop_outliers=True)
+        clipper.load_state_dict(torch.load(release / "dropping_states.pt", weights_only=True)[name])
+    twin, unbroken = dropping_run(SINCE_0_3[name], SAVED_SIZES)
+    for size in [2.0, 80.0, 1.0]:
+        train(model, clipper, [size]), train(twin, unbroken, [size])
+        torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+        assert size != 80 or norm_of(p.grad for p in model.parameters()) < 10
 
 
 def test_a_pickled_history_answers(release):
