@@ -9,6 +9,8 @@ for version; do
   export DISTCLIP_VENV=$base-torch-$version DISTCLIP_CONSTRAINTS=$base-torch-$version/constraints.txt
   mkdir -p "$DISTCLIP_VENV"
   echo "torch==$version" >"$DISTCLIP_CONSTRAINTS"
+  # The interpreter of this release's Triton fails on a newer numpy.
+  [[ $version != 2.9.* ]] || echo "numpy<2.4" >>"$DISTCLIP_CONSTRAINTS"
   echo "== torch $version, newest frameworks"
   "$root/launch/test.sh" -q -m "" || failed+=("$version/newest")
   echo "== torch $version, oldest frameworks"
