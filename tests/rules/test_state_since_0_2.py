@@ -98,10 +98,10 @@ def test_state_for_each_tensor_and_for_dropping_goes_on(release, name, pickled):
         clipper = Clipper(model, SINCE_0_3[name], drop_outliers=True)
         clipper.load_state_dict(torch.load(release / "dropping_states.pt", weights_only=True)[name])
     twin, unbroken = dropping_run(SINCE_0_3[name], SAVED_SIZES)
-    for size in [2.0, 80.0, 1.0]:
+    for size in [2.0] + [1.0] * 19:  # The usual norm is not saved, so dropping takes 20 passes to start again.
         train(model, clipper, [size]), train(twin, unbroken, [size])
         torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
-        assert size != 80 or norm_of(p.grad for p in model.parameters()) < 10
+    assert train(model, clipper, [80.0]).total_norm == 0
 
 
 def test_a_pickled_history_answers(release):
