@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -45,6 +46,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish(session):
+    gc.freeze()  # Otherwise each full collection walks all of torch and the frameworks.
     if not torch.cuda.is_available():  # An import that asks for CUDA would spoil it for all forked ranks.
         ranks.preload(
             *sorted({name for item in session.items for m in item.iter_markers("preload") for name in m.args})
