@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distclip._check import alerts
 from distclip._history.names import about_nonfinite
-from distclip._kernels import capturing
+from distclip._kernels import HostCopy, capturing
 from distclip._layout import dtensor
 from distclip._layout.table import ParameterTable
 
@@ -26,7 +26,7 @@ class Watchdog:
     def __init__(self) -> None:
         self._gradients_settled = False
         self._skips_reported = False
-        self._in_flight: tuple[Tensor, torch.Event] | None = None
+        self._in_flight: HostCopy | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_in_flight": None}  # An event cannot be pickled.
@@ -108,16 +108,10 @@ class Watchdog:
             return None
         if in_a_row.is_cpu:
             return int(in_a_row)
-        count = None
-        if self._in_flight is not None:
-            copy, arrived = self._in_flight
-            if not arrived.query():
-                return None
-            count = int(copy)
-        copy, arrived = in_a_row.to("cpu", non_blocking=True), torch.Event(in_a_row.device)
-        arrived.record(torch.accelerator.current_stream(in_a_row.device))
-        self._in_flight = copy, arrived
-        return count
+        if (earlier := self._in_flight) is not None and not earlier.has_arrived():
+            return None
+        self._in_flight = HostCopy([in_a_row])
+        return None if earlier is None else int(earlier.lists()[0])
 
 
 def _copies_a_gradient(copy: Tensor, params: list[Tensor]) -> bool:

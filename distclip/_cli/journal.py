@@ -17,7 +17,8 @@ from distclip._history import format
 from distclip._history.format import CallSite, Column
 from distclip._history.recorder import columns_note, group_numbers
 from distclip._history.snapshot import ABSENT
-from distclip._history.writer import HostCopy, RecordFile, Start
+from distclip._history.writer import RecordFile, Start
+from distclip._kernels import HostCopy
 
 _MOST_RECORDS = 1000  # A script that makes new parameters in each step would fill the disk with files.
 

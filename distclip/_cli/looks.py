@@ -11,8 +11,7 @@ from torch import Tensor
 
 from distclip._check.audit.fingerprints import fingerprint
 from distclip._cli.catalog import WatchedTensor
-from distclip._history.writer import HostCopy
-from distclip._kernels import Units, wide
+from distclip._kernels import HostCopy, Units, wide
 from distclip._layout import dtensor
 from distclip._layout.gradients import dense_values
 from distclip._layout.rows import Row

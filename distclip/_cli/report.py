@@ -141,10 +141,10 @@ def _about_record(record: StoredHistory, summary: dict[str, Any], start: StoredS
         median, high, highest = map(figure, percentiles.values())
         yield f"  Norm: median {median}, 90th percentile {high}, 99th {highest}."
         share = summary["clipped_fraction"]
-        yield (
-            f"  Clipped {round(share * count):,} of {counted(count, 'step')} ({share:.0%}). "
-            f"A limit of {high} would clip 10%, and {highest} would clip 1%."
-        )
+        # A share of less than one step would be an interpolation, and no advice.
+        one_percent = f", and {highest} would clip 1%" if count >= 100 else ""
+        advice = f" A limit of {high} would clip 10%{one_percent}." if count >= 10 else ""
+        yield f"  Clipped {round(share * count):,} of {counted(count, 'step')} ({share:.0%}).{advice}"
     if record.tensors is not None and (unseen := _steps_without_a_call(record)):
         yield from _wrapped(
             f"In {counted(unseen, 'step')} no clipping call was seen, so the norm is the one that the optimizer got. "

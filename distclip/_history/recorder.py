@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from distclip._history import format
 from distclip._history.format import Column
 from distclip._history.names import unique_names
-from distclip._history.writer import HostCopy, RecordFile, this_start
-from distclip._kernels import capturing
+from distclip._history.writer import RecordFile, this_start
+from distclip._kernels import HostCopy, capturing
 from distclip._layout.ddp import ddp_groups
 from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Row

@@ -17,11 +17,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from distclip._history import format
+from distclip._kernels import HostCopy
 from distclip._torch.store import default_store
 
 _PAUSE = 0.1  # seconds between two writes
@@ -35,21 +34,6 @@ class Start(NamedTuple):
     name: str
     rank: int
     world: int
-
-
-class HostCopy:
-    """Tensors on their way to the host. Nothing else may write to them afterwards."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies = [tensor.to("cpu", non_blocking=tensor.is_cuda or tensor.is_xpu) for tensor in tensors]
-        devices = {tensor.device for tensor in tensors if tensor.is_cuda or tensor.is_xpu}
-        self._events = [torch.accelerator.current_stream(device).record_event() for device in devices]
-
-    def has_arrived(self) -> bool:
-        return all(event.query() for event in self._events)
-
-    def lists(self) -> list[Any]:
-        return [tensor.tolist() for tensor in self._copies]
 
 
 class RecordFile:

@@ -9,7 +9,7 @@ A *power* is the sum of |x|^order, or the largest |x| for the inf norm.
 
 from distclip._kernels.batch import Batch, wide_norm_of_norms
 from distclip._kernels.choice import back_end, check_switch, deferred_warnings, on_host, require_foreach, serving
-from distclip._kernels.devices import capturing, segment_sums, vector, wide
+from distclip._kernels.devices import HostCopy, capturing, segment_sums, vector, wide
 from distclip._kernels.exact import ExactBatch
 from distclip._kernels.forms import Stretch
 from distclip._kernels.memory import overlapping
@@ -18,6 +18,7 @@ from distclip._kernels.units import Units
 __all__ = [
     "Batch",
     "ExactBatch",
+    "HostCopy",
     "Stretch",
     "Units",
     "back_end",

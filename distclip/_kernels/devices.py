@@ -1,8 +1,10 @@
-"""What a device can do, and how numbers reach it without a wait."""
+"""What a device can do, and how numbers reach it and leave it without a wait."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +37,24 @@ def current_stream(device: torch.device) -> torch.Stream | None:
 def upload(values: Tensor, device: torch.device) -> Tensor:
     """Copy from the host. The pinned buffer is new, and torch reuses it only once the copy has ended."""
     return values.pin_memory().to(device, non_blocking=True) if device.type in _WITH_STREAMS else values.to(device)
+
+
+class HostCopy:
+    """Tensors on their way to the host. Nothing else may write to them afterwards."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+        self._events = [torch.accelerator.current_stream(device).record_event() for device in devices]
+
+    def has_arrived(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def lists(self) -> list[Any]:
+        """The values. It waits for any that have not arrived."""
+        for event in self._events:
+            event.synchronize()
+        return [tensor.tolist() for tensor in self._copies]
 
 
 def vector(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

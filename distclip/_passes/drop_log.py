@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distclip._kernels import capturing
+from distclip._kernels import HostCopy, capturing
 
 MANY_DROPS = 20
 _LONGEST_WAIT = 10_000  # passes. A clipper that is never called must not collect them without end.
@@ -24,17 +24,11 @@ class _Outcome(NamedTuple):
     sizes: Tensor  # the pass's norm, and its limit
 
 
-class _Transfer(NamedTuple):
-    outcomes: list[_Outcome]
-    values: Tensor  # on the CPU: a row for each
-    arrival: torch.Event | None
-
-
 class DropLog:
     def __init__(self) -> None:
         self._passes = 0
         self._waiting: deque[_Outcome] = deque(maxlen=_LONGEST_WAIT)
-        self._in_flight: deque[_Transfer] = deque()
+        self._in_flight: deque[tuple[list[_Outcome], HostCopy]] = deque()
         self._in_a_row: dict[int, int] = {}  # by module
         self._last_logged = 0
         self._warnings: list[str] = []
@@ -55,19 +49,10 @@ class DropLog:
             device = outcomes[0].sizes.device
             flags = torch.stack([each.is_dropped.to(device) for each in outcomes])
             sizes = torch.stack([each.sizes.to(device) for each in outcomes])
-            values, arrival = torch.column_stack([flags.double(), sizes]).to("cpu", non_blocking=True), None
-            if device.type != "cpu":
-                arrival = torch.Event(device)
-                arrival.record(torch.accelerator.current_stream(device))
-            self._in_flight.append(_Transfer(outcomes, values, arrival))
-        while self._in_flight:
-            outcomes, values, arrival = self._in_flight[0]
-            if arrival is not None and not arrival.query():
-                if not wait:
-                    return
-                arrival.synchronize()
-            self._in_flight.popleft()
-            for outcome, (is_dropped, norm, limit) in zip(outcomes, values.tolist(), strict=True):
+            self._in_flight.append((outcomes, HostCopy([flags, sizes])))
+        while self._in_flight and (wait or self._in_flight[0][1].has_arrived()):
+            outcomes, copy = self._in_flight.popleft()
+            for outcome, is_dropped, (norm, limit) in zip(outcomes, *copy.lists(), strict=True):
                 self._in_a_row[outcome.module] = self._in_a_row.get(outcome.module, 0) + 1 if is_dropped else 0
                 if is_dropped:
                     self._tell(outcome, norm, limit)

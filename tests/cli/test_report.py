@@ -61,6 +61,12 @@ def test_the_numbers_of_a_record(tmp_path, capsys):
     assert "2 steps overflowed, which may be routine. The last step is among them." in text
 
 
+@pytest.mark.parametrize(("steps", "limits"), [(9, 0), (10, 1), (99, 1), (100, 2)])
+def test_a_limit_is_suggested_only_for_a_share_of_at_least_one_step(steps, limits, tmp_path, capsys):
+    record(tmp_path, range(steps))
+    assert report(capsys, tmp_path)[1].count("would clip") == limits
+
+
 def test_findings_and_steps_are_those_of_the_latest_start(tmp_path, capsys):
     shutil.copytree(WATCHED, tmp_path / "old")
     shutil.copytree(WATCHED, tmp_path / "a copy")

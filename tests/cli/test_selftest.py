@@ -73,8 +73,8 @@ def test_without_a_gpu_it_checks_and_times_the_cpu_kernels_and_leaves_no_trace(b
     assert os.environ["DISTCLIP_KERNELS"] == "foreach" and torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.long
 @interpreted
-@pytest.mark.slow
 def test_the_interpreter_passes_and_says_that_it_is_no_gpu(briefly, monkeypatch, capsys):
     monkeypatch.setattr(launcher, "DTYPES", (torch.bfloat16,))  # The interpreter is slow.
     status, lines = outcome(capsys)

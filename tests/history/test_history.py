@@ -247,7 +247,7 @@ def test_recording_reads_nothing_on_the_host_and_takes_no_more_operations_for_mo
     assert extra[0] == extra[1] < 40
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @torch_at_least("2.13", "its compiler cannot trace the package")
 @pytest.mark.parametrize("history", [0, 2])
 def test_a_compiled_call_counts_and_is_one_graph_without_a_history(history, fresh_compiler):
@@ -316,6 +316,6 @@ def test_the_plot_shows_the_spike_under_labels_that_do_not_overlap(layers, depth
     assert [text.get_text() for text in top.get_legend().get_texts()] == marks
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_importing_distclip_does_not_load_matplotlib():
     assert command(sys.executable, "-c", "import sys, distclip; print('matplotlib' in sys.modules)").endswith("False\n")

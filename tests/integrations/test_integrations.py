@@ -64,6 +64,7 @@ def test_the_oldest_frameworks_reach_the_ranks():
     assert run(1, _versions)[0].items() <= oldest_pins().items()
 
 
+@pytest.mark.long
 def test_frameworks_are_optional():
     program = """
 import sys, distclip, distclip.integrations

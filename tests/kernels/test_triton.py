@@ -237,7 +237,7 @@ def test_auto_falls_back_and_warns_once(device, first_use, monkeypatch):
     assert _kernels.back_end(device) == "foreach" and "no C compiler" in _kernels.serving(tensors)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_importing_loads_no_triton_and_the_switch_says_when_it_cannot_be_had():
     script = """if True:
         import importlib.util, sys, pytest, distclip
@@ -253,7 +253,7 @@ def test_importing_loads_no_triton_and_the_switch_says_when_it_cannot_be_had():
     command(sys.executable, "-c", script, DISTCLIP_KERNELS="triton", TRITON_INTERPRET="0")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @needs_triton
 def test_each_kernel_compiles_with_wide_loads_in_its_aligned_loops_alone():
     output = command(sys.executable, "-m", "compile_kernels", TRITON_INTERPRET="0")

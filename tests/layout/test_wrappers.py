@@ -129,6 +129,7 @@ def _fsdp1_variants(orig):
         assert_one_step(lambda model: torch.compile(wrap(model), backend="eager"), clips=["unit-agc"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("orig", [False, True])
 def test_fsdp1_with_ignored_tied_offloaded_checkpointed_and_compiled_parts(orig, backend):
     run(3, _fsdp1_variants, orig, backend=backend)

@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 from distclip import Clipper, Norm, Split, Topology, read_records
 from distclip._history.writer import writer
+from distclip._kernels import HostCopy
 from marks import gloo_pipelines, torch_at_least
 from messages import collectives
 from models import WRAPPERS, batch, fsdp1, fsdp2, mesh, mlp
@@ -111,6 +112,16 @@ def test_a_drop_is_logged_and_explained_with_the_norm_from_before_it(caplog):
     ]
     assert clipper.history.by_rank(1) == pytest.approx([math.hypot(1, 500)])
     assert "dropped" in clipper.history.explain(1) and "dropped" not in clipper.history.explain(0)
+
+
+def test_the_log_waits_for_a_slow_device_only_when_metrics_are_read(caplog, monkeypatch):
+    model, clipper = warmed_up()
+    monkeypatch.setattr(HostCopy, "has_arrived", lambda copy: False)
+    with caplog.at_level(logging.WARNING, "distclip"):
+        model.gradients_of([500, 0, 0]), clipper.clip()
+        assert not caplog.records
+        assert clipper.metrics()["dropped"] == 1
+    assert "the gradient norm was 500" in caplog.text
 
 
 def test_twenty_drops_in_a_row_warn_and_nineteen_do_not():

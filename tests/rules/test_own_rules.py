@@ -243,7 +243,7 @@ class Fading(Rule):
         return Decision(1 / calls), {"calls": calls}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @torch_at_least("2.13", "its compiler cannot trace the package")
 def test_a_compiled_call_advances_the_state_without_compiling_again(fresh_compiler):
     clipper, graphs = Clipper(backpropagated(), Fading()), []

@@ -263,7 +263,7 @@ def test_the_history_forgets_the_factors_of_a_step_that_it_overwrites():
     assert "Clipped most" not in clipper.history.explain()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @torch_at_least("2.13", "its compiler cannot trace the package")
 def test_a_schedule_of_every_kind_of_stage_compiles_into_one_graph(fresh_compiler):
     def clipper():

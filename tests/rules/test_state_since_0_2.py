@@ -141,7 +141,7 @@ def test_a_pickled_clipper_on_a_set_clips(release):
     assert train(model, clipper, [100.0]).clipped
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_pickles_load_before_distclip_is_imported(release):
     program = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).worst_step)"
     assert command(sys.executable, "-c", program, release / "history.pickle").split()[-1] == "3"

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from distclip._check.audit.fingerprints import Fingerprint, joined
 from distclip._check.audit.statements import Record, Statement
+from distclip._history.shards import components
 
 _Item = TypeVar("_Item")
 _NEIGHBOURS = 16  # that a whole is compared with, in an order that puts copies side by side
@@ -77,18 +78,8 @@ def numbered(seen: Counter[Hashable], key: Hashable) -> Hashable:
 
 def linked(items: Sequence[_Item], links: Sequence[Iterable[Hashable]]) -> list[list[_Item]]:
     """Join the items that have a link in common."""
-    parents, firsts = list(range(len(items))), dict[Hashable, int]()
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
-    for index, own in enumerate(links):
-        for link in own:
-            parents[root(index)] = root(firsts.setdefault(link, index))
-    return [[items[index] for index in found] for found in _sorted_by(range(len(items)), root)]
+    firsts = components(links)
+    return [[items[index] for index in found] for found in _sorted_by(range(len(items)), firsts.__getitem__)]
 
 
 def _sorted_by(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
