@@ -84,7 +84,7 @@ class Clipper:
         self._history = History(length, type(self._rule).__name__, by_rank, record) if length else None
         self._own_norm = OwnNorm(self._outliers, by_rank) if by_rank or self._outliers else None
         self._watchdog, self._tally = Watchdog(), Tally()
-        self._aim(self._models, lasting_sources("parameters", parameters))
+        self._set_parameters(self._models, lasting_sources("parameters", parameters))
         self._state: RuleState | None = None  # made at first use, since settings and devices may change until then
         if (device := capture_device(self._sources)) is not None:
             self._current_state().move_(device)
@@ -99,7 +99,7 @@ class Clipper:
         if isinstance(attributes["_state"], dict):
             self._state = saved.from_pickle(self._rule, attributes["_state"])
         with suppress(AttributeError):  # A model that holds its clipper is not whole yet. The first call attaches.
-            self._aim(self._models, self._sources)
+            self._set_parameters(self._models, self._sources)
 
     @property
     def rule(self) -> Rule:
@@ -136,7 +136,7 @@ class Clipper:
                 return idle_report(step.params)
             report, execution = self._clip(step)
             step.guard(report.skipped, report.finite)
-        return self._checked(report, execution, step)
+        return self._warn_and_raise(report, execution, step)
 
     def step(self, optimizers: Optimizers, scaler: GradScaler | None = None) -> ClipReport:
         """Unscale, clip, step the optimizers or skip them on all ranks together, and update the scaler.
@@ -152,8 +152,8 @@ class Clipper:
             if step.is_accumulating:
                 return idle_report(step.params)
             report, execution = step.resumed() or self._clip(step)
-            step.take(report.skipped, report.finite, (report, execution), execution.table.params)
-        return self._checked(report, execution, step)
+            step.step_or_skip(report.skipped, report.finite, (report, execution), execution.table.params)
+        return self._warn_and_raise(report, execution, step)
 
     def state_dict(self) -> dict[str, Any]:
         """The rule's state and the count of skipped steps, on CPU.
@@ -180,7 +180,7 @@ class Clipper:
         """The layouts that this rank finds, the kernels that serve, and the collectives of a step. It sends nothing."""
         return describe(f"Clipper with {self._rule}", self._execution([]))
 
-    def _aim(self, models: Sequence[nn.Module], sources: list[Source]) -> None:
+    def _set_parameters(self, models: Sequence[nn.Module], sources: list[Source]) -> None:
         """Clip `sources` from now on. Bare parameters among them may lie within `models`."""
         if self._own_norm is not None:
             if not models and any(isinstance(source, Tensor) for source in sources):
@@ -255,7 +255,7 @@ class Clipper:
             order = execution.schedule.needs.order
             self._history._record(Observation(order, *outcome, *vectors, own, dropped, is_scaled))
 
-    def _checked(self, report: ClipReport, execution: Execution, step: Step) -> ClipReport:
+    def _warn_and_raise(self, report: ClipReport, execution: Execution, step: Step) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
         table, in_a_row = execution.table, self._current_state().counters["skipped_in_a_row"]
         found = [*alerts.about_table(table, execution.schedule.needs), *alerts.about_no_sync(table), *step.warnings]

@@ -185,7 +185,7 @@ def named_grad_norms(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"named_grad_norms reads names from a module, not a {type(module).__name__}; pass the model.")
-    needs = Needs(arguments.positive_order(norm_type), total=False, norms=True, shown=True)
+    needs = Needs(arguments.positive_order(norm_type), total=False, norms=True, same_on_replicas=True)
     table = _table(module, topology, None)
     meter = Meter(table, needs)
     check(table, "named_grad_norms", norm_type=needs.order)
@@ -224,7 +224,7 @@ def get_total_norm(
     table = _table(sources, None, foreach, keep_repeats=True)
     order, exact = table.order(norm_type), _is_exact(table, precise)
     with phase("measure"):
-        norm = _norm(table, Gradients(table, foreach, exact=exact, themselves=True), order, exact, strict, dtype)
+        norm = _norm(table, Gradients(table, foreach, exact=exact, tensors_are_grads=True), order, exact, strict, dtype)
     alerts.warn(alerts.about_spent([("tensors", sources)]))
     return norm
 
@@ -323,7 +323,7 @@ def _norm(
     if strict and not math.isfinite(value := norm.item()):
         raise RuntimeError(
             f"The total norm of order {order} is non-finite ({value}), so the gradients were left as they are. "
-            f"{about_nonfinite(table, grads.themselves)} "
+            f"{about_nonfinite(table, grads.tensors_are_grads)} "
             "Skip this step, or pass error_if_nonfinite=False to scale by that norm anyway."
         )
     return norm if exact else norm.to(dtype or table.result_dtype())

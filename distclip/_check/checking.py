@@ -42,8 +42,8 @@ def check_clipper(execution: Execution, rule: Rule, state: RuleState, settings: 
 
 
 def check_answer(execution: Execution, learned: Mapping[str, Tensor]) -> None:
-    """Compare the results of a user's rule that are not vectors, before any gradient is scaled."""
-    if execution.schedule.needs.complete and _is_on():
+    """Compare the results of a user's rule that are not vectors, before the last write."""
+    if execution.schedule.needs.for_users_rule and _is_on():
         answer = {"skip": execution.skipped} | {f"state {key!r}": value for key, value in learned.items()}
         for place, outcome in enumerate(execution.outcomes):
             scale, threshold, scope = outcome.effect.scale, outcome.effect.threshold, outcome.rule.scope
@@ -53,7 +53,8 @@ def check_answer(execution: Execution, learned: Mapping[str, Tensor]) -> None:
             if scale is None or not scale.ndim:
                 answer[f"scale{where}"] = torch.ones(()) if scale is None else scale
             answer |= {} if threshold is None else {f"threshold{where}": threshold}
-        _agree(execution.table, "decide", _numbers(answer) if execution.finite else {}, {})
+        numbers = _numbers(answer) if execution.finite else {}
+        _agree(execution.table, "decide", numbers, {}, "Unscaling or an earlier rule may have changed the gradients.")
 
 
 def _is_on() -> bool:
@@ -65,7 +66,9 @@ def _numbers(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     return {name: tensor.double().sum().item() for name, tensor in tensors.items()}
 
 
-def _agree(table: ParameterTable, call: str, numbers: dict[str, float], lists: Lists) -> None:
+def _agree(
+    table: ParameterTable, call: str, numbers: dict[str, float], lists: Lists, state: str = "No gradient was changed."
+) -> None:
     axes = _known_groups(table)
     kernels = back_end(table.result_device()) if table.params else ""
     mine = Account(exchange.this_rank(), call, kernels, numbers, [axis.size for axis in table.private], lists)
@@ -84,7 +87,7 @@ def _agree(table: ParameterTable, call: str, numbers: dict[str, float], lists: L
     if faults:
         shown = "".join(f"\n- {fault}" for fault in sorted(faults)[:_SHOWN])
         more = f"\n- and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
-        raise RuntimeError(f"DISTCLIP_CHECK found that ranks disagree. No gradient was changed.{shown}{more}")
+        raise RuntimeError(f"DISTCLIP_CHECK found that ranks disagree. {state}{shown}{more}")
 
 
 def _known_groups(table: ParameterTable) -> list[Axis]:

@@ -1,4 +1,4 @@
-"""Apply: the one place where effects become writes to the local gradients."""
+"""The one place where effects become writes: at the end of a step, or before a later rule measures again."""
 
 from __future__ import annotations
 

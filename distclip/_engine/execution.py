@@ -34,11 +34,11 @@ class RuleOutcome:
     effect: Effect
     skip: Tensor | None
     clipped: Tensor | None
-    is_in_the_norms: bool = False  # whether `Execution.now` shows its effect
+    is_in_the_norms: bool = False  # whether `Execution.after_rules` shows its effect
 
 
 class Execution:
-    """Making one is local, and raises if the rule does not fit the parameters."""
+    """The constructor sends nothing. It raises if the rule does not fit the parameters."""
 
     def __init__(self, table: ParameterTable, schedule: Schedule) -> None:
         self.table, self.schedule = table, schedule
@@ -66,8 +66,8 @@ class Execution:
         with phase("measure"), without_autocast():
             self._local = meter.read(grads)
             self.measured = meter.reduce(grads, self._local, meter.messages, overflow)
-        self._as_written = self.now = self.measured  # `now` is what the rules so far would leave.
-        self.total_norm = total_norm(self.now.total, meter.needs.order)
+        self._in_memory = self.after_rules = self.measured  # `after_rules` is what the rules so far would leave.
+        self.total_norm = total_norm(self.after_rules.total, meter.needs.order)
         self.finite = self.total_norm < math.inf
 
     def decide(self, state: State) -> State:
@@ -115,8 +115,8 @@ class Execution:
 
     def norm(self, scope: Scope) -> Tensor:
         if scope is not None:
-            return self.meter.bins.of_group(self.now.total, scope).sum().sqrt()
-        return self.total_norm if self.now is self.measured else total_norm(self.now.total, 2.0)
+            return self.meter.bins.of_group(self.after_rules.total, scope).sum().sqrt()
+        return self.total_norm if self.after_rules is self.measured else total_norm(self.after_rules.total, 2.0)
 
     def factors(self) -> Tensor | None:
         """What each row's norm is multiplied by, unless all get one factor. Of units, only this rank's count."""
@@ -152,12 +152,12 @@ class Execution:
             scale = scopes.confine(scale, True, scope, effect.exclude)
         else:
             scale = scopes.confine(scopes.spread(scale, scope), False, None, effect.exclude)
-        return replace(effect, scale=scale), any_of([(scale != 1).any(), *_present([self.now.clips])])
+        return replace(effect, scale=scale), any_of([(scale != 1).any(), *_present([self.after_rules.clips])])
 
     def _would_clamp(self, scope: Scope, bound: float) -> tuple[Tensor | None, Tensor | None]:
         """Whether an element lies beyond the bound: as far as this rank knows, and on this rank."""
         if self.meter.needs.bound == bound:
-            return self.now.clips, self.now.clips_here
+            return self.after_rules.clips, self.after_rules.clips_here
         if self._largest is None:  # One read serves all the groups of a stage.
             largest = self._grads.units(False).powers(math.inf, self.meter.device)
             factor = product(self.meter.scopes, self._unwritten)
@@ -172,7 +172,7 @@ class Execution:
             return torch.zeros_like(self.finite)
         ranges = [torch.finfo(each).max for each in self.table.dtypes() if each.is_floating_point or each.is_complex]
         largest, factor = min([torch.finfo(torch.float64).max, *ranges]), factor.abs()
-        norms = self._as_written.vectors.get("norms", total_norm(self._as_written.total, self.meter.needs.order))
+        norms = self._in_memory.vectors.get("norms", total_norm(self._in_memory.total, self.meter.needs.order))
         # The kernels take their factors in float32 or wider, and no element is larger than its norm.
         return (
             (factor > max(largest, torch.finfo(torch.float32).max)) | (factor > 1) & (factor * norms > largest)
@@ -189,19 +189,19 @@ class Execution:
             outcome.is_in_the_norms = True
         if stage.refresh == Refresh.MEASURE:
             self._measure_again(stage.agreement.reach, flags)
-            _settle_(stage.agreement, outcomes, self.now.flags)
+            _settle_(stage.agreement, outcomes, self.after_rules.flags)
         elif stage.refresh == Refresh.ADD_UP:
-            vectors = self._scaled(self.now.vectors, due, 1)
+            vectors = self._scaled(self.after_rules.vectors, due, 1)
             total, _, agreed = self.meter.add_up(vectors["norms"], flags)
-            self.now = Measured(total, vectors)
+            self.after_rules = Measured(total, vectors)
             _settle_(stage.agreement, outcomes, agreed)
         elif due:
-            total = self.now.total.clone()
+            total = self.after_rules.total.clone()
             for effect in due:
                 assert effect.scale is not None
                 bins = total if effect.scope is None else self.meter.bins.of_group(total, effect.scope)
                 bins.mul_(effect.scale.square())
-            self.now = Measured(total, self._scaled(self.now.vectors, due, 1))
+            self.after_rules = Measured(total, self._scaled(self.after_rules.vectors, due, 1))
 
     def _measure_again(self, reach: Reach, flags: list[Tensor]) -> None:
         """The messages are the same whatever the rules have answered. Only the local work depends on that."""
@@ -212,8 +212,8 @@ class Execution:
         with phase("measure"):
             self._local = meter.read(self._grads) if must_write else self._local
             local = self._scaled(self._local, self._unwritten, 2)
-            self.now = meter.reduce(self._grads, local, Messages(self.table, meter.needs, reach), flags=flags)
-        self._as_written = self.now if must_write else self._as_written
+            self.after_rules = meter.reduce(self._grads, local, Messages(self.table, meter.needs, reach), flags=flags)
+        self._in_memory = self.after_rules if must_write else self._in_memory
         for outcome in self.outcomes:
             outcome.is_in_the_norms = True
 
@@ -252,7 +252,7 @@ class MeasuredStats(Stats):
 
     def __init__(self, execution: Execution, rule: ScheduledRule) -> None:
         super().__init__(execution.norm(rule.scope))
-        self._execution, self._rule, self._now = execution, rule, execution.now
+        self._execution, self._rule, self._norms = execution, rule, execution.after_rules
 
     def _vector(self, name: str) -> Tensor:
         if name not in self._vectors:
@@ -264,12 +264,12 @@ class MeasuredStats(Stats):
         return self._vectors[name]
 
     def _unedited(self, name: str) -> Tensor:
-        meter, vectors = self._execution.meter, self._now.vectors
+        meter, vectors = self._execution.meter, self._norms.vectors
         values = meter.numels() if name == "numels" and name not in vectors else vectors[name]
         return meter.scopes.pick(values, self._rule.scope)
 
     def _units(self) -> tuple[Tensor, Tensor]:
-        vectors = self._now.vectors
+        vectors = self._norms.vectors
         return (vectors["units"], vectors["weight_units"]) if "units" in vectors else super()._units()
 
 

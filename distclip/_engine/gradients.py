@@ -18,12 +18,12 @@ from distclip._reduce.redistribute import put_in_place_
 
 
 class Gradients:
-    """Making one redistributes each gradient that is placed unlike its parameter, and coalesces the sparse ones.
+    """The constructor redistributes each gradient that is placed unlike its parameter, and coalesces the sparse ones.
 
     Args:
         exact: Read and write with torch's bits.
         unshare: Give gradients that share memory their own.
-        themselves: Take the table's tensors in place of their gradients.
+        tensors_are_grads: Take the table's tensors in place of their gradients.
     """
 
     def __init__(
@@ -33,14 +33,14 @@ class Gradients:
         *,
         exact: bool = False,
         unshare: bool = False,
-        themselves: bool = False,
+        tensors_are_grads: bool = False,
     ) -> None:
-        self._table, self.foreach, self._exact, self.themselves = table, foreach, exact, themselves
-        self._params, self._count = table.holders + table.stepped_only, len(table.holders)
+        self._table, self.foreach, self._exact, self.tensors_are_grads = table, foreach, exact, tensors_are_grads
+        self._params, self._count = table.params_by_bucket + table.stepped_only, len(table.params_by_bucket)
         self._by_row: list[Tensor | None] | None = None
         self._batch: Batch | None = None
         self._units: dict[bool, Units] = {}
-        if themselves:
+        if tensors_are_grads:
             self._each: list[Tensor | None] = [local_tensor(tensor) for tensor in self._params]
             self._dense = False
         else:
@@ -90,7 +90,7 @@ class Gradients:
         return Batch(self._stored_in(self._each[self._count :]))
 
     def each(self) -> list[Tensor | None]:
-        """One for each of the table's `holders`."""
+        """One for each of the table's `params_by_bucket`."""
         return self._each[: self._count]
 
     def units(self, unitwise: bool) -> Units:

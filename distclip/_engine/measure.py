@@ -118,11 +118,13 @@ class Meter:
     def _weights(self, grads: Gradients) -> Units:
         """A built-in rule needs a weight's norm only where some rank may hold a gradient for it."""
         values: list[Tensor | None] = []
-        table, complete = self.table, self.needs.complete
+        table, for_users_rule = self.table, self.needs.for_users_rule
         is_cut = [bool(sharding.cuts) for sharding, params in table.buckets.items() for _ in params]
         with dtensor.quick_attributes():
-            for param, grad, cut in zip(table.holders, grads.each(), is_cut, strict=True):
-                wanted = grad is not None or ((complete or (cut and param.requires_grad)) and self._has_values(param))
+            for param, grad, cut in zip(table.params_by_bucket, grads.each(), is_cut, strict=True):
+                wanted = grad is not None or (
+                    (for_users_rule or (cut and param.requires_grad)) and self._has_values(param)
+                )
                 values.append(local_tensor(param) if wanted else None)
         return Units(table.for_each_row(values), table.forms(self.needs.units), grads.foreach)
 

@@ -70,8 +70,8 @@ def _slices(table: ParameterTable, needs: Needs) -> dict[str, list[Slice]]:
     slices = {}
     for name, wanted in (("norms", needs.norms), ("weight_norms", needs.weight_norms)):
         if wanted:
-            slices[name] = [Slice(run.rows, _tensor_slot(run, needs.shown)) for run in table.runs]
-    if needs.complete and any(map(_is_cut_by_hand, table.buckets)):
+            slices[name] = [Slice(run.rows, _tensor_slot(run, needs.same_on_replicas)) for run in table.runs]
+    if needs.for_users_rule and any(map(_is_cut_by_hand, table.buckets)):
         slices["numels"] = [
             Slice(run.rows, _tensor_slot(run, True) if _is_cut_by_hand(run.sharding) else None) for run in table.runs
         ]
@@ -96,9 +96,13 @@ def _is_cut_by_hand(sharding: Sharding) -> bool:
     return any(cut.is_by_hand for cut in sharding.cuts)
 
 
-def _tensor_slot(run: Run, shown: bool) -> Slot | None:
+def _tensor_slot(run: Run, same_on_replicas: bool) -> Slot | None:
     summed, private, home, *_ = _slot_of(run.sharding)
-    return Slot(summed, private, home, (), "tensors" if shown else "units") if summed or shown else None
+    return (
+        Slot(summed, private, home, (), "tensors" if same_on_replicas else "units")
+        if summed or same_on_replicas
+        else None
+    )
 
 
 def _groups_of_units(run: Run) -> Slot:

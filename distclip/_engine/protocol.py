@@ -32,8 +32,8 @@ class Needs(NamedTuple):
     norms: bool = False
     weight_norms: bool = False
     units: bool = False  # the norms of each unit, of gradients and of weights
-    shown: bool = False  # users see the norms, so replicas must agree on their bits
-    complete: bool = False  # the norms of frozen weights too, and the sizes of tensors that are cut by hand
+    same_on_replicas: bool = False  # users see the norms, so replicas must agree on their bits
+    for_users_rule: bool = False  # It also gets frozen weights' norms, and the sizes of tensors that are cut by hand.
     partitions: tuple[Partition, ...] = ()
     excludes: tuple[Selection, ...] = ()
     clamps: tuple[Scope, ...] = ()  # where elements may be clamped
@@ -49,8 +49,8 @@ class Needs(NamedTuple):
             self.norms or other.norms,
             self.weight_norms or other.weight_norms,
             self.units or other.units,
-            self.shown or other.shown,
-            self.complete or other.complete,
+            self.same_on_replicas or other.same_on_replicas,
+            self.for_users_rule or other.for_users_rule,
             self.partitions + other.partitions,
             self.excludes + other.excludes,
             self.clamps + other.clamps,
@@ -122,7 +122,7 @@ class Decision:
 class Effect(Decision):
     """What a decision does to the gradients: multiply them by `scale`, or clamp them to `bound`.
 
-    Built-in rules return one, and a user's `Decision` becomes one. Once it is taken, a vector `scale` covers every row
+    A rule returns one, or a `Decision` that becomes one. Once it is taken, a vector `scale` covers every row
     of the table, with 1 outside the rule's scope.
     """
 

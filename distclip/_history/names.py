@@ -57,20 +57,20 @@ def outline(roots: list[nn.Module]) -> list[str | None]:
     return parts
 
 
-def about_nonfinite(table: ParameterTable, themselves: bool = False) -> str:
+def about_nonfinite(table: ParameterTable, tensors_are_grads: bool = False) -> str:
     """A sentence on this rank's tensors that hold NaN or inf. It reads them again and waits, but sends nothing."""
     names, device = unique_names(table), table.result_device()
     largest: dict[Key, Tensor] = {}
     for piece in [*table.rows_of(table.params), *map(Row, table.stepped_only)]:
-        whole = piece.param if themselves else piece.param.grad
+        whole = piece.param if tensors_are_grads else piece.param.grad
         if whole is not None:
             largest[piece.key] = Batch([dense_values(piece.part_of(local_tensor(whole)))]).power(math.inf, device)
     values = torch.cat([*largest.values()]).tolist() if largest else []
     broken = {key for key, value in zip(largest, values, strict=True) if not math.isfinite(value)}
-    found = [f"tensor {name}" if themselves else spoken(name) for key, name in names.items() if key in broken]
+    found = [f"tensor {name}" if tensors_are_grads else spoken(name) for key, name in names.items() if key in broken]
     if others := len(broken) - len(found):
         found.append(f"{others} that only an optimizer holds")
     if not found:
-        return f"This rank holds no NaN or inf in its {'tensors' if themselves else 'gradients'}."
+        return f"This rank holds no NaN or inf in its {'tensors' if tensors_are_grads else 'gradients'}."
     listed = ", ".join(found[:_SHOWN]) + (f" and {len(found) - _SHOWN} more" if len(found) > _SHOWN else "")
-    return f"This rank holds NaN or inf in {'' if themselves else 'the gradients of '}{listed}."
+    return f"This rank holds NaN or inf in {'' if tensors_are_grads else 'the gradients of '}{listed}."

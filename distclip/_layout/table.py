@@ -144,9 +144,9 @@ class ParameterTable:
     # The rows
 
     def _arrange_rows(self, unitwise: bool) -> None:
-        self.holders: list[Tensor] = []  # `params`, bucket by bucket
+        self.params_by_bucket: list[Tensor] = []
         for params in self.buckets.values():
-            self.holders += params
+            self.params_by_bucket += params
         self._unitwise, self._has_own_order = unitwise, unitwise or self.flats.exist
         self._runs = [Run(key, 0, len(params), len(params), len(params)) for key, params in self.buckets.items()]
         self._unit_counts: list[int] = []
@@ -174,11 +174,15 @@ class ParameterTable:
 
     @property
     def row_count(self) -> int:
-        return len(self.rows if self._has_own_order else self.holders)
+        return len(self.rows if self._has_own_order else self.params_by_bucket)
 
     @property
     def row_keys(self) -> list[Key]:
-        return [row.key for row in self.rows] if self._has_own_order else [(id(param), 0) for param in self.holders]
+        return (
+            [row.key for row in self.rows]
+            if self._has_own_order
+            else [(id(param), 0) for param in self.params_by_bucket]
+        )
 
     def rows_of(self, params: list[Tensor]) -> Iterator[Row]:
         originals = self.flats.originals if self.flats.exist else {}
@@ -191,10 +195,10 @@ class ParameterTable:
                     yield Row(param, position, original)
 
     def for_each_row(self, items: list[_Item]) -> list[_Item]:
-        """From an item for each of `holders` to one for each row."""
+        """From an item for each of `params_by_bucket` to one for each row."""
         if not self._has_own_order:
             return items
-        places = {id(param): place for place, param in enumerate(self.holders)}
+        places = {id(param): place for place, param in enumerate(self.params_by_bucket)}
         return [items[places[id(row.param)]] for row in self.rows]
 
     def forms(self, unitwise: bool) -> list[int | Stretch] | None:

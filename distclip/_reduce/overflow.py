@@ -1,8 +1,9 @@
-"""The collective of a `scaler.step` whose gradients no clipping call has judged for all ranks."""
+"""Telling all ranks of an overflow where the norm's own messages have not."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,3 +16,9 @@ def on_any_rank(overflow: Tensor, groups: Iterable[dist.ProcessGroup | None]) ->
     for group in groups:
         dist.all_reduce(flag, group=group)
     return flag[0] > 0
+
+
+def on_any_process_of(accelerator: Any, overflow: Tensor) -> Tensor:
+    """Bare FSDP1 shards show no group, so the accelerator's carries the flag."""
+    total: Tensor = accelerator.reduce(overflow.to(accelerator.device, torch.float32), "sum")
+    return total > 0

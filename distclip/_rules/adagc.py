@@ -49,7 +49,7 @@ class AdaGC(BuiltIn):
         return {"average": 0.0}  # Zero: the tensor has had no gradient yet.
 
     def _needs(self) -> Needs:
-        return Needs(norms=True, shown=True)
+        return Needs(norms=True, same_on_replicas=True)
 
     def _action(self) -> Action:
         return Action.SCALES_TENSORS

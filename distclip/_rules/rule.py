@@ -129,7 +129,7 @@ def needs_of(rule: Rule) -> Needs:
             "('norms',). total_norm and numels are always there."
         )
     return private.joined(
-        Needs(norms="norms" in names, weight_norms="weight_norms" in names, shown=True, complete=True)
+        Needs(norms="norms" in names, weight_norms="weight_norms" in names, same_on_replicas=True, for_users_rule=True)
     )
 
 

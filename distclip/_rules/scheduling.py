@@ -13,7 +13,9 @@ from distclip._rules.rule import BuiltIn, Rule, is_ours, needs_of
 def schedule_of(rule: Rule, shows_norms: bool = False) -> Schedule:
     """Settings may be assigned at any time, so each call makes its own. A history needs `shows_norms`."""
     needs = needs_of(rule)
-    return schedule(stages_of(rule, "", None), needs._replace(norms=True, shown=True) if shows_norms else needs)
+    return schedule(
+        stages_of(rule, "", None), needs._replace(norms=True, same_on_replicas=True) if shows_norms else needs
+    )
 
 
 def stages_of(rule: Rule, prefix: str, scope: Scope) -> list[list[ScheduledRule]]:

@@ -145,7 +145,7 @@ class Step:
         self._tell_the_scaler(finite, stepped=False)
         self._leave_to_others(self.held)
 
-    def take(self, skipped: Tensor, finite: Tensor, result: Any, measured: list[Tensor]) -> None:
+    def step_or_skip(self, skipped: Tensor, finite: Tensor, result: Any, measured: list[Tensor]) -> None:
         """Step or skip each optimizer, and update the scaler. `result` is what `resumed` gives after an exception."""
         self._measured = measured
         try:

@@ -61,7 +61,7 @@ class LateClipper(ClipperWithin):
 
     def _aim_at(self, model: nn.Module, part: list[Source] | None = None) -> None:
         """Clip `model`, or only `part` of it. A rule or a topology speaks of the whole model either way."""
-        self._aim([model], [model] if part is None else part)
+        self._set_parameters([model], [model] if part is None else part)
 
     def _number_next(self, step: int) -> None:
         if self.history is not None:

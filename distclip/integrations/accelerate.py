@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 import distclip
 from distclip import Clipper, ClipReport, Rule
 from distclip._clipper import History
+from distclip._reduce.overflow import on_any_process_of
 from distclip._rules.rule import warn_of_misplaced_setting
 from distclip._step.models import (
     Parameters,
@@ -71,8 +72,8 @@ def clip_grad_norm_(
         fault = step.unscale_(params, accelerator.device)
         norm = _clip(sources, limit, norm_type)
         overflow, is_agreed = overflow_here(step, params, norm, fault)
-        if not is_agreed:  # Bare FSDP1 shards show no group, so the accelerator's carries the news.
-            overflow = accelerator.reduce(overflow.to(accelerator.device, torch.float32), "sum") > 0
+        if not is_agreed:
+            overflow = on_any_process_of(accelerator, overflow)
         step.guard(overflow, ~overflow)
     for message in step.warnings:
         warnings.warn(message, stacklevel=3)

@@ -249,10 +249,10 @@ def test_the_hooks_follow_a_model_that_changes(monkeypatch):
         assert found == expected
 
 
-def test_a_clipper_that_is_aimed_late_watches_only_its_part():
+def test_a_clipper_that_gets_its_parameters_late_watches_only_its_part():
     model, clipper = mlp(), Clipper([], Norm(1), history=1, by_rank=True)
     for _ in range(2):
-        clipper._aim([model], [model[0].weight])
+        clipper._set_parameters([model], [model[0].weight])
     loss(model, batch(0, 0)).backward()
     expected = norm_of([model[0].weight.grad])
     clipper.clip()

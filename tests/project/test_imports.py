@@ -52,7 +52,8 @@ def test_no_two_classes_share_a_name():
 
 def test_only_one_folder_communicates():
     collective = re.compile(
-        r"dist(ributed)?\.(all_|gather|broadcast|barrier|reduce|scatter|send|recv)\w*\(|\.redistribute\(|\.full_tensor\(|_c10d_functional"
+        r"(dist(ributed)?|accelerator)\.(all_|gather|broadcast|barrier|reduce|scatter|send|recv)\w*\("
+        r"|\.redistribute\(|\.full_tensor\(|_c10d_functional"
     )
     assert {path.parent.name for path in PACKAGE.rglob("*.py") if collective.search(path.read_text("utf-8"))} == {
         "_reduce"
