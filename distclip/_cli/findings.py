@@ -33,6 +33,12 @@ _REMARKS = {
         "The call at {where} comes after the optimizer has stepped with the unclipped gradients. "
         "Clip between backward() and step().",
     ),
+    "too_early": (
+        "no_effect",
+        False,
+        "A backward pass came between the call at {where} and the optimizer's step, so the step got gradients that "
+        "were not clipped. Unless you mean that, clip after the last backward pass of each step.",
+    ),
     "left_out": (
         "left_out",
         True,
@@ -92,7 +98,8 @@ def from_remarks(files: Sequence[RankFile]) -> Iterator[Finding]:
     for (remark, where), (ranks, names) in alike.items():
         if remark in _REMARKS and not (remark == "nothing" and any(file.first_row for file in files)):
             kind, is_certain, text = _REMARKS[remark]
-            yield Finding(kind, text.format(where=where, names=listed(names), ranks=rank_list(ranks)), is_certain)
+            text = text.format(where=where, names=listed(names), ranks=rank_list(ranks))
+            yield Finding(kind, text, is_certain, where)
 
 
 def from_record(record: StoredHistory, can_add_up: bool) -> Iterator[Finding]:

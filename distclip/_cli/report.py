@@ -20,7 +20,7 @@ from distclip._history.folder import StoredStart, starts_in
 from distclip._history.history import MissingStep, place_of
 from distclip._history.names import printable, spoken
 from distclip._history.record import StoredHistory
-from distclip._history.spikes import standing_out
+from distclip._history.spikes import WARMUP_STEPS, standing_out
 
 _WIDTH = 100
 _SHOWN = 5  # spikes, and steps that were not finite
@@ -143,14 +143,15 @@ def _about_record(record: StoredHistory, summary: dict[str, Any], start: StoredS
         share = summary["clipped_fraction"]
         # A share of less than one step would be an interpolation, and no advice.
         one_percent = f", and {highest} would clip 1%" if count >= 100 else ""
-        advice = f" A limit of {high} would clip 10%{one_percent}." if count >= 10 else ""
+        advice = f" A limit of {high} would clip 10%{one_percent}." if count >= 10 and percentiles["90"] else ""
         yield f"  Clipped {round(share * count):,} of {counted(count, 'step')} ({share:.0%}).{advice}"
     if record.tensors is not None and (unseen := _steps_without_a_call(record)):
         yield from _wrapped(
-            f"In {counted(unseen, 'step')} no clipping call was seen, so the norm is the one that the optimizer got. "
-            "The script's own code may have clipped already."
+            f"In {counted(unseen, 'step')} no clipping call was seen to reach these gradients before the optimizer, "
+            "so the norm is the one that it got. The script's own code may have clipped already."
         )
-    yield "  Spikes:" if summary["spikes"] else "  No spikes after the first 10 steps, which are not judged."
+    unjudged = f"This record's first {WARMUP_STEPS} steps are not judged."
+    yield "  Spikes:" if summary["spikes"] else f"  No spikes. {unjudged}"
     for spike in summary["spikes"]:
         head = f"Step {spike['step']:,}: norm {figure(spike['norm'])}, {figure(spike['ratio'])} times the usual"
         yield from _wrapped(f"{head}{_blame(spike, 3)}", "    ")

@@ -86,8 +86,10 @@ class Watcher:
         self.is_stopped = self._has_warned = self._looks_after_passes = False
         self._failures, self._passes, self._guessed = 0, 0, 2.0
         self._last_where = ""  # of the last call that clipped
-        self._looked: set[int] = set()  # These two last until the parameters' optimizer has stepped.
+        self._looked: set[int] = set()  # These three last until the parameters' optimizer has stepped.
         self._clipped: set[int] = set()
+        self._grown: set[int] = set()  # those that a backward pass has reached since they were clipped
+        self._clipped_versions: dict[int, object] = {}  # of their gradients, before the running pass
         self._scaled_by: weakref.WeakKeyDictionary[Optimizer, weakref.ref[GradScaler]] = weakref.WeakKeyDictionary()
         self._next_scaler: GradScaler | None = None
         self._open_step(follows_a_pass=False)
@@ -115,12 +117,16 @@ class Watcher:
             self._looks_after_passes = True
         self._passes += 1
         self._close_step(follows_a_pass=True)
-        self.catalog.watch_passes([param for _, params in self.catalog.optimizers() for param in params])
+        params = [param for _, params in self.catalog.optimizers() for param in params]
+        self.catalog.watch_passes(params)
+        with dtensor.quick_attributes():
+            self._clipped_versions = {id(p): looks.version_of(p) for p in params if id(p) in self._clipped}
 
     @_harmless
     def after_pass(self) -> None:
         params = [param for _, params in self.catalog.optimizers() for param in params]
         self._note_versions(params)
+        self._grown.update(key for key, old in self._clipped_versions.items() if self._versions.get(key, old) != old)
         if self._looks_after_passes and self._versions:
             self._look(params)
 
@@ -161,6 +167,7 @@ class Watcher:
         if clips:
             self._rescaled.update(rows)
             self._clipped |= ids
+            self._grown -= ids
             self._last_where = request.where
         self._clips_other_tensors |= not is_held
         return call, rows
@@ -231,6 +238,9 @@ class Watcher:
         self._stepped |= ids
         self._stepped_unclipped |= set(map(id, unclipped))
         self._late = {where: late for where, known in self._late.items() if (late := known - ids)}
+        if is_sure and not ids.isdisjoint(self._grown):
+            self._remark("too_early", self._last_where)
+        self._grown -= ids
         if not unclipped or not is_sure:
             return
         if not ids.isdisjoint(self._clipped):

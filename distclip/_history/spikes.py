@@ -13,7 +13,7 @@ from torch import Tensor
 from distclip._history.snapshot import ABSENT, Snapshot, usable
 
 _REACH = 25  # steps to either side
-_WARM_UP = 10  # The first steps of a run are large as a rule.
+WARMUP_STEPS = 10  # The first steps of a run are large as a rule.
 _SPIKE = 2.0  # times the median
 _ABOVE_PEERS = 3.0  # times the norm of the median rank
 _LEAST_MARGIN = 1.3  # times a rank's own median, however steady it is
@@ -50,7 +50,7 @@ def spikes_in(snapshot: Snapshot, count: int) -> list[Spike]:
         near = values.where((numbers - numbers[:, _REACH, None]).abs() <= _REACH, math.nan)
         usual.append((near.nanmedian(1).values - near.neg().nanmedian(1).values) / 2)  # torch gives the lower middle.
     ratios = usable(norms) / torch.cat(usual)
-    found = ((ratios >= _SPIKE) & (order + snapshot.forgotten >= _WARM_UP)).nonzero().flatten()
+    found = ((ratios >= _SPIKE) & (order + snapshot.forgotten >= WARMUP_STEPS)).nonzero().flatten()
     found = found[ratios[found].argsort(descending=True, stable=True)[:count]]
     return [Spike(int(steps[place]), float(norms[place]), float(ratios[place])) for place in found.tolist()]
 

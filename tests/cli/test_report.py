@@ -67,6 +67,11 @@ def test_a_limit_is_suggested_only_for_a_share_of_at_least_one_step(steps, limit
     assert report(capsys, tmp_path)[1].count("would clip") == limits
 
 
+def test_a_limit_of_zero_is_never_suggested(tmp_path, capsys):
+    record(tmp_path, [0] * 20)
+    assert "would clip" not in report(capsys, tmp_path)[1]
+
+
 def test_findings_and_steps_are_those_of_the_latest_start(tmp_path, capsys):
     shutil.copytree(WATCHED, tmp_path / "old")
     shutil.copytree(WATCHED, tmp_path / "a copy")

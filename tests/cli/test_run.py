@@ -90,6 +90,8 @@ ONE_PROCESS = {
     "loop part": "left_out",
     **each("misplaced", "spent, late, early, cleared, cleared to_zero", "no_effect"),
     **each("misplaced", "spent inf, late inf, zeros, discarded, idle_step"),
+    **each("accumulating", "0, 1", "no_effect?"),
+    **each("accumulating", "0 inf, 2 other_pass, 1 2"),
     **each("scaled", "overflow, never overflow, multiplied, divided, too_soon inf, zeros"),
     **each("scaled too_soon", "overflow, fused, value", "still_scaled"),
     "scaled small_scale": "still_scaled?",
@@ -103,6 +105,7 @@ ONE_PROCESS = {
 TWO_RANKS = {
     **each("loop", "ddp alone, ddp no_sync never, ddp no_sync inf, by_hand, tp"),
     **each("loop", "ddp no_sync, ddp no_sync_once, replicate no_sync", "unsynchronised"),
+    "accumulating fsdp2 0": "no_effect?",
     "loop ddp uneven": "unsynchronised?",
     **each("loop", "ddp summed_copies, fsdp1 orig, fsdp1 value_first, fsdp1 alone, fsdp2 local_norm", "wrong_norm"),
     **each("loop fsdp1", "own_method orig, own_method value_first, inf"),
@@ -135,7 +138,9 @@ def test_scripts_get_their_findings_and_no_others(world, expected, tmp_path):
     assert {words: (kinds(found), found) for words, found in reports.items() if kinds(found) != expected[words]} == {}
     for words, found in reports.items():
         spans = [(record["first_step"], record["last_step"], record["ranks"]) for record in found["records"]]
-        assert spans == [(0, 5, [*range(world)])] * (2 if "in_turn" in words or "interleaved" in words else 1), words
+        last = 11 if words == "accumulating 1 2" else 5  # A pass between two calls starts a new step.
+        count = 2 if "in_turn" in words or "interleaved" in words else 1
+        assert spans == [(0, last, [*range(world)])] * count, words
         if words in ("loop never", "loop value", "ours agc", "loop fsdp2 l1", "loop fsdp1 inf"):
             assert found["records"][0]["clipped_fraction"] == (not words.endswith(("never", "inf"))), words
         text = printed_by(main, ["report", str(tmp_path / words)])[1]

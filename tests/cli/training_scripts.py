@@ -182,6 +182,25 @@ def misplaced():
     return model
 
 
+def accumulating():
+    """Each step has three passes. The words say after which of them it clips."""
+    model = wrapped()
+    optimizer = sgd(model.parameters())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for part in range(3):
+            if "fsdp2" in WORDS:
+                model.set_requires_gradient_sync(part == 2)
+            loss_of(model, step, part).backward()
+            if str(part) in WORDS:
+                clip(model)
+        if "other_pass" in WORDS:
+            loss_of(network(), step).backward()
+            torch.autograd.grad(loss_of(model, step), list(model.parameters()))
+        optimizer.step()
+    return model
+
+
 def scaled():
     model = wrapped()
     optimizer = torch.optim.Adam(model.parameters(), fused="fused" in WORDS)
