@@ -33,7 +33,7 @@ def _sound_layouts():
         assert distclip.Clipper(model, distclip.ZClip()).clip().finite
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sound_layouts_pass(backend):
     run(4, _sound_layouts, backend=backend)
 

@@ -25,6 +25,7 @@ def _accelerator_kernels():
         model.assert_unchanged(before)
 
 
+@pytest.mark.long
 def test_the_accelerators_kernels_match_the_oracle_when_run_on_cpu():
     run(4, _accelerator_kernels)
 

@@ -106,6 +106,7 @@ def test_each_call_gives_what_one_process_would(wrapper, backend):
     assert "triton (" in Clipper(model, Norm(1.0)).describe()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @on_two_ranks
 def test_the_work_of_a_call_does_not_grow_with_the_number_of_tensors(wrapper, backend):
@@ -125,6 +126,7 @@ def test_the_work_of_a_call_does_not_grow_with_the_number_of_tensors(wrapper, ba
         assert set(counts[0]) & {"scale", "scale_units", "clamp"}, index
 
 
+@pytest.mark.long
 @on_two_ranks
 def test_random_layouts_agree_with_the_oracle(backend):
     with launches() as counts:

@@ -61,6 +61,7 @@ def test_exclude_lists_cost_linear_work():
     assert_linear(lambda size: excluding(model := trained(stack(size)), list(model.parameters())[1:]))
 
 
+@pytest.mark.long
 @on_ranks(2)
 def test_sharded_calls_cost_linear_work_and_none_for_other_models():
     def shard(layer):

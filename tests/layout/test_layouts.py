@@ -34,8 +34,11 @@ def test_every_operation_matches_the_oracle(name, backend):
 @pytest.mark.parametrize(
     ("world", "seeds"),
     [
-        *[(1, range(4)), (2, range(12)), (3, range(6)), (4, range(4)), (6, [1478]), (8, [1780])],
-        pytest.param(4, range(4, 30), marks=pytest.mark.long),
+        *[(1, range(4)), (2, range(12)), (4, range(4))],
+        *[
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [(3, range(6)), (4, range(4, 30)), (6, [1478]), (8, [1780])]
+        ],
     ],
 )
 def test_random_layouts_match_the_oracle(world, seeds, backend):

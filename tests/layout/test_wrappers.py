@@ -58,7 +58,9 @@ def _twenty_steps(wrapper):
             torch.testing.assert_close(unclipped, expected, rtol=1e-2, atol=1e-2)
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    "wrapper", [pytest.param(name, marks=pytest.mark.long) if name == "hsdp" else name for name in WRAPPERS]
+)
 def test_training_ends_with_the_weights_of_one_process(wrapper, backend):
     run(4 if wrapper == "hsdp" else 2, _twenty_steps, wrapper, backend=backend)
 

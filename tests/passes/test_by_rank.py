@@ -186,7 +186,7 @@ def test_a_stage_sees_its_own_parameters_and_the_whole_norm(backend):
     assert clipper.history.worst_step == STEP
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_ranks(4)
 def test_a_history_sends_no_further_message_on_any_layout(backend):
     for name, build in LAYOUTS.items():

@@ -100,7 +100,7 @@ def _nonfinite(name):
             model.assert_unchanged(before)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_nan_or_inf_in_any_tensor_of_any_rank_reaches_all_joined_ranks(name, backend):
     run(4, _nonfinite, name, backend=backend)
@@ -119,7 +119,7 @@ def _no_gradients_on_one_rank():
         model.check(operation)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_any_rank_may_have_no_gradients(backend):
     run(4, _no_gradients_on_one_rank, backend=backend)
 

@@ -173,7 +173,7 @@ def test_a_bad_combination_is_refused_before_any_change(build, error, message):
     torch.testing.assert_close([param.grad for param in model.parameters()], before, rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_ranks(4)
 def test_combinations_send_the_norms_messages(backend):
     for name, build in LAYOUTS.items():

@@ -114,7 +114,7 @@ def test_random_trees_follow_numpy_in_one_process():
         check_tree(model, random_rule(random.Random(seed), model, members), members, history=seed % 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @on_ranks(4)
 def test_random_trees_follow_numpy_on_every_layout_and_send_what_describe_says(backend):
     in_float64()

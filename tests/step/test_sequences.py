@@ -101,6 +101,7 @@ def our_loop(script, holder, fused, scaled, rng):
     return weights(model), scales
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("holder", HOLDERS)
 @in_cpu_job
 def test_any_sequence_matches_a_plain_loop(holder):
