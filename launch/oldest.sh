@@ -19,10 +19,11 @@ put_first() {
 }
 
 # The newest huggingface_hub registers a pytest plugin, which the old one that hides it lacks.
-tests=("$root/launch/test.sh" -p no:huggingface_hub "$@") trainer=tests/integrations/test_with_transformers.py status=0
+tests=("$root/launch/test.sh" -p no:huggingface_hub "$@") status=0
+trainer=(tests/integrations/test_with_transformers.py tests/integrations/test_dropping.py::test_with_transformers)
 export DISTCLIP_TEST_OLDEST=1
 put_first frameworks
-"${tests[@]}" tests/integrations --ignore "$trainer" || status=$?
+"${tests[@]}" tests/integrations "${trainer[@]/#/--deselect=}" || status=$?
 put_first for-trainer
-"${tests[@]}" "$trainer" || status=$?
+"${tests[@]}" "${trainer[@]}" || status=$?
 exit "$status"
