@@ -306,7 +306,8 @@ def compiled():
     model = network()
     optimizer = sgd(model.parameters())
 
-    @torch.compile(backend="aot_eager", fullgraph="all" not in WORDS)
+    # Older compilers cannot trace torch's clipping in one graph.
+    @torch.compile(backend="aot_eager", fullgraph="all" not in WORDS and torch.__version__ >= "2.13")
     def update():
         clip_grad_norm_(model.parameters(), LIMIT)
         if "all" in WORDS:

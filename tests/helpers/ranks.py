@@ -49,6 +49,8 @@ EXPECTED_WARNINGS = [
     "FSDP2-wrapped module .* returned a view tensor",
     "The number of training batches .* is smaller than the logging interval",
     "Starting from v1.9.0, `tensorboardX` has been removed",
+    "Deallocating Tensor that still has live PyObject references",  # torch 2.9, when it collects a wrapped model
+    "Conversion of an array with ndim > 0 to a scalar",  # the interpreter of Triton 3.5
 ]
 
 
