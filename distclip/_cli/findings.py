@@ -39,11 +39,30 @@ _REMARKS = {
         "A backward pass came between the call at {where} and the optimizer's step, so the step got gradients that "
         "were not clipped. Unless you mean that, clip after the last backward pass of each step.",
     ),
+    "other_parameters": (
+        "no_effect",
+        False,
+        "The call at {where} clips parameters that no optimizer then steps, while another optimizer steps unclipped. "
+        "If it is meant for that one, pass that optimizer's parameters.",
+    ),
+    "piling_up": (
+        "wrong_norm",
+        False,
+        "The norm of the call at {where} counts gradients of parameters that no optimizer holds, and that seem to "
+        "add up from step to step. Freeze those parameters, or clip only the optimizer's.",
+    ),
+    "never_unscaled": (
+        "still_scaled",
+        False,
+        "The loss is scaled, but the scaler neither unscales nor steps, so the call at {where} seems to get gradients "
+        "that still have the loss scale. Call scaler.unscale_ before it and scaler.step after it, or give the scaler "
+        "to the Clipper.",
+    ),
     "left_out": (
         "left_out",
         True,
         "The call at {where} clips only some of an optimizer's gradients, and {names} went into the step unclipped. "
-        "Pass all of that optimizer's parameters.",
+        "Pass all of that optimizer's parameters; distclip.clip_grad_norm_ also takes sparse gradients.",
     ),
     "no_gradients": (
         "no_effect",
@@ -111,11 +130,37 @@ def from_record(record: StoredHistory, can_add_up: bool) -> Iterator[Finding]:
     if can_add_up:
         yield from _unsynchronised(record, calls, differing)
         yield from (Finding("wrong_norm", *found) for found in check.mistakes(calls, differing))
+    yield from _clipped_alone(record, calls)
     yield from _still_scaled(calls, check)
     yield from _cleared(record, calls, check)
     if record.missing and calls:
         text = f"There is no file of {rank_list(record.missing)}, so the clipping could be checked only in part."
         yield Finding("wrong_norm", f"{text} Copy all machines' files into one folder.", False)
+
+
+def _clipped_alone(record: StoredHistory, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
+    """A rank clips a tensor, and another that holds a copy or a shard of it makes no call in that step."""
+    assert record.tensors is not None
+    steps = record.snapshot.field("step")
+    made: dict[int, list[Tensor]] = {}  # for each file, the places of its steps that have a call with a limit
+    clipped: dict[frozenset[int], Tensor] = {}  # for each set of tensors, whether any rank has clipped it in each step
+    for call in calls:
+        made.setdefault(call.file, []).append(call.places[call.field("limit") != math.inf])
+        if call.tensors_of_step not in clipped:
+            clipped[call.tensors_of_step] = torch.zeros(len(steps), dtype=torch.bool)
+        clipped[call.tensors_of_step][call.places[call.field("clipped") > 0]] = True
+    for index, (file, held) in enumerate(zip(record.files, record.tensors.tensor_of, strict=True)):
+        places = record.places[index][:-1]  # The last step may be unfinished.
+        idle = places[~torch.isin(places, torch.cat(made[index]))] if index in made else places
+        for tensors, acted in clipped.items() if len(idle) else ():
+            if acted[idle].any() and not tensors.isdisjoint(held):
+                step = int(steps[idle[acted[idle]][0]])
+                text = (
+                    f"In step {step:,} rank {file.rank} made no clipping call, while another rank clipped the same "
+                    "tensors. Unless its own code clips alike, they drift apart. Make the call on every rank."
+                )
+                yield Finding("unsynchronised", text, False, "all")
+                return
 
 
 def _still_scaled(calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Finding]:

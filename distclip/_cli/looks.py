@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distclip._check.audit.fingerprints import fingerprint
 from distclip._cli.catalog import WatchedTensor
+from distclip._cli.timeline import Version
 from distclip._kernels import HostCopy, Units, wide
 from distclip._layout import dtensor
 from distclip._layout.gradients import dense_values
@@ -81,7 +82,7 @@ def scalar_copy(value: Tensor) -> HostCopy:
     return HostCopy([local.to(wide(local.device)).to(torch.float64, copy=True).reshape(())])
 
 
-def version_of(param: Tensor) -> tuple[int, int] | None:
-    """It changes when the gradient is written to or replaced."""
-    grad = param.grad
-    return None if grad is None else (id(grad), dtensor.version(grad))
+def versions_of(params: Sequence[Tensor]) -> dict[int, Version]:
+    """By the id of each parameter that has a gradient. One changes when the gradient is written to or replaced."""
+    with dtensor.quick_attributes():
+        return {id(param): (id(grad), dtensor.version(grad)) for param in params if (grad := param.grad) is not None}

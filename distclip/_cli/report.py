@@ -24,6 +24,7 @@ from distclip._history.spikes import WARMUP_STEPS, standing_out
 
 _WIDTH = 100
 _SHOWN = 5  # spikes, and steps that were not finite
+_MOST_RECORDS = 10  # of one start
 _DETAILED = 100  # steps of each kind that get their parameters and ranks, the last among them
 
 
@@ -40,16 +41,17 @@ def report(folder: str, step: int | None, plot: str | None, as_json: bool) -> in
     pictures: list[Any] = []
     spans, calls = [], 0
     for start in starts:
-        sections.append([])
+        told: list[tuple[int, list[str]]] = []  # each record's count of steps, and its lines
         for record in start.records():
             summaries.append(summary := _summary(record))
-            sections[-1] += ["", *_about_record(record, summary, start, start is latest)]
+            told.append((len(record.snapshot.calls), [*_about_record(record, summary, start, start is latest)]))
             if start is latest:
                 found += findings.from_record(record, can_add_up)
                 calls += sum(len(file.patterns) for file in record.files)
                 spans.append(f"{summary['first_step']:,} to {summary['last_step']:,}")
                 explained += [] if step is None else _explained(record, step)
                 pictures += [] if plot is None else [record.plot()]
+        sections.append([*_longest(told)])
     if step is not None and not explained:
         raise ValueError(f"The latest start has no step {step:,}; it has {listed(spans) or 'none'}.")
     drawn = [] if plot is None else _save(pictures, Path(plot))
@@ -83,6 +85,14 @@ def _verdict(start: StoredStart, certain: list[Finding], doubts: list[Finding], 
     for finding in (*certain, *doubts):
         text = printable(f"{finding.kind}{'' if finding.is_certain else ' (undecided)'}: {finding.text}")
         yield from ["", *_wrapped(text, "")]
+
+
+def _longest(told: list[tuple[int, list[str]]]) -> Iterator[str]:
+    """A script that makes an optimizer for each batch has a record for each."""
+    for place in sorted(sorted(range(len(told)), key=lambda place: -told[place][0])[:_MOST_RECORDS]):
+        yield from ["", *told[place][1]]
+    if (rest := len(told) - _MOST_RECORDS) > 0:
+        yield from ["", f"This start has {counted(rest, 'more record')} of no more steps than these. --json lists all."]
 
 
 def _summary(record: StoredHistory) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from distclip._cli import looks
 from distclip._cli.catalog import Catalog, WatchedTensor, parameters_of
 from distclip._cli.journal import Journal, SeenCall, WatchedStep
 from distclip._cli.looks import Look, look_at, scalar_copy
+from distclip._cli.timeline import Timeline, Version
 from distclip._history.format import CallSite
 from distclip._history.writer import Start, this_start, warn, writer
 from distclip._layout import dtensor
@@ -35,6 +36,7 @@ from distclip._torch.modes import lasting_tensors
 
 _QUIET = 0.4  # seconds without news, after which an open step is written as it stands
 _MOST_FAILURES = 100  # since the last step that was recorded
+_NO_LIMIT = 1e9  # A call with such a limit after the optimizer's step is there to log the norm.
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -85,12 +87,11 @@ class Watcher:
         self._lock, self._journal = threading.RLock(), Journal(self.folder, self._by_rank)
         self.is_stopped = self._has_warned = self._looks_after_passes = False
         self._failures, self._passes, self._guessed = 0, 0, 2.0
-        self._last_where = ""  # of the last call that clipped
-        self._looked: set[int] = set()  # These three last until the parameters' optimizer has stepped.
-        self._clipped: set[int] = set()
-        self._grown: set[int] = set()  # those that a backward pass has reached since they were clipped
-        self._clipped_versions: dict[int, object] = {}  # of their gradients, before the running pass
+        self._timeline = Timeline(self._remark)
+        self._looked: set[int] = set()  # until the parameters' optimizer has stepped
+        self._versions_before: dict[int, Version] = {}  # of the gradients that the running pass has found
         self._scaled_by: weakref.WeakKeyDictionary[Optimizer, weakref.ref[GradScaler]] = weakref.WeakKeyDictionary()
+        self._used_scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()  # those that have unscaled or stepped
         self._next_scaler: GradScaler | None = None
         self._open_step(follows_a_pass=False)
         writer().collect = self._collect
@@ -99,12 +100,8 @@ class Watcher:
         self._step, self._scaler, self._next_scaler = WatchedStep(follows_a_pass), self._next_scaler, None
         self._optimizers_of: dict[int, list[int]] | None = None  # by the id of a parameter, as ids
         self._covered: set[int] = set()  # the optimizers whose parameters the step covers
-        self._versions: dict[int, object] = {}  # of the gradients that the pass has left
+        self._versions: dict[int, Version] = {}  # of the gradients that the pass has left
         self._rescaled: set[WatchedTensor] = set()  # those that a call of this step may have changed
-        self._stepped: set[int] = set()
-        self._stepped_unclipped: set[int] = set()
-        self._late: dict[str, set[int]] = {}  # by the place of the call
-        self._idle_calls: list[str] = []
         self._clips_other_tensors = False
         self.last_order: float | None = None  # of the step's last `get_total_norm`
 
@@ -119,41 +116,36 @@ class Watcher:
         self._close_step(follows_a_pass=True)
         params = [param for _, params in self.catalog.optimizers() for param in params]
         self.catalog.watch_passes(params)
-        with dtensor.quick_attributes():
-            self._clipped_versions = {id(p): looks.version_of(p) for p in params if id(p) in self._clipped}
+        self._versions_before = looks.versions_of(params)
 
     @_harmless
     def after_pass(self) -> None:
         params = [param for _, params in self.catalog.optimizers() for param in params]
-        self._note_versions(params)
-        self._grown.update(key for key, old in self._clipped_versions.items() if self._versions.get(key, old) != old)
+        self._versions |= looks.versions_of(params)
+        self._timeline.note_pass({key for key, _ in self._versions.items() - self._versions_before.items()})
         if self._looks_after_passes and self._versions:
             self._look(params)
-
-    def _note_versions(self, params: Iterable[Tensor]) -> None:
-        with dtensor.quick_attributes():
-            self._versions |= {id(param): version for param in params if (version := looks.version_of(param))}
 
     # Clipping calls
 
     @_harmless
     def before_call(self, request: Request) -> tuple[SeenCall, dict[WatchedTensor, Row]] | None:
         params = ParameterTable(request.sources, local=True).params if request.sources else []
-        ids, clips = {id(param) for param in params}, request.limit != math.inf
-        if not self._step.follows_a_pass and not ids.isdisjoint(self._stepped):
+        ids, clips, timeline = {id(param) for param in params}, request.limit != math.inf, self._timeline
+        if not self._step.follows_a_pass and not ids.isdisjoint(timeline.stepped):
             self._close_step(follows_a_pass=False)  # This script gets its gradients without autograd.
         if clips and isinstance(request.sources, Spent) and self.catalog.has_parameters():
             self._remark("spent", request.where)
             return None
-        if clips and (late := ids & self._stepped_unclipped):
-            self._late.setdefault(request.where, set()).update(late)
-        with dtensor.quick_attributes():
-            grads = [grad for param in params if (grad := param.grad) is not None and id(param) not in self._stepped]
-            known = [param for param in params if id(param) in self._versions and id(param) not in self._clipped]
-            was_changed = bool(known) and all(self._versions[id(p)] != looks.version_of(p) for p in known)
-        is_held = any(map(self._optimizers().__contains__, ids))
-        if not grads and (not (is_held and self._step.follows_a_pass) or not ids.isdisjoint(self._stepped)):
-            self._idle_calls += [request.where] * (clips and not is_held)
+        if not request.limit >= _NO_LIMIT:
+            timeline.note_if_late(request.where, ids)
+        versions, held = looks.versions_of(params), ids & self._optimizers().keys()
+        known = (ids & self._versions.keys()) - timeline.clipped
+        was_changed = bool(known) and all(self._versions[key] != versions.get(key) for key in known)
+        is_due = bool(held) and self._step.follows_a_pass and ids.isdisjoint(timeline.stepped)
+        if not is_due and versions.keys() <= timeline.stepped:
+            if clips and not held:
+                timeline.note_idle_call(request.where)
             if not self.catalog.has_parameters():
                 self._remark("no_parameters")  # Or an empty stage would pass for a rank whose file is missing.
             return None
@@ -166,10 +158,8 @@ class Watcher:
         self._step.calls.append(call)
         if clips:
             self._rescaled.update(rows)
-            self._clipped |= ids
-            self._grown -= ids
-            self._last_where = request.where
-        self._clips_other_tensors |= not is_held
+            timeline.note_call(request.where, ids, held, {key: versions[key] for key in versions.keys() - held})
+        self._clips_other_tensors |= not held
         return call, rows
 
     @_harmless
@@ -219,11 +209,12 @@ class Watcher:
     def before_update(self, optimizer: Optimizer) -> None:
         """The gradients are about to be used: a closure has run by now."""
         self.catalog.add_optimizer(optimizer)
-        params = parameters_of(optimizer)
-        if not self._step.follows_a_pass and not self._stepped.isdisjoint(map(id, params)):
+        ids = set(map(id, params := parameters_of(optimizer)))
+        if not self._step.follows_a_pass and not ids.isdisjoint(self._timeline.stepped):
             self._close_step(follows_a_pass=False)
         # An optimizer of master weights gets copies of the gradients that were clipped.
-        if self._looked.isdisjoint(map(id, params)) and not self._clips_other_tensors:
+        has_copies = self._clips_other_tensors and ids.isdisjoint(self._timeline.reached)
+        if ids.isdisjoint(self._looked) and not has_copies:
             if not self._step.follows_a_pass and not self._has_values(params):
                 return  # Loading a distributed checkpoint takes such a step, to make the optimizer's state.
             self._look(params)
@@ -231,26 +222,16 @@ class Watcher:
     @_harmless
     def after_update(self, optimizer: Optimizer, is_sure: bool = True) -> None:
         """A scaler does not say whether it has let the optimizer step."""
-        params = parameters_of(optimizer)
+        params, timeline = parameters_of(optimizer), self._timeline
         with dtensor.quick_attributes():
-            unclipped = [param for param in params if id(param) not in self._clipped and param.grad is not None]
-        ids = set(map(id, params))
-        self._stepped |= ids
-        self._stepped_unclipped |= set(map(id, unclipped))
-        self._late = {where: late for where, known in self._late.items() if (late := known - ids)}
-        if is_sure and not ids.isdisjoint(self._grown):
-            self._remark("too_early", self._last_where)
-        self._grown -= ids
-        if not unclipped or not is_sure:
-            return
-        if not ids.isdisjoint(self._clipped):
-            if not self._journal.has_remark(self._start(), "left_out", self._last_where):
-                rows = self._rows(unclipped)
-                norms = look_at(rows, 2.0).on_device.tolist()
-                if names := [tensor.name for tensor, norm in zip(rows, norms, strict=True) if norm]:
-                    self._remark("left_out", self._last_where, names)
-        elif self._idle_calls and not self._clipped:
-            self._remark("no_gradients", self._idle_calls[0])
+            unclipped = [param for param in params if id(param) not in timeline.clipped and param.grad is not None]
+        timeline.note_update(ids := set(map(id, params)), set(map(id, unclipped)), is_sure)
+        is_partly_clipped = is_sure and unclipped and not ids.isdisjoint(timeline.clipped)
+        if is_partly_clipped and not self._journal.has_remark(self._start(), "left_out", timeline.last_call):
+            rows = self._rows(unclipped)
+            norms = look_at(rows, 2.0).on_device.tolist()
+            if names := [tensor.name for tensor, norm in zip(rows, norms, strict=True) if norm]:
+                self._remark("left_out", timeline.last_call, names)
 
     @_harmless
     def loss_is_scaled(self, scaler: GradScaler) -> None:
@@ -259,6 +240,7 @@ class Watcher:
     @_harmless
     def before_unscaling(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         """Only now is it certain that the gradients had the loss scale when they were looked at."""
+        self._used_scalers.add(scaler)
         if watching.current_scale(scaler) is None or watching.has_unscaled(scaler, optimizer):
             return
         self._scaler, self._scaled_by[optimizer] = scaler, weakref.ref(scaler)
@@ -271,7 +253,17 @@ class Watcher:
 
     @_harmless
     def after_unscaling(self, optimizer: Optimizer) -> None:
-        self._note_versions(parameters_of(optimizer))
+        self._versions |= looks.versions_of(parameters_of(optimizer))
+
+    def _check_for_unscaling(self, scaler: GradScaler) -> None:
+        """This scaler has scaled the step's loss. If it has never unscaled, `before_unscaling` has marked nothing."""
+        calls = self._step.calls
+        if watching.current_scale(scaler) is None or scaler in self._used_scalers:
+            return
+        if not any(call.look.is_unscaled or call.site.was_changed for call in calls):
+            for call in calls:
+                if call.limit != math.inf:
+                    self._remark("never_unscaled", call.site.where)
 
     # Looking
 
@@ -347,14 +339,14 @@ class Watcher:
         writer().wake()
 
     def _close_step(self, follows_a_pass: bool) -> None:
-        for where in self._late:
-            self._remark("late", where)
+        if self._timeline.stepped and self._scaler is not None:
+            self._check_for_unscaling(self._scaler)
+        self._looked -= self._timeline.stepped
+        self._timeline.close_step(follows_a_pass)
         if self.compiled and follows_a_pass:
             self._remark("compiled")
         if self._step.changed_at is not None:
             self._journal.write(self._step)
-        self._looked -= self._stepped
-        self._clipped -= self._stepped
         self._open_step(follows_a_pass)
 
     @_harmless

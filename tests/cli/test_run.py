@@ -5,6 +5,7 @@ import gc
 import io
 import json
 import os
+import re
 import runpy
 import sys
 import warnings
@@ -89,12 +90,16 @@ ONE_PROCESS = {
     "loop one_percent": "wrong_norm",
     "loop part": "left_out",
     **each("misplaced", "spent, late, early, cleared, cleared to_zero", "no_effect"),
-    **each("misplaced", "spent inf, late inf, zeros, discarded, idle_step"),
+    **each("misplaced", "spent inf, late inf, late huge, zeros, discarded, idle_step"),
     **each("accumulating", "0, 1", "no_effect?"),
     **each("accumulating", "0 inf, 2 other_pass, 1 2"),
     **each("scaled", "overflow, never overflow, multiplied, divided, too_soon inf, zeros"),
     **each("scaled too_soon", "overflow, fused, value", "still_scaled"),
-    "scaled small_scale": "still_scaled?",
+    **each("", "scaled small_scale, scaled too_soon plain_step, ours clipper scaler without_scaler", "still_scaled?"),
+    **each("scaled plain_step", "by_hand, too_soon inf"),
+    **each("head_only", "zeroed, auxiliary"),
+    "head_only": "wrong_norm?",
+    "head_only wrong_network": "no_effect?",
     **each("two_optimizers", "one_pass slow, in_turn, interleaved"),
     **each("unusual", "closure, inside, master, warm_up, no_autograd, some"),
     "sparse": "",
@@ -103,10 +108,10 @@ ONE_PROCESS = {
     **each("ours scaler", "function, without_scaler", "still_scaled"),
 }
 TWO_RANKS = {
-    **each("loop", "ddp alone, ddp no_sync never, ddp no_sync inf, by_hand, tp"),
+    **each("loop", "ddp alone inf, ddp alone huge, ddp no_sync never, ddp no_sync inf, by_hand, tp"),
     **each("loop", "ddp no_sync, ddp no_sync_once, replicate no_sync", "unsynchronised"),
     "accumulating fsdp2 0": "no_effect?",
-    "loop ddp uneven": "unsynchronised?",
+    **each("loop", "ddp uneven, ddp alone, by_hand alone", "unsynchronised?"),
     **each("loop", "ddp summed_copies, fsdp1 orig, fsdp1 value_first, fsdp1 alone, fsdp2 local_norm", "wrong_norm"),
     **each("loop fsdp1", "own_method orig, own_method value_first, inf"),
     **each("loop fsdp2", "l1, largest, max_over_shards, sum_over_shards, halves, value_first, bfloat16"),
@@ -147,6 +152,23 @@ def test_scripts_get_their_findings_and_no_others(world, expected, tmp_path):
         assert ("no clipping call was seen" in text) == (
             "never" in words or words == "compiled"
         ) or "misplaced" in words
+
+
+def test_clipping_another_network_than_the_one_that_steps_is_not_passed(tmp_path):
+    expected = each("adversarial", ", frozen, critic_only") | each(
+        "adversarial wrong_network", ", frozen", "no_effect?"
+    )
+    reports = watch(1, expected, tmp_path)
+    assert {words: kinds(found) for words, found in reports.items()} == expected
+    line = re.search(r"training_scripts.py:(\d+)", reports["adversarial wrong_network"]["undecided"][0]["text"])[1]
+    assert "wrong_network" in Path(SCRIPTS).read_text().splitlines()[int(line) - 1]
+
+
+def test_of_many_records_the_text_shows_the_longest_and_the_json_all(tmp_path):
+    (found,) = watch(1, ["inner_optimizers"], tmp_path).values()
+    text = printed_by(main, ["report", str(tmp_path)])[1]
+    assert not kinds(found) and len(found["records"]) == 13
+    assert text.count("Steps 0 to ") == 10 and "Steps 0 to 5 " in text and "3 more records" in text
 
 
 def test_an_empty_stage_gets_no_finding_and_a_refused_layout_one_warning(tmp_path):

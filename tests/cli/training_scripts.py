@@ -27,7 +27,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_no
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 NAME, *WORDS = sys.argv[1:]
-STEPS, LIMIT = 40 if "spike" in WORDS else 6, math.inf if "inf" in WORDS else 0.5
+STEPS, LIMIT = 40 if "spike" in WORDS else 6, math.inf if "inf" in WORDS else 1e9 if "huge" in WORDS else 0.5
 SPIKE_STEP = 20
 
 
@@ -217,9 +217,14 @@ def scaled():
         elif "small_scale" in WORDS:
             clip_grad_norm_(model.parameters(), 1.0)
         else:
-            if "too_soon" not in WORDS and "never" not in WORDS:
+            if "by_hand" in WORDS:
+                torch._foreach_div_([param.grad for param in model.parameters()], scaler.get_scale())
+            elif "too_soon" not in WORDS and "never" not in WORDS:
                 scaler.unscale_(optimizer)
             clip(model)
+        if "plain_step" in WORDS:
+            optimizer.step()
+            continue
         scaler.step(optimizer)
         scaler.update()
     return model
@@ -243,6 +248,56 @@ def two_optimizers():
         for optimizer in optimizers if "interleaved" in WORDS else ():
             optimizer.step()
     return models
+
+
+def adversarial():
+    """The generator's pass goes through the critic. With `wrong_network`, its step clips the critic again."""
+    models = generator, critic = nn.ModuleList([network(), network(1)])
+    for_generator, for_critic = (sgd(model.parameters()) for model in models)
+    for step in range(STEPS):
+        critic.requires_grad_(True).zero_grad()
+        loss_of(critic, step).backward()
+        clip_grad_norm_(critic.parameters(), LIMIT)
+        for_critic.step()
+        models.zero_grad()
+        critic.requires_grad_("frozen" not in WORDS)
+        loss_of(nn.Sequential(generator, critic), step).backward()
+        if "critic_only" not in WORDS:
+            clip_grad_norm_((critic if "wrong_network" in WORDS else generator).parameters(), LIMIT)
+        for_generator.step()
+    return models
+
+
+def head_only():
+    """The body has gradients, and either no optimizer or an auxiliary one with a pass of its own."""
+    model = network()
+    optimizer, auxiliary = sgd(model.head.parameters()), [sgd(model.body.parameters())] if "auxiliary" in WORDS else []
+    for step in range(STEPS):
+        (model if "zeroed" in WORDS else optimizer).zero_grad()
+        loss_of(model, step).backward()
+        clip_grad_norm_((model.body if "wrong_network" in WORDS else model).parameters(), LIMIT)
+        optimizer.step()
+        for other in auxiliary:
+            other.zero_grad()
+            model.body.weight.square().sum().backward()
+            other.step()
+    return model
+
+
+def inner_optimizers():
+    """Each batch is first perturbed by an optimizer of its own."""
+    model = network()
+    optimizer, shifts = sgd(model.parameters()), [torch.zeros(8, requires_grad=True) for _ in range(12)]
+    for step, shift in enumerate(shifts):
+        inner = sgd([shift])
+        model(inputs_of(step) + shift).sum().backward()
+        inner.step()
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        clip(model)
+        optimizer.step()
+    return model
 
 
 def unusual():
@@ -407,7 +462,7 @@ def ours():
         optimizer.zero_grad()
         scaler.scale(loss_of(model, step)).backward()
         if "clipper" in WORDS:
-            clipper.step(optimizer, scaler)
+            clipper.step(optimizer, None if "without_scaler" in WORDS else scaler)
             continue
         if "without_scaler" in WORDS:
             clipper.clip()
