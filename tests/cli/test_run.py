@@ -17,6 +17,7 @@ import torch
 import distclip
 from distclip._cli import patches
 from distclip._cli.main import main
+from distclip._cli.timeline import Timeline
 from distclip._cli.watcher import Watcher
 from distclip._history.writer import writer
 from marks import gloo_pipelines
@@ -99,7 +100,6 @@ ONE_PROCESS = {
     **each("scaled plain_step", "by_hand, too_soon inf"),
     **each("head_only", "zeroed, auxiliary"),
     "head_only": "wrong_norm?",
-    "head_only wrong_network": "no_effect?",
     **each("two_optimizers", "one_pass slow, in_turn, interleaved"),
     **each("unusual", "closure, inside, master, warm_up, no_autograd, some"),
     "sparse": "",
@@ -158,10 +158,24 @@ def test_clipping_another_network_than_the_one_that_steps_is_not_passed(tmp_path
     expected = each("adversarial", ", frozen, critic_only") | each(
         "adversarial wrong_network", ", frozen", "no_effect?"
     )
+    expected |= {"head_only wrong_network": "no_effect?", "two_optimizers one_pass": ""}
     reports = watch(1, expected, tmp_path)
     assert {words: kinds(found) for words, found in reports.items()} == expected
+    (history,) = distclip.read_records(tmp_path / "head_only wrong_network")
+    assert history.norms(0) == pytest.approx(reference_norms([0]), rel=1e-5)  # The head, which steps, is there too.
     line = re.search(r"training_scripts.py:(\d+)", reports["adversarial wrong_network"]["undecided"][0]["text"])[1]
     assert "wrong_network" in Path(SCRIPTS).read_text().splitlines()[int(line) - 1]
+
+
+@pytest.mark.parametrize(("later", "expected"), [((7, 3), ["piling_up"]), ((7, 1), []), ((8, 3), [])])
+def test_a_new_gradient_is_no_pile_even_at_the_old_ones_address(later, expected):
+    remarks = []
+    timeline = Timeline(lambda remark, where: remarks.append(remark))
+    for version in ((7, 1), later):
+        timeline.note_call("train.py:1", {1, 2}, {1}, {2: version})
+        timeline.note_update({1}, set(), is_sure=True)
+        timeline.close_step(by_a_pass=True)
+    assert remarks == expected
 
 
 def test_of_many_records_the_text_shows_the_longest_and_the_json_all(tmp_path):
