@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -142,22 +143,22 @@ def _clipped_alone(record: StoredHistory, calls: Sequence[RecordedCall]) -> Iter
     """A rank clips a tensor, and another that holds a copy or a shard of it makes no call in that step."""
     assert record.tensors is not None
     steps = record.snapshot.field("step")
-    made: dict[int, list[Tensor]] = {}  # for each file, the places of its steps that have a call with a limit
-    clipped: dict[frozenset[int], Tensor] = {}  # for each set of tensors, whether any rank has clipped it in each step
+    no_steps = functools.partial(torch.zeros, len(steps), dtype=torch.bool)
+    called = defaultdict[int, Tensor](no_steps)  # for each file, the steps that have a call with a limit
+    clipped = defaultdict[frozenset[int], Tensor](no_steps)  # for each set of tensors, those where a rank clipped it
     for call in calls:
-        made.setdefault(call.file, []).append(call.places[call.field("limit") != math.inf])
-        if call.tensors_of_step not in clipped:
-            clipped[call.tensors_of_step] = torch.zeros(len(steps), dtype=torch.bool)
+        called[call.file][call.places[call.field("limit") != math.inf]] = True
         clipped[call.tensors_of_step][call.places[call.field("clipped") > 0]] = True
     for index, (file, held) in enumerate(zip(record.files, record.tensors.tensor_of, strict=True)):
         places = record.places[index][:-1]  # The last step may be unfinished.
-        idle = places[~torch.isin(places, torch.cat(made[index]))] if index in made else places
-        for tensors, acted in clipped.items() if len(idle) else ():
-            if acted[idle].any() and not tensors.isdisjoint(held):
-                step = int(steps[idle[acted[idle]][0]])
+        if not len(idle := places[~called[index][places]]):
+            continue
+        for tensors, acted in clipped.items():
+            if len(missed := idle[acted[idle]]) and not tensors.isdisjoint(held):
                 text = (
-                    f"In step {step:,} rank {file.rank} made no clipping call, while another rank clipped the same "
-                    "tensors. Unless its own code clips alike, they drift apart. Make the call on every rank."
+                    f"In step {int(steps[missed[0]]):,} rank {file.rank} made no clipping call, while another rank "
+                    "clipped the same tensors. Unless its own code clips alike, they drift apart. "
+                    "Make the call on every rank."
                 )
                 yield Finding("unsynchronised", text, False, "all")
                 return

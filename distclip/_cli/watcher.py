@@ -137,7 +137,7 @@ class Watcher:
         if clips and isinstance(request.sources, Spent) and self.catalog.has_parameters():
             self._remark("spent", request.where)
             return None
-        if not request.limit >= _NO_LIMIT:
+        if not request.limit >= _NO_LIMIT:  # A NaN limit, as of clipping by value, counts too.
             timeline.note_if_late(request.where, ids)
         versions, held = looks.versions_of(params), ids & self._optimizers().keys()
         known = (ids & self._versions.keys()) - timeline.clipped
