@@ -8,8 +8,7 @@ from typing import Any
 from torch import nn
 
 from distclip import Clipper, Rule, Topology
-from distclip._layout.arguments import whole_number
-from distclip._step.models import Source
+from distclip._layout.arguments import Source, whole_number
 from distclip.integrations._releases import release_of
 
 

@@ -14,12 +14,11 @@ from torch.optim import Optimizer
 
 import distclip
 from distclip import Clipper, ClipReport, Rule
-from distclip._clipper import History
+from distclip._history.history import History
+from distclip._layout.arguments import Parameters, Source
 from distclip._reduce.overflow import on_any_process_of
 from distclip._rules.rule import warn_of_misplaced_setting
 from distclip._step.models import (
-    Parameters,
-    Source,
     checked_limit,
     checked_parameters,
     overflow_here,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distclip import Clipper, Rule
-from distclip._clipper import History
+from distclip._history.history import History
 from distclip._report import tensors_of
 from distclip._rules import saved
 from distclip._rules.rule import warn_of_misplaced_setting
