@@ -27,7 +27,7 @@ STAGES = {
     "join the gradients, and norm kernels": (Batch, "power"),
     "all-reduce, with waiting for the peer": (dist, "all_reduce"),
     "scaling kernels": (Batch, "scale_"),
-    "look for unreduced gradients": (alerts, "about_table"),
+    "look for unreduced gradients": (alerts, "about_gradients"),
     "distclip's whole call": (distclip, "clip_grad_norm_"),
 }
 TIMES: dict[str, list[float]] = collections.defaultdict(list)

@@ -23,8 +23,6 @@ from distclip._rules import AGC, AdaGC, AutoClip, Chain, Groups, Norm, Rule, Ski
 
 __version__ = "0.3.0"
 
-_pickles.register_old_modules()
-
 __all__ = [
     "AGC",
     "AdaGC",
@@ -57,3 +55,6 @@ __all__ = [
     "read_records",
     "total_grad_norm",
 ]
+
+
+_pickles.register(globals()[name] for name in __all__)

@@ -12,15 +12,15 @@ from distclip._check import alerts
 from distclip._check.audit.agreement import Refusal, agreement
 from distclip._check.audit.statements import Reading, Traffic
 from distclip._check.audit.verdict import Verdict, verdict
-from distclip._history.explanation import rank_list
-from distclip._layout import arguments
-from distclip._layout.arguments import Parameters
 from distclip._layout.groups import Axis, Group, group_axis, user_axis
+from distclip._layout.sources import Parameters, as_sources
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._reduce.exchange import this_rank
 from distclip._reduce.leader import ask_leader
 from distclip._torch.modes import lasting_tensors
+from distclip._util.warnings import warns_last
+from distclip._util.wording import rank_list
 
 _WHAT_OK_MEANS = (
     "With these arguments, distclip's norm counts every gradient once. "
@@ -58,6 +58,7 @@ class Audit:
         return "\n".join([" ".join([title, *self._remarks]), *(items or [_WHAT_OK_MEANS])])
 
 
+@warns_last
 def audit(parameters: Parameters, *, topology: Topology | None = None, group: Group | None = None) -> Audit:
     """Check that clipping with this topology counts every gradient once. No value is changed.
 
@@ -87,13 +88,14 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
             reading.read_misplaced()
             norm = None if against.norm else reading.norm()
             found = ask_leader(reading.statement(norm), verdict, axis)
-    alerts.warn(alerts.about_table(reading.table))
+    alerts.about_lists(reading.table)
+    alerts.about_gradients(reading.table, clips=False)
     findings = [*against.gradients, *against.norm, *found.findings]
     return Audit(found.true_norm, math.nan if norm is None else norm, findings, found.remarks)
 
 
 def _read(parameters: Parameters, topology: Topology | None, axis: Axis | None) -> Reading:
-    reading = Reading(ParameterTable(arguments.sources("parameters", parameters), topology, keep_repeats=True))
+    reading = Reading(ParameterTable(as_sources("parameters", parameters), topology, keep_repeats=True))
     if axis is not None and (beyond := reading.spanned() - axis.members):
         raise ValueError(
             f"A part of this model is on {rank_list(beyond)}, outside the audit's group; "

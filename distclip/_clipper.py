@@ -14,29 +14,31 @@ from torch.amp.grad_scaler import GradScaler
 from distclip._check import alerts, checking
 from distclip._check.describe import describe
 from distclip._check.watchdog import Watchdog
-from distclip._engine.execution import Execution, scale_and_threshold
+from distclip._engine.execution import Execution
 from distclip._engine.gradients import Gradients
+from distclip._engine.nonfinite import about_nonfinite
+from distclip._engine.outcomes import scale_and_threshold
 from distclip._history.history import LENGTH_BESIDE_A_RECORD, LONGEST, History, Observation
-from distclip._history.names import about_nonfinite
-from distclip._history.tally import Tally
+from distclip._history.metrics import Metrics
+from distclip._history.ring import Ring
 from distclip._kernels import check_switch
-from distclip._layout.arguments import Parameters, Source, flag, whole_number
+from distclip._layout.parameters import LocalParameters
+from distclip._layout.sources import Parameters, Source, Unordered, as_sources, lasting_sources
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
-from distclip._layout.walk import lasting_sources
 from distclip._passes.outliers import OutlierFilter, checked_ratio
 from distclip._passes.own_norm import OwnNorm
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
 from distclip._rules.rule import Rule, group_names, warn_of_misplaced_setting
-from distclip._rules.scheduling import schedule_of
+from distclip._rules.scheduling import Scheduler
 from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._rules.text import as_rule
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers
 from distclip._torch.kernels import without_autocast
-
-__all__ = ["Clipper", "History"]
+from distclip._util.arguments import flag, whole_number
+from distclip._util.warnings import drop_repeats, warns_last
 
 
 class Clipper:
@@ -54,11 +56,6 @@ class Clipper:
             any wrapper reduces it. `True` is 3. It needs modules.
     """
 
-    _models: Sequence[nn.Module] = ()  # what an integration knows the parameters to lie in
-    _history: History | None = None
-    _own_norm: OwnNorm | None = None
-    _outliers: OutlierFilter | None = None
-
     def __init__(
         self,
         parameters: Parameters,
@@ -73,31 +70,57 @@ class Clipper:
     ) -> None:
         if on_nonfinite not in ("skip", "raise"):
             raise ValueError(f"on_nonfinite must be 'skip' or 'raise', not {on_nonfinite!r}.")
-        self._rule, self._topology, self._on_nonfinite = as_rule(rule), checked_topology(topology), on_nonfinite
-        length, by_rank = whole_number("history", history, 0, LONGEST), flag("by_rank", by_rank)
-        if record is not None and not length:
-            length = LENGTH_BESIDE_A_RECORD
-        if by_rank and not length:
-            raise ValueError("by_rank keeps its norms in the history; also pass a length, such as history=1000.")
-        if (ratio := checked_ratio(drop_outliers)) is not None:
-            self._outliers = OutlierFilter(ratio, keeps_nonfinite=on_nonfinite == "raise")
-        self._history = History(length, type(self._rule).__name__, by_rank, record) if length else None
-        self._own_norm = OwnNorm(self._outliers, by_rank) if by_rank or self._outliers else None
-        self._watchdog, self._tally = Watchdog(), Tally()
-        self._set_parameters(self._models, lasting_sources("parameters", parameters))
+        self._rule = as_rule(rule)
+        self._topology = checked_topology(topology)
+        self._on_nonfinite = on_nonfinite
+        self._by_rank = flag("by_rank", by_rank)
+        self._history = _new_history(history, self._rule, self._by_rank, record)
+        ratio = checked_ratio(drop_outliers)
+        self._outliers = None if ratio is None else OutlierFilter(ratio, keeps_nonfinite=on_nonfinite == "raise")
+        self._own_norm = OwnNorm(self._outliers, self._by_rank) if self._by_rank or self._outliers else None
+        self._scheduler = Scheduler(self._rule, shows_norms=self._history is not None)
+        self._watchdog = Watchdog()
+        self._metrics = Metrics()
+        self._warned: set[str] = set()
         self._state: RuleState | None = None  # made at first use, since settings and devices may change until then
-        if (device := capture_device(self._sources)) is not None:
-            self._current_state().move_(device)
-            self._tally.move_(device)
+        self._set_parameters((), lasting_sources("parameters", parameters))
 
     def __setattr__(self, name: str, value: Any) -> None:
         warn_of_misplaced_setting(self, name, vars(self).get("_rule"))
         super().__setattr__(name, value)
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update({"_tally": Tally()} | attributes)
-        if isinstance(attributes["_state"], dict):
-            self._state = saved.from_pickle(self._rule, attributes["_state"])
+    def __getstate__(self) -> dict[str, Any]:
+        state = None if self._state is None else self._current_state()
+        ours = vars(Clipper([], "1"))
+        return {
+            "parameters": set(self._sources) if isinstance(self._sources, Unordered) else self._sources,
+            "within": [*self._models],
+            "rule": self._rule,
+            "topology": self._topology,
+            "on_nonfinite": self._on_nonfinite,
+            "drop_outliers": False if self._outliers is None else self._outliers.ratio,
+            "history": self._history,
+            "state_dict": None if state is None else saved.save(self._rule, state),
+            "is_resuming": state is not None and state.is_loaded,
+            "metrics": self._metrics.values,
+            "attributes": {name: value for name, value in vars(self).items() if name not in ours},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        history = state["history"]
+        options = {name: state[name] for name in ("topology", "on_nonfinite", "drop_outliers")}
+        if history is not None:
+            options |= {"history": 1, "by_rank": history._by_rank}
+        Clipper.__init__(self, [], state["rule"], **options)
+        vars(self).update(state["attributes"])
+        self._history = history
+        self._metrics = Metrics(state["metrics"])
+        if state["state_dict"] is not None:
+            self._state = saved.load(self._rule, state["state_dict"], strict=True)
+            self._state.is_loaded = state["is_resuming"]
+            self._state.is_blank = not any(self._state.names.values())
+        self._models = state["within"]
+        self._sources = as_sources("parameters", state["parameters"])
         with suppress(AttributeError):  # A model that holds its clipper is not whole yet. The first call attaches.
             self._set_parameters(self._models, self._sources)
 
@@ -123,8 +146,9 @@ class Clipper:
             `steps`, `mean_norm` and `largest_norm` (of the finite norms, and NaN if there is none), `clipped_fraction`
             (of all calls) and the count `skipped`. With `drop_outliers`, also `dropped`, this rank's count of passes.
         """
-        return self._tally.take_() | ({} if self._outliers is None else {"dropped": self._outliers.take_metric_()})
+        return self._metrics.take_() | ({} if self._outliers is None else {"dropped": self._outliers.take_metric_()})
 
+    @warns_last
     def clip(self, optimizers: Optimizers = (), scaler: GradScaler | None = None) -> ClipReport:
         """Unscale and clip, for a loop that steps by itself.
 
@@ -138,6 +162,7 @@ class Clipper:
             step.guard(report.skipped, report.finite)
         return self._warn_and_raise(report, execution, step)
 
+    @warns_last
     def step(self, optimizers: Optimizers, scaler: GradScaler | None = None) -> ClipReport:
         """Unscale, clip, step the optimizers or skip them on all ranks together, and update the scaler.
 
@@ -170,8 +195,8 @@ class Clipper:
 
         With `strict=False`, another rule's state gives a warning and a fresh rule, and only `skipped_steps` goes on.
         """
-        state, warnings = saved.load(self._rule, state_dict, flag("strict", strict))
-        alerts.warn([*warnings, *self._name_tensors_(state)])
+        state = saved.load(self._rule, state_dict, flag("strict", strict))
+        self._name_tensors_(state)
         if self._state is not None:
             state.take_over_(self._state)
         self._state = state
@@ -186,12 +211,16 @@ class Clipper:
             if not models and any(isinstance(source, Tensor) for source in sources):
                 option = "by_rank" if self._outliers is None else "drop_outliers"
                 raise ValueError(f"{option} watches the model's passes; pass modules in place of their parameters.")
-            self._own_norm.attach(models, sources, ParameterTable(sources, self._topology, within=models, local=True))
-        self._models, self._sources = models, sources
+            self._own_norm.attach(models, sources, LocalParameters(sources, within=models), self._topology)
+        self._models = models
+        self._sources = sources
+        if (device := capture_device(self._sources)) is not None:
+            self._current_state().move_(device)
+            self._metrics.move_(device)
 
     def _execution(self, stepped: list[Tensor]) -> Execution:
         check_switch()
-        schedule = schedule_of(self._rule, shows_norms=self._history is not None)
+        schedule = self._scheduler.schedule()
         units = schedule.needs.units
         table = ParameterTable(self._sources, self._topology, stepped=stepped, within=self._models, unitwise=units)
         return Execution(table, schedule)
@@ -202,11 +231,10 @@ class Clipper:
         self._state.follow_rule_(self._rule)
         return self._state
 
-    def _name_tensors_(self, state: RuleState) -> list[str]:
-        if not (state.by_tensor and self._sources):
-            return []
-        execution = self._execution([])
-        return state.rename_(self._rule, tensor_names(self._rule, execution.table, execution.meter.scopes))
+    def _name_tensors_(self, state: RuleState) -> None:
+        if state.by_tensor and self._sources:
+            execution = self._execution([])
+            state.rename_(self._rule, tensor_names(self._rule, execution.table, execution.meter.scopes))
 
     @torch.no_grad()
     def _clip(self, step: Step) -> tuple[ClipReport, Execution]:
@@ -223,7 +251,7 @@ class Clipper:
             checking.check_answer(execution, {key: learned[key] for key in state.shared})
             state.update_(learned, execution.finite, execution.skipped)
 
-            execution.apply_(execution.skipped)
+            execution.apply_()
             report = report_on(execution, group_names(self._rule))
             self._record(step, execution, report)
         return report, execution
@@ -235,18 +263,18 @@ class Clipper:
         return f"on_nonfinite={self._on_nonfinite}{kept}"
 
     def _ready_to_record(self, table: ParameterTable, device: torch.device) -> None:
-        self._tally.move_(device)
+        self._metrics.move_(device)
         if self._history is not None:
-            self._history._prepare(table, [*table.modules, *self._models])
+            self._history._prepare(table)
         if self._own_norm is not None:
-            self._own_norm.attach(self._models, self._sources, table)
+            self._own_norm.attach(self._models, self._sources, table, self._topology)
 
     def _record(self, step: Step, execution: Execution, report: ClipReport) -> None:
         norm, device, dropped = execution.total_norm, execution.meter.device, None
-        self._tally.add_(norm, report.finite, report.clipped, report.skipped)
+        self._metrics.add_(norm, report.finite, report.clipped, report.skipped)
         if self._own_norm is not None and self._outliers is not None:
             dropped = self._outliers.take_(step.scaler, device)
-            step.warnings += self._outliers.warnings(self._own_norm.one_gradient_of_each_module(execution.table))
+            self._outliers.warn_if_unjudged(self._own_norm.one_gradient_of_each_module(execution.table))
         if self._history is not None:
             own = None if self._own_norm is None else self._own_norm.take_(step.unscaling(), device)
             outcome = norm, report.clipped, report.skipped, *scale_and_threshold(execution.outcomes, None)
@@ -258,8 +286,10 @@ class Clipper:
     def _warn_and_raise(self, report: ClipReport, execution: Execution, step: Step) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
         table, in_a_row = execution.table, self._current_state().counters["skipped_in_a_row"]
-        found = [*alerts.about_table(table, execution.schedule.needs), *alerts.about_no_sync(table), *step.warnings]
-        self._watchdog.see(table, in_a_row, found)
+        alerts.about_lists(table, execution.schedule.needs)
+        alerts.about_gradients(table, clips=True)
+        self._watchdog.see(table, in_a_row)
+        drop_repeats(self._warned)
         if self._on_nonfinite == "raise" and not report.finite:
             raise RuntimeError(
                 f"The gradient norm is non-finite ({report.total_norm.item()}), so nothing was clipped or stepped. "
@@ -267,3 +297,12 @@ class Clipper:
                 "Pass on_nonfinite='skip' to skip such steps and go on."
             )
         return report
+
+
+def _new_history(length: int, rule: Rule, by_rank: bool, record: str | os.PathLike[str] | None) -> History | None:
+    length = whole_number("history", length, 0, LONGEST)
+    if record is not None and not length:
+        length = LENGTH_BESIDE_A_RECORD
+    if by_rank and not length:
+        raise ValueError("by_rank keeps its norms in the history; also pass a length, such as history=1000.")
+    return History(Ring(length), type(rule).__name__, by_rank, record) if length else None

@@ -14,14 +14,15 @@ from distclip._check.checking import check
 from distclip._engine.apply import apply_
 from distclip._engine.gradients import Gradients
 from distclip._engine.measure import Meter, total_norm
+from distclip._engine.nonfinite import about_nonfinite
 from distclip._engine.protocol import Effect, Needs
 from distclip._engine.scopes import require_real
-from distclip._history.names import about_nonfinite
 from distclip._kernels import Batch, ExactBatch, check_switch, require_foreach
-from distclip._layout import arguments, dtensor
-from distclip._layout.arguments import Parameters, Selectors, Source
+from distclip._layout import dtensor
 from distclip._layout.gradients import stored_gradients, unshare_
+from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Key
+from distclip._layout.sources import Parameters, Selectors, Source, Unordered, as_selection, as_sources, warn_if_spent
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._layout.walk import unique
@@ -30,8 +31,12 @@ from distclip._rules import agc
 from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import without_cpu_autocast
 from distclip._torch.ranges import phase
+from distclip._util import arguments
+from distclip._util.norms import clip_factor
+from distclip._util.warnings import warn, warns_last
 
 
+@warns_last
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Parameters,
@@ -69,11 +74,12 @@ def clip_grad_norm_(
         norm = _norm(table, grads, order, exact, strict)
     if exact or not _is(max_norm, math.inf):
         with phase("apply"):
-            grads.all().scale_(_coefficient(limit, norm))
-    alerts.warn(_warnings(table, "max_norm", max_norm))
+            grads.all().scale_(clip_factor(limit, norm))
+    _warn(table, "max_norm", max_norm)
     return norm
 
 
+@warns_last
 @torch.no_grad()
 def clip_grad_value_(
     parameters: Parameters, clip_value: float, foreach: bool | None = None, *, topology: Topology | None = None
@@ -87,6 +93,7 @@ def clip_grad_value_(
     clamp_table_(_table(parameters, topology, foreach, keep_repeats=True), clip_value, foreach)
 
 
+@warns_last
 @torch.no_grad()
 def clamp_table_(
     table: ParameterTable, clip_value: float, foreach: bool | None = None, may_be_empty: bool = False
@@ -107,9 +114,10 @@ def clamp_table_(
         # An expanded gradient cannot be written. Clamping twice does no harm, so no ordinary call need look for one.
         Gradients(table, foreach, unshare=True).all().clamp_(bound)
     finally:  # These may explain why no gradient was found.
-        alerts.warn(_warnings(table, "clip_value", clip_value))
+        _warn(table, "clip_value", clip_value)
 
 
+@warns_last
 @torch.no_grad()
 def clip_grad_agc_(
     parameters: Parameters,
@@ -135,7 +143,7 @@ def clip_grad_agc_(
         topology: As for `clip_grad_norm_`.
     """
     ratio, pmin = arguments.limit("clip", clip), arguments.limit("pmin", pmin)
-    by_unit, excluded = arguments.flag("unitwise", unitwise), arguments.selection("exclude", exclude)
+    by_unit, excluded = arguments.flag("unitwise", unitwise), as_selection("exclude", exclude)
     table = _table(parameters, topology, foreach, unitwise=by_unit)
     needs = Needs(total=False, norms=not by_unit, weight_norms=not by_unit, units=by_unit, excludes=(excluded,))
     meter = Meter(table, needs)
@@ -149,18 +157,19 @@ def clip_grad_agc_(
         factors = meter.scopes.confine(agc.factors(norms, weight_norms, ratio, pmin), by_unit, None, excluded)
         with phase("apply"):
             apply_(meter.scopes, grads, [Effect(factors, by_unit=by_unit)])
-    alerts.warn(_warnings(table, "clip", clip, needs))
+    _warn(table, "clip", clip, needs)
 
 
 def _clip_by_torchs_norms(grads: Gradients, excluded: set[Key], clip: float, pmin: float) -> None:
     """Tensor-wise AGC on plain tensors, with the bits of the formula evaluated in each tensor's own dtype."""
     batch, weights = grads.with_weights(excluded)
     with phase("measure"), without_autocast():
-        factors = [agc.narrow_factors(*pair, clip, pmin) for pair in batch.norm_pairs(weights)]
+        factors = [agc.factors(*pair, clip, pmin) for pair in batch.norm_pairs(weights)]
     with phase("apply"):
         batch.scale_each_(factors)
 
 
+@warns_last
 @torch.no_grad()
 def total_grad_norm(
     parameters: Parameters, norm_type: float | str = 2.0, *, topology: Topology | None = None, precise: bool = False
@@ -171,10 +180,12 @@ def total_grad_norm(
     check(table, "total_grad_norm", norm_type=order)
     with phase("measure"):
         norm = _norm(table, Gradients(table, exact=exact), order, exact, strict=False)
-    alerts.warn(alerts.about_table(table))
+    alerts.about_lists(table)
+    alerts.about_gradients(table, clips=False)
     return norm
 
 
+@warns_last
 @torch.no_grad()
 def named_grad_norms(
     module: nn.Module, norm_type: float | str = 2.0, *, topology: Topology | None = None
@@ -191,11 +202,13 @@ def named_grad_norms(
     check(table, "named_grad_norms", norm_type=needs.order)
     with phase("measure"):
         norms = meter.measure(Gradients(table)).vectors["norms"].to(table.result_dtype())
-    alerts.warn(alerts.about_table(table))
+    alerts.about_lists(table)
+    alerts.about_gradients(table, clips=False)
     by_key = dict(zip(table.row_keys, norms.unbind(), strict=True))
     return {name: by_key[key] for key, name in table.names().items()}
 
 
+@warns_last
 @torch.no_grad()
 def get_total_norm(
     tensors: Parameters,
@@ -220,15 +233,16 @@ def get_total_norm(
         _check_dtype(dtype, given)
     if any(isinstance(tensor, DTensor) for tensor in given):
         arguments.positive_order(norm_type)
-        sources = type(sources)(without_partials(unique(given), in_order=not isinstance(sources, arguments.Unordered)))
+        sources = type(sources)(without_partials(unique(given), in_order=not isinstance(sources, Unordered)))
     table = _table(sources, None, foreach, keep_repeats=True)
     order, exact = table.order(norm_type), _is_exact(table, precise)
     with phase("measure"):
         norm = _norm(table, Gradients(table, foreach, exact=exact, tensors_are_grads=True), order, exact, strict, dtype)
-    alerts.warn(alerts.about_spent([("tensors", sources)]))
+    warn_if_spent("tensors", sources)
     return norm
 
 
+@warns_last
 @torch.no_grad()
 def clip_grads_with_norm_(
     parameters: Parameters, max_norm: float, total_norm: Tensor, foreach: bool | None = None
@@ -241,8 +255,8 @@ def clip_grads_with_norm_(
     limit, sources = arguments.limit("max_norm", max_norm), _own_part("parameters", parameters)
     if not isinstance(total_norm, Tensor):
         raise TypeError(f"total_norm must be a tensor, as total_grad_norm returns, not {type(total_norm).__name__}.")
-    table = ParameterTable(sources, keep_repeats=True, local=True)
-    table.require_wrappers()
+    table = LocalParameters(sources, keep_repeats=True)
+    table.refuse_partial_model()
     exact, params = table.is_plain, table.params
     _check_kernels(params, foreach)
     norm, grads = whole(total_norm), stored_gradients(params)
@@ -250,18 +264,15 @@ def clip_grads_with_norm_(
         grads = stored_gradients(params)
     if exact or not _is(max_norm, math.inf):
         with phase("apply"):
-            (ExactBatch if exact else Batch)(grads, foreach).scale_(_coefficient(limit, norm))
-    found = [
-        *alerts.about_spent([("parameters", sources)]),
-        *alerts.about_gradients(table),
-        *alerts.about_no_sync(table),
-    ]
-    alerts.warn([*found, *alerts.about_limit("max_norm", _is(max_norm, 0))])
+            (ExactBatch if exact else Batch)(grads, foreach).scale_(clip_factor(limit, norm))
+    warn_if_spent("parameters", sources)
+    alerts.about_gradients(table, clips=True)
+    _warn_of_zero("max_norm", max_norm)
 
 
 def _own_part(name: str, given: Parameters) -> list[Source]:
     """For a call that takes no topology. Among several ranks, this one may be a stage or an expert that has nothing."""
-    return arguments.sources(name, given, may_be_empty=torch.compiler.is_compiling() or dist.is_initialized())
+    return as_sources(name, given, may_be_empty=torch.compiler.is_compiling() or dist.is_initialized())
 
 
 def _table(
@@ -271,16 +282,20 @@ def _table(
     keep_repeats: bool = False,
     unitwise: bool = False,
 ) -> ParameterTable:
-    table = ParameterTable(
-        arguments.sources("parameters", parameters), topology, keep_repeats=keep_repeats, unitwise=unitwise
-    )
+    table = ParameterTable(as_sources("parameters", parameters), topology, keep_repeats=keep_repeats, unitwise=unitwise)
     _check_kernels(table.params, foreach)
     return table
 
 
-def _warnings(table: ParameterTable, name: str, limit: float, needs: Needs | None = None) -> list[str]:
-    """For a function that clips."""
-    return [*alerts.about_table(table, needs), *alerts.about_no_sync(table), *alerts.about_limit(name, _is(limit, 0))]
+def _warn(table: ParameterTable, name: str, limit: float, needs: Needs | None = None) -> None:
+    alerts.about_lists(table, needs)
+    alerts.about_gradients(table, clips=True)
+    _warn_of_zero(name, limit)
+
+
+def _warn_of_zero(name: str, limit: float) -> None:
+    if _is(limit, 0):
+        warn(f"{name} is 0, which erases every gradient. To turn clipping off, pass inf or leave the call out.")
 
 
 def _check_kernels(params: list[Tensor], foreach: bool | None) -> None:
@@ -327,7 +342,3 @@ def _norm(
             "Skip this step, or pass error_if_nonfinite=False to scale by that norm anyway."
         )
     return norm if exact else norm.to(dtype or table.result_dtype())
-
-
-def _coefficient(max_norm: float, norm: Tensor) -> Tensor:
-    return torch.clamp(max_norm / (norm + 1e-6), max=1.0)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from distclip._functions import clamp_table_, clip_grad_norm_
 from distclip._kernels import check_switch
-from distclip._layout import arguments
-from distclip._layout.arguments import Parameters, Source
+from distclip._layout.sources import Parameters, Source, as_sources
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
+from distclip._util import arguments
+from distclip._util.warnings import warn
 
 
 class GradientClipper:
@@ -40,7 +41,7 @@ class GradientClipper:
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("max_gradient_norm", "max_gradient_value", "max_norm") and type(self) is GradientClipper:
-            arguments.warn([f"Assigning {name} does not change how a GradientClipper clips; call set_max_gradients."])
+            warn(f"Assigning {name} does not change how a GradientClipper clips; call set_max_gradients.")
         super().__setattr__(name, value)
 
     def set_max_gradients(self, max_gradient_norm: float = 0.0, max_gradient_value: float = 0.0) -> None:
@@ -59,7 +60,7 @@ class GradientClipper:
         """Clip in place. Returns the norm before clipping if it clipped by norm, else `None`."""
         if self._scaler_clips(self._by_value) or not self.max_gradient:
             return None
-        sources = arguments.sources("params", params.values() if isinstance(params, Mapping) else params)
+        sources = as_sources("params", params.values() if isinstance(params, Mapping) else params)
         if not self._by_value:
             return clip_grad_norm_(sources, self.max_gradient, topology=self._topology)
         check_switch()

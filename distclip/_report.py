@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from distclip._engine.execution import Execution, RuleOutcome, scale_and_threshold
+from distclip._engine.execution import Execution
+from distclip._engine.outcomes import RuleOutcome, scale_and_threshold
 from distclip._engine.protocol import Scope
 from distclip._kernels import wide
 from distclip._layout import dtensor
 from distclip._reduce.exchange import any_of
-
-_UNSTATED: Any = None  # by a program that knows no other cause of a skip than the norm
 
 
 @dataclass(frozen=True)
@@ -35,18 +33,10 @@ class ClipReport:
     total_norm: Tensor
     finite: Tensor
     clipped: Tensor
-    scale: Tensor | None = None
-    threshold: Tensor | None = None
-    skipped: Tensor = _UNSTATED
+    scale: Tensor | None
+    threshold: Tensor | None
+    skipped: Tensor
     groups: dict[str, ClipReport] | None = None
-
-    def __post_init__(self) -> None:
-        if self.skipped is None:
-            vars(self)["skipped"] = ~self.finite
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.__post_init__()
 
     def as_dict(self) -> dict[str, float | bool]:
         """The rule's fields as Python numbers, and a group's as `name/field`. It waits for the device."""
@@ -79,13 +69,13 @@ def report_on(execution: Execution, groups: list[str]) -> ClipReport:
         flags = [outcome.clipped for outcome in outcomes if outcome.clipped is not None]
         scale, threshold = scale_and_threshold(outcomes, scope)
         return ClipReport(
-            norm.to(dtype),
-            finite,
-            any_of(flags).masked_fill(skipped, False) if flags else torch.zeros_like(finite),
-            None if scale is None else scale.masked_fill(skipped, 1).to(dtype),
-            None if threshold is None else threshold.to(dtype),
-            skipped,
-            inner or None,
+            total_norm=norm.to(dtype),
+            finite=finite,
+            clipped=any_of(flags).masked_fill(skipped, False) if flags else torch.zeros_like(finite),
+            scale=None if scale is None else scale.masked_fill(skipped, 1).to(dtype),
+            threshold=None if threshold is None else threshold.to(dtype),
+            skipped=skipped,
+            groups=inner or None,
         )
 
     of_groups = {
@@ -99,4 +89,4 @@ def report_on(execution: Execution, groups: list[str]) -> ClipReport:
 def idle_report(params: list[Tensor]) -> ClipReport:
     """For a call in the middle of accumulation, which measures and changes nothing."""
     norm = torch.zeros((), device=dtensor.local(params[0]).device if params else "cpu")
-    return ClipReport(norm, norm == 0, norm != 0)
+    return ClipReport(norm, finite=norm == 0, clipped=norm != 0, scale=None, threshold=None, skipped=norm != 0)

@@ -12,8 +12,7 @@ from torch import Tensor
 from distclip._check.accounts import Account, Lists, compare, lists_of
 from distclip._engine.execution import Execution
 from distclip._kernels import back_end
-from distclip._layout import ddp
-from distclip._layout.groups import Axis, group_axis
+from distclip._layout.groups import Axis
 from distclip._layout.rows import Key
 from distclip._layout.table import ParameterTable
 from distclip._reduce import exchange
@@ -95,6 +94,6 @@ def _known_groups(table: ParameterTable) -> list[Axis]:
         Slot((*(cut.axis for cut in sharding.cuts), *sharding.copies), sharding.private, sharding.home)
         for sharding in table.buckets
     ]
-    slots += [Slot((group_axis(group),)) for group in ddp.groups_in_lockstep(table.submodules)]
+    slots += [Slot((axis,)) for axis in dict.fromkeys(table.replica_groups(in_lockstep=True).values())]
     inner = visiting_order(slots, table.private, exchange.this_rank())
     return [*inner, *table.private, *filter(None, [table.pipeline])]

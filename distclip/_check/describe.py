@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from distclip._engine.execution import Execution
+from distclip._engine.messages import Messages, plan_of_total, shares_of
+from distclip._engine.schedule import Reach, Refresh
 from distclip._kernels import serving
 from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
+from distclip._reduce.plan import Plan
+from distclip._util.wording import rank_list
 
 
 def describe(title: str, execution: Execution) -> str:
@@ -23,12 +29,12 @@ def describe(title: str, execution: Execution) -> str:
     for label, *numbers in rows:
         lines.append("  ".join([label.ljust(widths[0]), *map(str.rjust, numbers, widths[1:])]))
     if table.pipeline is not None:
-        lines.append(f"one stage of a pipeline over {_ranks(table.pipeline)}")
+        lines.append(f"one stage of a pipeline over {_members(table.pipeline)}")
     values = [piece.value.detach() for piece in table.rows_of(table.params)]
     lines.append(f"kernels: {serving(values)}")
     sent = [
-        f"  all-reduce over {_ranks(m.axis)}, for {purpose}"
-        for purpose, plan in execution.plans()
+        f"  all-reduce over {_members(m.axis)}, for {purpose}"
+        for purpose, plan in _plans(execution)
         for m in plan.messages
     ]
     lines += [f"collectives in a step: {len(sent) or 'none'}", *sent]
@@ -37,18 +43,29 @@ def describe(title: str, execution: Execution) -> str:
     return "\n".join(lines)
 
 
+def _plans(execution: Execution) -> Iterator[tuple[str, Plan]]:
+    """The rounds of messages that a step sends, each with its purpose."""
+    table, schedule, first = execution.table, execution.schedule, execution.meter.messages
+    yield "the norms" if first.slices else "the norm", first.plan
+    for stage in schedule.stages:
+        purpose = f"what {schedule.rules[stage.rules[0]].name} sees"
+        if stage.refresh == Refresh.MEASURE:
+            yield purpose, Messages(table, schedule.needs, stage.agreement.reach).plan
+        elif stage.refresh == Refresh.ADD_UP:
+            yield purpose, plan_of_total(table, shares_of(table, Reach.STAGES))
+    if (reach := execution.last_reach()) != Reach.NONE:
+        yield "agreeing on the result", plan_of_total(table, shares_of(table, reach))
+
+
 def _label(sharding: Sharding) -> str:
     parts = [
-        f"{'FSDP1 flat shard' if cut.dim is None else f'sharded on dim {cut.dim}'} over {_ranks(cut.axis)}"
+        f"{'FSDP1 flat shard' if cut.dim is None else f'sharded on dim {cut.dim}'} over {_members(cut.axis)}"
         for cut in sharding.cuts
     ]
-    parts += [f"private within {_ranks(axis)}" for axis in sharding.private]
-    parts += [f"replicated over {_ranks(axis)}" for axis in sharding.copies]
+    parts += [f"private within {_members(axis)}" for axis in sharding.private]
+    parts += [f"replicated over {_members(axis)}" for axis in sharding.copies]
     return ", ".join(parts) or "plain (replicated)"
 
 
-def _ranks(axis: Axis) -> str:
-    ranks = sorted(axis.members)
-    if not ranks:
-        return f"{axis.size} other ranks"
-    return f"ranks {ranks}" if len(ranks) <= 4 else f"{len(ranks)} ranks [{ranks[0]}, {ranks[1]}, ..., {ranks[-1]}]"
+def _members(axis: Axis) -> str:
+    return rank_list(axis.members) if axis.members else f"{axis.size} other ranks"

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from distclip._check import alerts
-from distclip._history.names import about_nonfinite
-from distclip._kernels import HostCopy, capturing
+from distclip._engine.nonfinite import about_nonfinite
+from distclip._kernels import HostCopy, HostQueue, has_values
 from distclip._layout import dtensor
+from distclip._layout.sources import Empty
 from distclip._layout.table import ParameterTable
+from distclip._util.warnings import warn
 
 # A GradScaler that starts at 2**16 halves its way down to 1 in 16 skipped steps, so fewer would be a false alarm.
 MANY_SKIPS = 20
@@ -20,33 +19,39 @@ MANY_SKIPS = 20
 class Watchdog:
     """Remembers what a `Clipper` has warned of, so that it says each thing once."""
 
-    _said: frozenset[str] = frozenset()
-    _optimizers_settled = False
-
     def __init__(self) -> None:
         self._gradients_settled = False
+        self._optimizers_settled = False
         self._skips_reported = False
-        self._in_flight: HostCopy | None = None
+        self._counts: HostQueue[None] = HostQueue()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_in_flight": None}  # An event cannot be pickled.
-
-    def see(self, table: ParameterTable, in_a_row: Tensor, messages: list[str]) -> None:
-        """Look at a call that has sent its last message. `messages` are the warnings that others have for it."""
+    def see(self, table: ParameterTable, in_a_row: Tensor) -> None:
         if torch.compiler.is_compiling():
             return
-        unexplained = self._about_gradients(table)
-        messages = messages or unexplained
-        if new := [message for message in [*messages, *self._about_optimizers(table)] if message not in self._said]:
-            self._said |= set(new)
-            alerts.warn(new)
-        self._see_skips(table, in_a_row)
+        for message in [*self._about_gradients(table), *self._about_optimizers(table)]:
+            warn(message)
+        if has_values(in_a_row):
+            self._see_skips(table, in_a_row)
+
+    def _see_skips(self, table: ParameterTable, in_a_row: Tensor) -> None:
+        if not self._counts:
+            self._counts.put(None, HostCopy([in_a_row]))
+        for _, (copy,) in self._counts.take():
+            (count,) = copy.lists()
+            if count >= MANY_SKIPS and not self._skips_reported:
+                warn(
+                    f"{count} steps in a row were skipped, so the model is not learning. Where the norm is not finite, "
+                    "look for NaN in the data and the weights, or lower the learning rate; else raise the threshold. "
+                    + about_nonfinite(table),
+                    RuntimeWarning,
+                )
+            self._skips_reported = count >= MANY_SKIPS
 
     def _about_gradients(self, table: ParameterTable) -> list[str]:
         if self._gradients_settled:
             return []
         self._gradients_settled = True
-        if any(param.grad is not None for param in table.params):
+        if any(param.grad is not None for param in table.params) or isinstance(table.sources, Empty):
             return []
         # A stage without parameters, a rank with empty shards and an expert without tokens may well have no gradient.
         shared = [param for sharding, params in table.buckets.items() if not sharding.private for param in params]
@@ -88,30 +93,6 @@ class Watchdog:
             f"The optimizers step on copies of {len(copies)} of this Clipper's gradients, and the copies are not "
             "clipped. Give the Clipper the optimizers' own parameters, and clip after their gradients are copied."
         ]
-
-    def _see_skips(self, table: ParameterTable, in_a_row: Tensor) -> None:
-        count = self._earlier_count(in_a_row)
-        if count is None:
-            return
-        is_news, self._skips_reported = count >= MANY_SKIPS and not self._skips_reported, count >= MANY_SKIPS
-        if is_news:
-            message = (
-                f"{count} steps in a row were skipped, so the model is not learning. Where the norm is not finite, "
-                "look for NaN in the data and the weights, or lower the learning rate; else raise the threshold. "
-                + about_nonfinite(table)
-            )
-            alerts.warn([message], RuntimeWarning)
-
-    def _earlier_count(self, in_a_row: Tensor) -> int | None:
-        """Copy the count to the host in the background, and return an earlier step's once it has arrived."""
-        if type(in_a_row) is not Tensor or in_a_row.is_meta or capturing():
-            return None
-        if in_a_row.is_cpu:
-            return int(in_a_row)
-        if (earlier := self._in_flight) is not None and not earlier.has_arrived():
-            return None
-        self._in_flight = HostCopy([in_a_row])
-        return None if earlier is None else int(earlier.lists()[0])
 
 
 def _copies_a_gradient(copy: Tensor, params: list[Tensor]) -> bool:

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from distclip._history.recorder import shards_of
 from distclip._layout import dtensor
-from distclip._layout.ddp import ddp_groups
-from distclip._layout.fsdp1 import Original
+from distclip._layout.adapters.adapter import Original
 from distclip._layout.groups import Axis, Cut
+from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Row
 from distclip._layout.table import ParameterTable
 from distclip._passes.own_norm import OwnNorm
@@ -90,9 +90,9 @@ class Catalog:
             self._find_models(params)
             for model in {*self._model_of.values()}:
                 if (root := model.root()) is not None:
-                    table, model.own_norm = ParameterTable([root], local=True), model.own_norm or OwnNorm()
+                    table, model.own_norm = LocalParameters([root]), model.own_norm or OwnNorm()
                     # Bare parameters, so that the model gets no forward hook, which a saved copy would carry.
-                    model.own_norm.attach([], [*table.params], table)
+                    model.own_norm.attach([], [*table.params], table, None)
 
     def tensors_in(self, params: Sequence[Tensor]) -> list[list[WatchedTensor]]:
         """For each parameter. This raises on a layout that distclip refuses."""
@@ -113,7 +113,7 @@ class Catalog:
     def _describe(self, model: WatchedModel | None, params: list[Tensor]) -> None:
         roots = [root] if model is not None and (root := model.root()) is not None else []
         table, found = ParameterTable([*roots] or [*params]), dict[int, _Holder]()
-        for row, name, sharding, copies in shards_of(table, roots):
+        for row, name, sharding, copies in shards_of(table):
             numel = 0 if isinstance(row.param, nn.UninitializedParameter) else dtensor.local(row.param).numel()
             original = None if row.original is None else row.original._replace(owners=[])  # Those are modules.
             name = name if roots else str(next(self._unnamed))
@@ -134,10 +134,10 @@ class Catalog:
         tables = []
         for module in modules:
             with contextlib.suppress(Exception):  # Any module of the process is here, half-built ones too.
-                if id(module) not in inner and wanted & (table := ParameterTable([module], local=True)).ids:
+                if id(module) not in inner and wanted & (table := LocalParameters([module])).ids:
                     tables.append(table)
         # A script may hold a module both in its wrapper and in a container of its own.
-        tables.sort(key=lambda table: (table.flats.exist or bool(ddp_groups(table.modules)), len(wanted & table.ids)))
+        tables.sort(key=lambda table: (table.joins_parameters or bool(table.replica_groups()), len(wanted & table.ids)))
         for table in reversed(tables):
             (root,) = table.modules
             if not wanted.isdisjoint(table.ids):

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from distclip._cli.norms import NormCheck, RecordedCall, calls_in
-from distclip._history.explanation import figure, listed, rank_list
 from distclip._history.reader import RankFile
-from distclip._history.record import StoredHistory
+from distclip._history.record import Record
 from distclip._history.shards import are_near
+from distclip._util.wording import figure, listed, rank_list
 
 _NOISE = 0.01  # A gradient that should be zero is all rounding, so one below this share of the norm is not compared.
 _LEAST_LIMIT = 1e-3  # Nobody means a smaller one.
@@ -122,7 +122,7 @@ def from_remarks(files: Sequence[RankFile]) -> Iterator[Finding]:
             yield Finding(kind, text, is_certain, where)
 
 
-def from_record(record: StoredHistory, can_add_up: bool) -> Iterator[Finding]:
+def from_record(record: Record, can_add_up: bool) -> Iterator[Finding]:
     """Without `can_add_up`, the ranks' local norms are not those of shards or copies."""
     if record.tensors is None:
         return
@@ -139,7 +139,7 @@ def from_record(record: StoredHistory, can_add_up: bool) -> Iterator[Finding]:
         yield Finding("wrong_norm", f"{text} Copy all machines' files into one folder.", False)
 
 
-def _clipped_alone(record: StoredHistory, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
+def _clipped_alone(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
     """A rank clips a tensor, and another that holds a copy or a shard of it makes no call in that step."""
     assert record.tensors is not None
     steps = record.snapshot.field("step")
@@ -199,7 +199,7 @@ def _is_multiplied(limits: Tensor, scales: Tensor) -> bool | None:
     return None if given == divided else divided
 
 
-def _cleared(record: StoredHistory, calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Finding]:
+def _cleared(record: Record, calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Finding]:
     """Only if it is the rule: a sound script may discard a bad batch by clearing its gradients."""
     made, cleared = Counter[str](), Counter[str]()
     for call in calls:
@@ -214,7 +214,7 @@ def _cleared(record: StoredHistory, calls: Sequence[RecordedCall], check: NormCh
             yield Finding("no_effect", text + "Call zero_grad() before backward(), or after step().", True, where)
 
 
-def _unsynchronised(record: StoredHistory, calls: Sequence[RecordedCall], differing: Tensor) -> Iterator[Finding]:
+def _unsynchronised(record: Record, calls: Sequence[RecordedCall], differing: Tensor) -> Iterator[Finding]:
     """Compare replicas by their fingerprints in one step, and by their norms in all. It marks the `differing` steps."""
     assert record.tensors is not None
     files, tensor_of, count = record.files, record.tensors.tensor_of, len(differing)

@@ -6,10 +6,11 @@ import copy
 import math
 import struct
 import time
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import torch
 
 from distclip._cli.catalog import WatchedModel, WatchedTensor
 from distclip._cli.looks import Look
@@ -19,6 +20,8 @@ from distclip._history.recorder import columns_note, group_numbers
 from distclip._history.snapshot import ABSENT
 from distclip._history.writer import RecordFile, Start
 from distclip._kernels import HostCopy
+from distclip._util.norms import norm_of_norms
+from distclip._util.wording import distinct_names
 
 _MOST_RECORDS = 1000  # A script that makes new parameters in each step would fill the disk with files.
 
@@ -114,12 +117,15 @@ class _Rows:
         tensors = self._tensors
         groups = group_numbers(axis for each in tensors for axis in (*(cut.axis for cut in each.cuts), *each.copies))
         models = {model: index for index, model in enumerate(dict.fromkeys(each.model for each in tensors))}
-        uses, columns = Counter(each.name for each in tensors), []
-        for each in tensors:
+        names = distinct_names(
+            [each.name for each in tensors], lambda index: f"{models[tensors[index].model]}.{tensors[index].name}"
+        )
+        columns = []
+        for each, name in zip(tensors, names, strict=True):
             cuts = [cut.axis for cut in each.cuts if cut.axis.members]
             columns.append(
                 Column(
-                    f"{models[each.model]}.{each.name}" if uses[each.name] > 1 else each.name,
+                    name,
                     each.shape,
                     tuple(groups[axis.members] for axis in cuts),
                     tuple(groups[axis.members] for axis in each.copies if axis.members),
@@ -162,7 +168,10 @@ class _Rows:
                 columns.update(place for place, norm in enumerate(norms) if not norm)
             sites.append(call.site._replace(columns=_runs(sorted(columns))))
             limit, norm = _number(call.limit), _number(call.norm)
-            local = _norm([seen[call.look][tensor] for tensor in call.tensors], call.site.order)
+            parts = torch.tensor(
+                [seen[call.look][tensor] for tensor in call.tensors], dtype=torch.float64, device="cpu"
+            )
+            local = float(norm_of_norms(parts, call.site.order))
             scale = 1.0 if call.look.scaled.isdisjoint(call.tensors) else loss_scale
             calls.append([limit, norm, local, scale, _number(call.clipped, norm > limit and not call.site.partial)])
         note = b""
@@ -183,15 +192,6 @@ class _Rows:
 
 def _number(value: float | HostCopy | None, otherwise: float = math.nan) -> float:
     return float(otherwise if value is None else value.lists()[0] if isinstance(value, HostCopy) else value)
-
-
-def _norm(norms: list[float], order: float) -> float:
-    if any(map(math.isnan, norms)):
-        return math.nan
-    largest = max(norms, default=0.0)
-    if order == math.inf or not 0 < largest < math.inf:
-        return largest
-    return float(largest * math.fsum((norm / largest) ** order for norm in norms) ** (1 / order))
 
 
 def _runs(places: list[int]) -> tuple[tuple[int, int], ...]:

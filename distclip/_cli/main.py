@@ -6,8 +6,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from distclip._history.names import printable
-from distclip._history.writer import checked_folder
+from distclip._util.arguments import checked_folder
+from distclip._util.wording import printable
 
 BAD_INPUT = 2
 

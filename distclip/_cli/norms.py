@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distclip._history.explanation import figure, rank_list
 from distclip._history.format import CALL_FIELDS, CallSite
-from distclip._history.record import StoredHistory
+from distclip._history.record import Record
+from distclip._util.wording import figure, rank_list
 
 _LARGEST = 1e19  # A run that diverges passes norms whose squares overflow float32, which is no fault of its clipping.
 _EPSILON = 2e-6  # Scripts add up to 1e-6 to a norm.
@@ -34,7 +34,7 @@ class RecordedCall(NamedTuple):
         return self.values[:, CALL_FIELDS.index(name)].double()
 
 
-def calls_in(record: StoredHistory) -> list[RecordedCall]:
+def calls_in(record: Record) -> list[RecordedCall]:
     assert record.tensors is not None
     found = []
     shared: dict[frozenset[int], frozenset[int]] = {}  # Most ranks have the same sets.
@@ -58,7 +58,7 @@ class _Wrong(NamedTuple):
 
 
 class NormCheck:
-    def __init__(self, record: StoredHistory) -> None:
+    def __init__(self, record: Record) -> None:
         assert record.tensors is not None
         self._record, self._tensor_of = record, record.tensors.tensor_of
         self._norm_of = functools.lru_cache(64)(lambda tensors: record.norm_of(sorted(tensors)))

@@ -19,14 +19,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import distclip
 from distclip._cli.watcher import Request, Watcher
-from distclip._layout import arguments
+from distclip._layout.adapters import ADAPTERS
+from distclip._layout.sources import Spent, as_sources, has_ended
 from distclip._torch import watching
 from distclip._torch.hooks import never_compiled
 from distclip._torch.modes import compile_time_constant
@@ -62,8 +62,8 @@ def install(watcher: Watcher) -> None:
         for name, value in [*getattr(module, "__dict__", {}).items()]:
             if id(value) in wrappers:
                 setattr(module, name, wrappers[id(value)])
-    fsdp1 = functools.partial(_clip, watcher, "FullyShardedDataParallel.clip_grad_norm_")
-    _replace(FullyShardedDataParallel, "clip_grad_norm_", fsdp1, "call")
+    for kind in [kind for adapter in ADAPTERS if adapter.has_clipping_method for kind in adapter.wrappers]:
+        _replace(kind, "clip_grad_norm_", functools.partial(_clip, watcher, f"{kind.__name__}.clip_grad_norm_"), "call")
     _replace(distclip.Clipper, "_clip", functools.partial(_clipper, watcher), "call")
     for name in ("clip", "__call__"):
         _replace(distclip.GradientClipper, name, functools.partial(_gradient_clipper, watcher), "call")
@@ -206,9 +206,9 @@ def _read_once(function: str, given: Any) -> tuple[list[Any], Any]:
         return given if isinstance(given, list) else [*given], given
     if function.startswith("distclip"):
         may_be_empty = function.endswith("with_norm_") and dist.is_initialized()
-        return (sources := arguments.sources("parameters", given, may_be_empty=may_be_empty)), sources
-    has_ended, entries = arguments._has_ended(given), [*given]
-    return entries or (arguments.Spent() if has_ended else []), entries or given  # torch warns of an empty generator.
+        return (sources := as_sources("parameters", given, may_be_empty=may_be_empty)), sources
+    was_spent, entries = has_ended(given), [*given]
+    return entries or (Spent() if was_spent else []), entries or given  # torch warns of an empty generator.
 
 
 def _inside_a_call(original: _Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,12 +15,12 @@ import torch
 
 from distclip._cli import findings
 from distclip._cli.findings import Finding
-from distclip._history.explanation import counted, figure, largest_parameters, listed, rank_list
+from distclip._history.explanation import largest_parameters
 from distclip._history.folder import StoredStart, starts_in
 from distclip._history.history import MissingStep, place_of
-from distclip._history.names import printable, spoken
-from distclip._history.record import StoredHistory
+from distclip._history.record import Record
 from distclip._history.spikes import WARMUP_STEPS, standing_out
+from distclip._util.wording import counted, figure, listed, printable, rank_list, spoken
 
 _WIDTH = 100
 _SHOWN = 5  # spikes, and steps that were not finite
@@ -50,7 +50,7 @@ def report(folder: str, step: int | None, plot: str | None, as_json: bool) -> in
                 calls += sum(len(file.patterns) for file in record.files)
                 spans.append(f"{summary['first_step']:,} to {summary['last_step']:,}")
                 explained += [] if step is None else _explained(record, step)
-                pictures += [] if plot is None else [record.plot()]
+                pictures += [] if plot is None else [record.history.plot()]
         sections.append([*_longest(told)])
     if step is not None and not explained:
         raise ValueError(f"The latest start has no step {step:,}; it has {listed(spans) or 'none'}.")
@@ -95,7 +95,7 @@ def _longest(told: list[tuple[int, list[str]]]) -> Iterator[str]:
         yield from ["", f"This start has {counted(rest, 'more record')} of no more steps than these. --json lists all."]
 
 
-def _summary(record: StoredHistory) -> dict[str, Any]:
+def _summary(record: Record) -> dict[str, Any]:
     snapshot = record.snapshot
     steps, norms, scaled = map(snapshot.field, ("step", "norm", "scaled"))
     finite, broken = norms[norms.isfinite()].sort().values, (~norms.isfinite()).nonzero().flatten().tolist()
@@ -107,7 +107,9 @@ def _summary(record: StoredHistory) -> dict[str, Any]:
         "ranks": [file.rank for file in record.files],
         "percentiles": {str(rank): _percentile(finite, rank / 100) for rank in (50, 90, 99)},
         "clipped_fraction": float(snapshot.field("clipped").mean()),
-        "spikes": [spike._asdict() | _culprits(record, place_of(snapshot, spike.step)) for spike in record.spikes()],
+        "spikes": [
+            spike._asdict() | _culprits(record, place_of(snapshot, spike.step)) for spike in record.history.spikes()
+        ],
         "nonfinite": [
             {"step": int(steps[place])}
             | (_culprits(record, place) if place in detailed else {"parameters": [], "ranks": []})
@@ -133,12 +135,12 @@ def _percentile(ordered: torch.Tensor, share: float) -> float | None:
     return float(ordered[math.floor(place)].lerp(ordered[math.ceil(place)], place % 1))
 
 
-def _culprits(record: StoredHistory, place: int) -> dict[str, Any]:
+def _culprits(record: Record, place: int) -> dict[str, Any]:
     names = [record.snapshot.names[column] for column in largest_parameters(record.snapshot, place)]
     return {"parameters": names, "ranks": sorted(one.rank for one in standing_out(record.ranks_at(place)))}
 
 
-def _about_record(record: StoredHistory, summary: dict[str, Any], start: StoredStart, is_latest: bool) -> Iterator[str]:
+def _about_record(record: Record, summary: dict[str, Any], start: StoredStart, is_latest: bool) -> Iterator[str]:
     names, count = record.snapshot.names, len(record.snapshot.calls)
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(start.files[0].time))
     yield (
@@ -173,7 +175,7 @@ def _about_record(record: StoredHistory, summary: dict[str, Any], start: StoredS
         yield from _wrapped(f"Dropped {passes}, in step{'s' * (len(steps) > 1)} {listed(steps, _SHOWN)}.{rest}")
 
 
-def _steps_without_a_call(record: StoredHistory) -> int:
+def _steps_without_a_call(record: Record) -> int:
     called = [
         at[pattern.rows] for file, at in zip(record.files, record.places, strict=True) for pattern in file.patterns
     ]
@@ -195,14 +197,14 @@ def _blame(step: dict[str, Any], most: int) -> str:
     return f"{where}{f', from {rank_list(ranks)}' if (ranks := step['ranks']) else ''}."
 
 
-def _explained(record: StoredHistory, step: int) -> list[str]:
+def _explained(record: Record, step: int) -> list[str]:
     try:
         is_known = all(
             one.norm >= 0 or math.isnan(one.norm) for one in record.ranks_at(place_of(record.snapshot, step))
         )
     except MissingStep:
         return []
-    return record.explain(step, by_rank=is_known).splitlines()
+    return record.history.explain(step, by_rank=is_known).splitlines()
 
 
 def _save(pictures: list[Any], path: Path) -> list[Path]:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.tensor import DTensor
@@ -24,15 +23,17 @@ from distclip._cli.journal import Journal, SeenCall, WatchedStep
 from distclip._cli.looks import Look, look_at, scalar_copy
 from distclip._cli.timeline import Timeline, Version
 from distclip._history.format import CallSite
-from distclip._history.writer import Start, this_start, warn, writer
+from distclip._history.writer import Start, this_start, writer
 from distclip._layout import dtensor
-from distclip._layout.arguments import Source, Spent
+from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Row
-from distclip._layout.table import ParameterTable
+from distclip._layout.sources import Source, Spent
 from distclip._torch import watching
 from distclip._torch.hooks import never_compiled
 from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors
+from distclip._util.norms import norm_of_norms
+from distclip._util.warnings import warn_without_raising
 
 _QUIET = 0.4  # seconds without news, after which an open step is written as it stands
 _MOST_FAILURES = 100  # since the last step that was recorded
@@ -130,7 +131,7 @@ class Watcher:
 
     @_harmless
     def before_call(self, request: Request) -> tuple[SeenCall, dict[WatchedTensor, Row]] | None:
-        params = ParameterTable(request.sources, local=True).params if request.sources else []
+        params = LocalParameters(request.sources).params if request.sources else []
         ids, clips, timeline = {id(param) for param in params}, request.limit != math.inf, self._timeline
         if not self._step.follows_a_pass and not ids.isdisjoint(timeline.stepped):
             self._close_step(follows_a_pass=False)  # This script gets its gradients without autograd.
@@ -191,8 +192,7 @@ class Watcher:
             rows, given = self._rows(params), float(dtensor.local(norm))
             slack = looks.rounding_of([], norm)
             found = {
-                order: float(torch.linalg.vector_norm(look_at(rows, order).on_device, order))
-                for order in (2.0, math.inf, 1.0)
+                order: float(norm_of_norms(look_at(rows, order).on_device, order)) for order in (2.0, math.inf, 1.0)
             }
             matches = [order for order, ours in found.items() if math.isclose(ours, given, rel_tol=slack)]
             # Over shards, the whole norm matches no local one. But the three orders lie far apart.
@@ -354,7 +354,7 @@ class Watcher:
         """With the start that the process was launched in, say so if nothing was seen."""
         self._close_step(follows_a_pass=False)
         if launch is not None and self._journal.is_empty:
-            warn(
+            warn_without_raising(
                 "distclip run saw no clipping call and no optimizer step in this process. "
                 "If the script starts its own ranks, start them with torchrun instead."
             )
@@ -384,6 +384,8 @@ class Watcher:
         self.is_stopped = self._failures >= _MOST_FAILURES
         if not self._has_warned:
             self._has_warned, text = True, f"{type(error).__name__}: {error}"
-            warn(f"distclip run could not look at a step, and leaves out such steps. The job goes on. {text}")
+            warn_without_raising(
+                f"distclip run could not look at a step, and leaves out such steps. The job goes on. {text}"
+            )
             with contextlib.suppress(Exception):
                 self._remark("failure", names=[text])

@@ -10,6 +10,7 @@ from torch import Tensor
 from distclip._engine.gradients import Gradients
 from distclip._engine.protocol import Effect, Group
 from distclip._engine.scopes import Scopes
+from distclip._torch.modes import memoised
 
 
 def apply_(scopes: Scopes, grads: Gradients, effects: list[Effect], allowed: Tensor | None = None) -> None:
@@ -57,10 +58,15 @@ def product(scopes: Scopes, effects: list[Effect]) -> Tensor | None:
     return functools.reduce(torch.mul, factors) if factors else None
 
 
-def _rows_by_groups(scopes: Scopes, effects: list[Effect]) -> list[list[int]]:
+def _rows_by_groups(scopes: Scopes, effects: list[Effect]) -> tuple[tuple[int, ...], ...]:
     """The sets of rows that lie in the same groups, and so have one factor."""
     partitions = {id(effect.scope.partition): effect.scope.partition for effect in effects if effect.scope is not None}
+    return _rows_alike(tuple([scopes.places(partition) for partition in partitions.values()]))
+
+
+@memoised
+def _rows_alike(places_in_each: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
     alike: dict[tuple[int, ...], list[int]] = {}
-    for row, places in enumerate(zip(*[scopes.places(partition) for partition in partitions.values()], strict=True)):
+    for row, places in enumerate(zip(*places_in_each, strict=True)):
         alike.setdefault(places, []).append(row)
-    return list(alike.values())
+    return tuple(map(tuple, alike.values()))

@@ -95,16 +95,20 @@ class Gradients:
 
     def units(self, unitwise: bool) -> Units:
         if unitwise not in self._units:
-            self._units[unitwise] = Units(self._for_each_row(), self._table.forms(unitwise), self.foreach)
+            forms = self._table.forms(unitwise)
+            is_the_batch = self._dense and forms is None
+            self._units[unitwise] = Units(
+                self._for_each_row(), forms, self.foreach, self.all() if is_the_batch else None
+            )
         return self._units[unitwise]
 
     def of_rows(self, chosen: Sequence[int]) -> Batch:
         grads = self._for_each_row()
-        if not self._table.flats.exist:
-            return Batch(self._stored_in([grads[row] for row in chosen]), self.foreach)
+        if not self._table.joins_parameters:
+            return self.all().part(self._stored_in([grads[row] for row in chosen]))
         rows = self._table.rows
         parts = [rows[row].part_of(grad) for row, grad in [(row, grads[row]) for row in chosen] if grad is not None]
-        return Batch([dense_values(part) for part in parts], self.foreach)
+        return self.all().part([dense_values(part) for part in parts])
 
     def _for_each_row(self) -> list[Tensor | None]:
         if self._by_row is None:
@@ -116,7 +120,7 @@ class Gradients:
         pairs = [
             (param, grad)
             for param, grad in zip(self._params, self._each, strict=True)
-            if grad is not None and not (excluded and (id(param), 0) in excluded)
+            if grad is not None and not (excluded and id(param) in excluded)
         ]
         weights = [param if self._dense else dense_values(local_tensor(param)) for param, _ in pairs]
         return ExactBatch(self._stored_in([grad for _, grad in pairs]), self.foreach), weights

@@ -6,6 +6,7 @@ Until the end, a norm travels as its *power*: the sum of |x|^order, or the large
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,10 +21,12 @@ from distclip._engine.scopes import Bins, Scopes
 from distclip._kernels import Units, segment_sums, vector
 from distclip._layout import dtensor
 from distclip._layout.gradients import local_tensor
+from distclip._layout.rows import holder_of
 from distclip._layout.table import ParameterTable
 from distclip._reduce import exchange
 from distclip._reduce.exchange import Shares
 from distclip._torch.kernels import without_autocast
+from distclip._torch.modes import memoised
 
 
 class Measured(NamedTuple):
@@ -155,24 +158,26 @@ class Meter:
 
     def _into_bins(self, powers: Tensor, share_of_run: list[int], shares: int) -> tuple[list[Tensor], list[Tensor]]:
         """Add up the rows' powers by share and by bin. Duplicates go to one more share, which is returned apart."""
-        table, bins, duplicates = self.table, self.bins.count, self.table.duplicates
-        largest = self.needs.order == math.inf
-        if shares == 1 and bins == 1 and table.row_count and not duplicates:
-            return [powers.amax(0, keepdim=True) if largest else powers.sum(0, keepdim=True)], []
-        share_of = [share for share, run in zip(share_of_run, table.runs, strict=True) for _ in range(run.rows)]
-        if duplicates:
-            share_of = [shares if key[0] in duplicates else s for key, s in zip(table.row_keys, share_of, strict=True)]
-        places = [s * bins + b for s, b in zip(share_of, self.bins.of_rows(self.scopes, len(share_of)), strict=True)]
-        lengths = [0] * ((shares + bool(duplicates)) * bins)
+        table = self.table
+        bins = self.bins.count
+        is_largest = self.needs.order == math.inf
+        if shares == 1 and bins == 1 and table.row_count and not table.duplicates:
+            return [powers.amax(0, keepdim=True) if is_largest else powers.sum(0, keepdim=True)], []
+        share_of_row: list[int] = []
+        for share, run in zip(share_of_run, table.runs, strict=True):
+            share_of_row += [share] * run.rows
+        if table.duplicates:
+            keyed = zip(table.row_keys, share_of_row, strict=True)
+            share_of_row = [shares if holder_of(key) in table.duplicates else share for key, share in keyed]
+        bin_of_row = self.bins.of_rows(self.scopes, len(share_of_row))
+        order, lengths = _sorted_rows(tuple(share_of_row), bin_of_row, shares + bool(table.duplicates), bins)
         if not lengths:
             return [], []
-        for place in places:
-            lengths[place] += 1
-        ordered = powers.index_select(0, self.scopes.indices(sorted(range(len(places)), key=lambda row: places[row])))
-        if largest:
-            sums = torch.stack([part.amax() if len(part) else part.sum() for part in ordered.split(lengths)])
+        ordered = powers.index_select(0, self.scopes.indices(order))
+        if is_largest:
+            sums = torch.stack([part.amax() if len(part) else part.sum() for part in ordered.split(list(lengths))])
         else:
-            sums = segment_sums(ordered, tuple(lengths))
+            sums = segment_sums(ordered, lengths)
         totals = list(sums.view(-1, bins).unbind())
         return totals[:shares], totals[shares:]
 
@@ -220,3 +225,13 @@ def total_norm(total: Tensor, order: float) -> Tensor:
 
 def _root(power: Tensor, order: float) -> Tensor:
     return power.clone() if order == math.inf else power.sqrt() if order == 2 else power.pow(1 / order)
+
+
+@memoised
+def _sorted_rows(
+    share_of_row: tuple[int, ...], bin_of_row: tuple[int, ...], shares: int, bins: int
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The rows in the order of their shares and bins, and how many each bin of each share has."""
+    cells = [share * bins + index for share, index in zip(share_of_row, bin_of_row, strict=True)]
+    counts = Counter(cells)
+    return tuple(sorted(range(len(cells)), key=cells.__getitem__)), tuple(counts[cell] for cell in range(shares * bins))

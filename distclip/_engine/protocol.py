@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from distclip._layout.arguments import Selection
+from distclip._layout.sources import Selection
+
+VECTORS = ("norms", "weight_norms")  # those of `Stats` that a rule must ask for
 
 State: TypeAlias = dict[str, Tensor]
 Partition: TypeAlias = dict[str, Selection]  # named groups. What none of them lists is one more group, the last
@@ -24,16 +27,26 @@ class Group(NamedTuple):
 Scope: TypeAlias = Group | None  # the parameters that a rule is given. None: all
 
 
+class Action(IntEnum):
+    """The most that a rule may do to the gradients."""
+
+    SCALES_ALL = 0
+    SCALES_TENSORS = 1
+    SCALES_UNITS = 2
+    CLAMPS = 3
+    ANYTHING = 4  # a user's rule
+
+
 class Needs(NamedTuple):
-    """What one read must give. It never depends on the gradients."""
+    """What a rule may do, and what one read must give it. It never depends on the gradients."""
 
     order: float = 2.0
+    action: Action = Action.SCALES_ALL
     total: bool = True
     norms: bool = False
     weight_norms: bool = False
     units: bool = False  # the norms of each unit, of gradients and of weights
     same_on_replicas: bool = False  # users see the norms, so replicas must agree on their bits
-    for_users_rule: bool = False  # It also gets frozen weights' norms, and the sizes of tensors that are cut by hand.
     partitions: tuple[Partition, ...] = ()
     excludes: tuple[Selection, ...] = ()
     clamps: tuple[Scope, ...] = ()  # where elements may be clamped
@@ -42,18 +55,28 @@ class Needs(NamedTuple):
     bound: float | None = None
     unit_factors: Callable[[Tensor, Tensor], Tensor] | None = None
 
+    @property
+    def for_users_rule(self) -> bool:
+        """It also gets frozen weights' norms, and the sizes of tensors that are cut by hand."""
+        return self.action == Action.ANYTHING
+
+    @property
+    def vectors(self) -> tuple[str, ...]:
+        """Those of `Stats` that may be read, beside `numels`."""
+        return tuple([name for name in VECTORS if getattr(self, name)])
+
     def joined(self, other: Needs) -> Needs:
         return Needs(
-            self.order,
-            self.total or other.total,
-            self.norms or other.norms,
-            self.weight_norms or other.weight_norms,
-            self.units or other.units,
-            self.same_on_replicas or other.same_on_replicas,
-            self.for_users_rule or other.for_users_rule,
-            self.partitions + other.partitions,
-            self.excludes + other.excludes,
-            self.clamps + other.clamps,
+            order=self.order,
+            action=max(self.action, other.action),
+            total=self.total or other.total,
+            norms=self.norms or other.norms,
+            weight_norms=self.weight_norms or other.weight_norms,
+            units=self.units or other.units,
+            same_on_replicas=self.same_on_replicas or other.same_on_replicas,
+            partitions=self.partitions + other.partitions,
+            excludes=self.excludes + other.excludes,
+            clamps=self.clamps + other.clamps,
         )
 
 
@@ -130,7 +153,6 @@ class Effect(Decision):
     exclude: Selection = field(default_factory=list)
     bound: float | None = None
     is_one: bool = False  # The host knows that `scale` is 1, so no kernel need run.
-    is_summary: bool = False  # It sums up the rules of a combination, whose own effects are taken already.
     scope: Scope = None  # of a 0-dim factor or a clamp
     only_if: Tensor | None = None  # false where a clamp is known to change nothing
 
@@ -140,7 +162,7 @@ class Effect(Decision):
 
     @property
     def writes(self) -> bool:
-        return self.bound is not None or (self.scale is not None and not self.is_one and not self.is_summary)
+        return self.bound is not None or (self.scale is not None and not self.is_one)
 
 
 def newest(norms: Tensor, length: int) -> Tensor:

@@ -9,21 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from distclip._engine.protocol import Effect, Needs, Partition, Scope, State, Stats
+from distclip._engine.protocol import Action, Effect, Needs, Partition, Scope, State, Stats
 
 MOST_BINS = 4096  # combinations of groups whose norms one message carries, unless one `Groups` alone has more
-
-
-class Action(IntEnum):
-    """The most that a rule may do to the gradients."""
-
-    SCALES_ALL = 0
-    SCALES_TENSORS = 1
-    SCALES_UNITS = 2
-    CLAMPS = 3
-    ANYTHING = 4  # a user's rule
 
 
 class Refresh(IntEnum):
@@ -57,20 +47,21 @@ class ScheduledRule(NamedTuple):
 
     name: str
     decide: Callable[[Stats, State], tuple[Effect, State]]
-    action: Action
-    vectors: Collection[str]  # those of `Stats` that it has asked for
-    partitions: tuple[Partition, ...] = ()  # whose groups' norms must be at hand
+    needs: Needs
     prefix: str = ""  # of its keys in the state
     scope: Scope = None
 
     @property
     def refresh(self) -> Refresh:
         """What a later rule on the same parameters needs."""
-        return _CONSEQUENCES[self.action][0]
+        return _CONSEQUENCES[self.needs.action][0]
 
     @property
     def reach(self) -> Reach:
-        return _CONSEQUENCES[self.action][1]
+        return _CONSEQUENCES[self.needs.action][1]
+
+
+Stages: TypeAlias = list[list[ScheduledRule]]
 
 
 class Agreement(NamedTuple):
@@ -101,12 +92,12 @@ class Schedule(NamedTuple):
         return self.stages[0].partitions if self.stages else ()
 
 
-def schedule(stages: list[list[ScheduledRule]], needs: Needs, most_bins: float = MOST_BINS) -> Schedule:
+def schedule(stages: Stages, needs: Needs) -> Schedule:
     rules = [rule for stage in stages for rule in stage]
     planned: list[Stage] = []
     unseen: list[int] = []  # rules whose effects are not yet in the norms
     unagreed: list[int] = []
-    for stage, partitions in zip(stages, _partitions_by_stage(stages, most_bins), strict=True):
+    for stage, partitions in zip(stages, _partitions_by_stage(stages), strict=True):
         due = _reaching_into(stage, unseen, rules)
         refresh = max([Refresh.RESCALE, *[rules[place].refresh for place in due]])
         if planned and partitions is not planned[-1].partitions:
@@ -130,11 +121,6 @@ def schedule(stages: list[list[ScheduledRule]], needs: Needs, most_bins: float =
     return Schedule(needs, rules, planned, _agreement(unagreed if needs.bound is None else [], rules))
 
 
-def overlap(one: Scope, other: Scope) -> bool:
-    """Groups of different `Groups` may share a tensor on another stage, so they count as overlapping."""
-    return one is None or other is None or one.partition is not other.partition or one.place == other.place
-
-
 def _reaching_into(stage: list[ScheduledRule], earlier: list[int], rules: list[ScheduledRule]) -> list[int]:
     """A stage is one rule for all parameters, or rules for some groups of one `Groups`."""
     here, places = stage[0].scope, {rule.scope.place for rule in stage if rule.scope is not None}
@@ -154,15 +140,17 @@ def _without(places: list[int], gone: Collection[int]) -> list[int]:
     return [place for place in places if place not in left_out]
 
 
-def _partitions_by_stage(stages: list[list[ScheduledRule]], most_bins: float) -> list[tuple[Partition, ...]]:
+def _partitions_by_stage(stages: Stages) -> list[tuple[Partition, ...]]:
     """Stages share one division of the total for as long as the combinations of their groups stay few."""
     shared: list[tuple[Partition, ...]] = [()]
     places = []
     for stage in stages:
-        new = tuple([each for each in stage[0].partitions if not any(each is known for known in shared[-1])])
-        if new and shared[-1] and math.prod([len(each) + 1 for each in shared[-1] + new]) > most_bins:
-            shared.append(stage[0].partitions)
-        elif new:
-            shared[-1] += new
+        scope = stage[0].scope
+        if scope is not None and not any(scope.partition is known for known in shared[-1]):
+            partitions = (*shared[-1], scope.partition)
+            if shared[-1] and math.prod([len(each) + 1 for each in partitions]) > MOST_BINS:
+                shared.append((scope.partition,))
+            else:
+                shared[-1] = partitions
         places.append(len(shared) - 1)
     return [shared[place] for place in places]

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from distclip._engine.protocol import Group, Needs, Partition, Scope
 from distclip._kernels import vector
-from distclip._layout.arguments import Selection
-from distclip._layout.declared import select
 from distclip._layout.rows import Key
+from distclip._layout.sources import Selection
 from distclip._layout.table import ParameterTable
 
 
@@ -21,7 +20,7 @@ class Scopes:
 
     def __init__(self, table: ParameterTable, needs: Needs, device: torch.device) -> None:
         self._table, self._device = table, device
-        self._excluded = {id(entries): select(table, "exclude", entries) for entries in needs.excludes}
+        self._excluded = {id(entries): table.select("exclude", entries) for entries in needs.excludes}
         self._places = {id(partition): self._places_in(partition) for partition in needs.partitions}
         self._model_order: tuple[int, ...] | None = None
         self._members: dict[int, list[tuple[int, ...]]] = {}
@@ -31,16 +30,16 @@ class Scopes:
     def _places_in(self, partition: Partition) -> tuple[int, ...]:
         places: dict[Key, int] = {}
         for place, (name, entries) in enumerate(partition.items()):
-            for key in select(self._table, f"The group {name!r}", entries):
-                if places.setdefault(key, place) != place:
-                    what = self._table.names().get(key, "A parameter")
-                    raise ValueError(f"{what} is in the groups {[*partition][places[key]]!r} and {name!r}; pick one.")
-        return tuple([places.get(key, len(partition)) for key in self._table.row_keys])
+            keys = self._table.select(f"The group {name!r}", entries)
+            for key in keys & places.keys():
+                what = self._table.names().get(key, "A parameter")
+                raise ValueError(f"{what} is in the groups {[*partition][places[key]]!r} and {name!r}; pick one.")
+            places |= dict.fromkeys(keys, place)
+        rest = len(partition)
+        return tuple([places.get(key, rest) for key in self._table.row_keys])
 
     def places(self, partition: Partition) -> tuple[int, ...]:
         """The place of each row's group."""
-        if id(partition) not in self._places:
-            raise TypeError("A Groups rule cannot be called from another rule; give it to the Clipper, or to a Chain.")
         return self._places[id(partition)]
 
     def members(self, scope: Scope) -> tuple[int, ...]:
@@ -79,7 +78,7 @@ class Scopes:
             return factors
         table, mask = self._table, torch.zeros(self._table.row_count, dtype=torch.bool, device=self._device)
         if exclude:
-            keys = self._excluded[id(exclude)] if id(exclude) in self._excluded else select(table, "exclude", exclude)
+            keys = self._excluded[id(exclude)] if id(exclude) in self._excluded else table.select("exclude", exclude)
             mask = vector(tuple([key in keys for key in table.row_keys]), torch.bool, self._device)
         if scope is not None:
             mask = mask | torch.ones_like(mask).index_fill_(0, self.indices(self.members(scope)), False)
@@ -100,11 +99,13 @@ class Bins:
         self.partitions, self._sizes = partitions, [len(partition) + 1 for partition in partitions]
         self.count = math.prod(self._sizes) + 1 if partitions else 1
 
-    def of_rows(self, scopes: Scopes, rows: int) -> list[int]:
+    def of_rows(self, scopes: Scopes, rows: int) -> tuple[int, ...]:
+        if len(self.partitions) == 1:
+            return scopes.places(self.partitions[0])
         bins = [0] * rows
         for size, partition in zip(self._sizes, self.partitions, strict=True):
             bins = [before * size + place for before, place in zip(bins, scopes.places(partition), strict=True)]
-        return bins
+        return tuple(bins)
 
     def of_group(self, total: Tensor, group: Group) -> Tensor:
         """A view of the group's bins."""

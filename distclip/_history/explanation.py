@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from distclip._history.names import spoken
 from distclip._history.snapshot import ABSENT, Call, Snapshot, medians
 from distclip._history.spikes import RankNorm, above_peers, by_norm, standing_out
+from distclip._util.wording import counted, figure, rank_list, spoken
 
 _SHOWN = 5
 _MOST = 0.9  # the share of the norm that the listed parameters should hold
@@ -52,28 +52,6 @@ def unwatched(rank: int) -> str:
         f"rank {rank} ran a backward pass before the Clipper could watch all its parameters. Make the "
         "Clipper after wrapping the model and before the backward pass, and run the model as model(inputs)."
     )
-
-
-def figure(value: float) -> str:
-    """Three digits, without an exponent where people would write none."""
-    return f"{value:,.0f}" if 999.5 <= value < 1e7 else f"{value:.3g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
-def listed(names: Collection[str], most: int = 4) -> str:
-    shown = list(names)[:most]
-    shown += [f"{len(names) - most:,} more"] if len(names) > most else []
-    return f"{', '.join(shown[:-1])} and {shown[-1]}" if len(shown) > 1 else "".join(shown)
-
-
-def rank_list(ranks: Collection[int]) -> str:
-    ordered = sorted(ranks)
-    if len(ordered) > 8:
-        return f"{len(ordered):,} ranks [{', '.join(map(str, ordered[:4]))}, ..., {ordered[-1]}]"
-    return f"rank {ordered[0]}" if len(ordered) == 1 else f"ranks {ordered}"
 
 
 def largest_parameters(snapshot: Snapshot, place: int) -> list[int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import gc
 import os
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -15,13 +14,13 @@ from typing import NamedTuple
 import torch
 
 from distclip._history import format
-from distclip._history.explanation import rank_list
 from distclip._history.history import History
-from distclip._history.names import printable
 from distclip._history.reader import RankFile
-from distclip._history.record import StoredHistory
-from distclip._history.shards import components
+from distclip._history.record import Record
 from distclip._history.writer import writer
+from distclip._util.graphs import components
+from distclip._util.warnings import warn
+from distclip._util.wording import printable, rank_list
 
 
 class StoredStart(NamedTuple):
@@ -33,7 +32,7 @@ class StoredStart(NamedTuple):
     def absent(self) -> set[int]:
         return set(range(self.files[0].world)) - {file.rank for file in self.files}
 
-    def records(self) -> Iterator[StoredHistory]:
+    def records(self) -> Iterator[Record]:
         """One at a time, since each may be large. What is loaded for them goes when they do."""
         files = [copy.copy(file) for file in self.files if file.first_row]
         with _without_collecting():
@@ -41,7 +40,7 @@ class StoredStart(NamedTuple):
                 file.load()
         for record in _sorted_into_records([file for file in files if len(file)]):
             with _without_collecting():
-                history = StoredHistory(sorted(record, key=lambda file: file.rank), self.absent)
+                history = Record(sorted(record, key=lambda file: file.rank), self.absent)
             yield history
 
 
@@ -70,8 +69,8 @@ def read_records(folder: str | os.PathLike[str]) -> list[History]:
     for record in records:
         if record.missing:
             place = printable(str(record.files[0].path.parent))
-            warnings.warn(f"The record in {place} has no file of {rank_list(record.missing)}.", stacklevel=2)
-    return [*records]
+            warn(f"The record in {place} has no file of {rank_list(record.missing)}.")
+    return [record.history for record in records]
 
 
 def starts_in(folder: str | os.PathLike[str]) -> list[StoredStart]:

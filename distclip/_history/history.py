@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from distclip._history import explanation
 from distclip._history.recorder import Recorder
+from distclip._history.recording import RankSeries, Recording
 from distclip._history.ring import Ring
 from distclip._history.snapshot import ABSENT, Snapshot, merged
 from distclip._history.spikes import RankNorm, Spike, spikes_in
-from distclip._history.writer import checked_folder
-from distclip._layout.arguments import flag, whole_number
 from distclip._layout.table import ParameterTable
 from distclip._reduce.by_rank import from_each_rank
 from distclip._reduce.exchange import this_rank
 from distclip._torch.hooks import never_compiled
+from distclip._util.arguments import checked_folder, flag, whole_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,18 +53,43 @@ class History:
     they ask for ranks' own norms they are local, so one rank may call them alone.
     """
 
-    _recorder: Recorder | None = None
-
     def __init__(
-        self, length: int, rule: str, keeps_own_norm: bool, folder: str | os.PathLike[str] | None = None
+        self, calls: Ring | Recording, rule: str, by_rank: bool, record: str | os.PathLike[str] | None = None
     ) -> None:
-        self._recorder = None if folder is None else Recorder(checked_folder("record", folder), rule, keeps_own_norm)
-        self._ring, self._rule, self._keeps_own_norm = Ring(length), rule, keeps_own_norm
+        self._calls = calls
+        self._rule = rule
+        self._by_rank = by_rank
+        self._recorder = None if record is None else Recorder(checked_folder("record", record), rule, by_rank)
+
+    def __getstate__(self) -> dict[str, Any]:
+        record = None if self._recorder is None else str(self._recorder.folder)
+        state = {"rule": self._rule, "by_rank": self._by_rank, "record": record, **self._snapshot().as_tensors()}
+        if isinstance(self._calls, Ring):
+            return state | {"length": self._calls.length, "next_step": self.next_step}
+        ranks = [series._asdict() for series in self._calls.ranks]
+        return state | {"recording": self._calls._asdict() | {"calls": None, "ranks": ranks}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        calls: Ring | Recording
+        snapshot = Snapshot.from_tensors(state)
+        if recording := state.get("recording"):
+            ranks = [RankSeries(**series) for series in recording["ranks"]]
+            calls = Recording(**recording | {"calls": snapshot, "ranks": ranks})
+        else:
+            calls = Ring(state["length"])
+            calls.restore_(snapshot, state["next_step"])
+        History.__init__(self, calls, state["rule"], state["by_rank"], state["record"])
+
+    @property
+    def _ring(self) -> Ring:
+        if not isinstance(self._calls, Ring):
+            raise AttributeError("A history from read_records takes no more steps; assign next_step on a Clipper's.")
+        return self._calls
 
     @property
     def next_step(self) -> int:
         """The number that the next call gets. It starts at 0, and a resumed run may assign it, which costs no wait."""
-        return self._ring.next_step
+        return self._calls.next_step if isinstance(self._calls, Ring) else self._snapshot().call(-1).step + 1
 
     @next_step.setter
     def next_step(self, step: int) -> None:
@@ -101,7 +127,10 @@ class History:
         if late := [one.rank for one in ranks if one.norm == ABSENT]:
             raise ValueError(f"In step {number:,}, {explanation.unwatched(late[0])}")
         norms = {one.rank: one.norm for one in ranks}
-        return [norms.get(rank, math.nan) for rank in self._members(ranks, group)]
+        members: Iterable[int] = norms
+        if isinstance(self._calls, Recording):
+            members = range(self._calls.world) if group is None else dist.get_process_group_ranks(group)
+        return [norms.get(rank, math.nan) for rank in members]
 
     def explain(self, step: int | None = None, *, by_rank: bool = False) -> str:
         """A few lines on a step, by default the worst: what the rule did, and which parameters hold the norm.
@@ -113,7 +142,11 @@ class History:
         place = place_of(snapshot, step)
         lines = explanation.about_step(snapshot, place, self._rule)
         lines += [explanation.about_ranks(ranks)] if ranks else []
-        return "\n".join([*lines, *self._remarks(snapshot, place, ranks or self._known_ranks(snapshot, place))])
+        ranks = ranks or self._known_ranks(snapshot, place)
+        lines += explanation.about_drops(ranks)
+        if isinstance(self._calls, Recording):
+            lines += self._calls.about_missing(ranks)
+        return "\n".join(lines)
 
     def plot(self, depth: int | None = None) -> Figure:
         """The norm and the threshold, above a heat map of layers by steps. `None` picks a `depth` that can be read."""
@@ -129,11 +162,11 @@ class History:
         return draw(snapshot, worst, depth, self._rule)
 
     @never_compiled
-    def _prepare(self, table: ParameterTable, roots: list[nn.Module]) -> None:
+    def _prepare(self, table: ParameterTable) -> None:
         """Before a call's first collective, since it may raise."""
-        has_changed = self._ring.ready_(table, roots)
+        has_changed = self._ring.ready_(table)
         if self._recorder is not None:
-            self._recorder.prepare(table, roots, self._ring.names, has_changed)
+            self._recorder.prepare(table, self._ring.names, has_changed)
 
     @never_compiled
     def _record(self, seen: Observation) -> None:
@@ -146,24 +179,25 @@ class History:
 
     def _snapshot(self, step: int | None = None) -> Snapshot:
         """With a `step`, the other calls may be left out."""
-        return self._ring.snapshot(step)
+        return self._calls.snapshot(step) if isinstance(self._calls, Ring) else self._calls.calls
 
     def _known_ranks(self, snapshot: Snapshot, place: int) -> list[RankNorm]:
         """What can be said of ranks without a message."""
+        if isinstance(self._calls, Recording):
+            return self._calls.ranks_at(place)
         steps, own = snapshot.field("step"), snapshot.field("own")
         return [RankNorm.at(this_rank(), place, steps, own, snapshot.call(place).dropped)]
-
-    def _members(self, ranks: list[RankNorm], group: dist.ProcessGroup | None) -> list[int]:
-        return [one.rank for one in ranks]
-
-    def _remarks(self, snapshot: Snapshot, place: int, ranks: list[RankNorm]) -> list[str]:
-        return explanation.about_drops(ranks)
 
     def _own_norms(
         self, snapshot: Snapshot, step: int | None, group: dist.ProcessGroup | None
     ) -> tuple[int, list[RankNorm]]:
-        if not self._keeps_own_norm:
-            raise ValueError("Ranks' own norms were not kept; make the Clipper with by_rank=True.")
+        if not self._by_rank:
+            is_of_run = isinstance(self._calls, Recording) and self._calls.is_of_run
+            cure = "leave out --no-by-rank" if is_of_run else "make the Clipper with by_rank=True"
+            raise ValueError(f"Ranks' own norms were not kept; {cure}.")
+        if isinstance(self._calls, Recording):
+            place = place_of(snapshot, step)
+            return snapshot.call(place).step, self._calls.ranks_at(place)
         try:
             place = place_of(snapshot, step)
         except MissingStep:  # Other ranks may have that step, and would wait for this one.

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from torch import Tensor, nn
 
-from distclip._history.explanation import figure as in_words
-from distclip._history.names import spoken
 from distclip._history.snapshot import Snapshot, medians, merged, usable
+from distclip._util.wording import figure as in_words
+from distclip._util.wording import spoken
 
 _ROWS = 120  # that get a label each
 _FEW_ROWS = 40  # A depth with up to this many is always taken over a coarser one.

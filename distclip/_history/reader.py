@@ -15,7 +15,7 @@ from torch import Tensor
 
 from distclip._history import format
 from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, RecordError
-from distclip._history.names import printable
+from distclip._util.wording import printable
 
 _FIXED = format.WIDE.size + 4 * (len(ROW_FIELDS) - 2)  # the bytes that all rows begin with
 _PATTERN = struct.Struct(f"<{format.WIDE.size + 4 * (ROW_FIELDS.index('pattern') - 2)}xf")

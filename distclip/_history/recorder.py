@@ -6,16 +6,14 @@ import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from distclip._history import format
 from distclip._history.format import Column
-from distclip._history.names import unique_names
 from distclip._history.writer import RecordFile, this_start
 from distclip._kernels import HostCopy, capturing
-from distclip._layout.ddp import ddp_groups
 from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Row
 from distclip._layout.table import ParameterTable
@@ -27,19 +25,21 @@ class Shard(NamedTuple):
     row: Row
     name: str
     sharding: Sharding
-    copies: tuple[Axis, ...]  # DDP's group too
+    copies: tuple[Axis, ...]  # also the group of a wrapper that replicates plain tensors
 
     @property
     def groups(self) -> tuple[Axis, ...]:
         return *(cut.axis for cut in self.sharding.cuts), *self.copies
 
 
-def shards_of(table: ParameterTable, roots: Sequence[nn.Module]) -> list[Shard]:
+def shards_of(table: ParameterTable) -> list[Shard]:
     """In the model's order."""
-    ddp, names, found = ddp_groups(roots), unique_names(table), {}
+    replicas = table.replica_groups()
+    names = table.labels()
+    found = {}
     for sharding, params in table.buckets.items():
         for row in table.rows_of(params):
-            copies = (*sharding.copies, *filter(None, [ddp.get(id(row.param))]))
+            copies = (*sharding.copies, *filter(None, [replicas.get(id(row.param))]))
             found[row.key] = Shard(row, names[row.key], sharding, copies)
     return [found[key] for key in names]
 
@@ -60,15 +60,12 @@ class Recorder:
     """Nothing is written before the first step, since the integrations make clippers that never take one."""
 
     def __init__(self, folder: Path, rule: str, by_rank: bool) -> None:
-        self._folder, self._rule, self._by_rank = folder, rule, by_rank
+        self.folder, self._rule, self._by_rank = folder, rule, by_rank
         self._file: RecordFile | None = None
         self._note = self._written_note = b""
         self._places: list[int] = []  # of the columns that this rank writes, among the ring's
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._folder, self._rule, self._by_rank)  # A copy makes a record of its own.
-
-    def prepare(self, table: ParameterTable, roots: Sequence[nn.Module], names: list[str], has_changed: bool) -> None:
+    def prepare(self, table: ParameterTable, names: list[str], has_changed: bool) -> None:
         if capturing():
             raise RuntimeError(
                 "A CUDA graph's replay runs no Python, so its steps would be missing from the record. "
@@ -76,7 +73,7 @@ class Recorder:
             )
         if self._note and not has_changed:
             return
-        shards, stage = shards_of(table, roots), 0 if table.pipeline is None else table.pipeline.position
+        shards, stage = shards_of(table), 0 if table.pipeline is None else table.pipeline.position
         held = [Column(each.name, place=(stage, *[axis.position for axis in each.sharding.private])) for each in shards]
         # The norms are whole, so the first of the ranks that share a tensor writes for all.
         firsts = [not any(axis.position for axis in each.groups) for each in shards]
@@ -88,7 +85,7 @@ class Recorder:
     def append(self, call: Tensor, norms: Tensor) -> None:
         if self._file is None or self._file.pid != os.getpid():
             header = {"kind": "clipper", "rule": self._rule, "by_rank": self._by_rank}
-            self._file, self._written_note = RecordFile(self._folder, this_start(), **header), b""
+            self._file, self._written_note = RecordFile(self.folder, this_start(), **header), b""
         note = b"" if self._note == self._written_note else self._note
         places, self._written_note = self._places, self._note
         try:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from distclip._history.names import outline, unique_names
 from distclip._history.snapshot import ABSENT, FIELDS, Snapshot
-from distclip._kernels import vector
+from distclip._kernels import is_on, refuse_capture, vector
 from distclip._layout.table import ParameterTable
-from distclip._rules.state import is_on, refuse_capture
 from distclip._torch.hooks import never_compiled
-from distclip._torch.modes import lasting_tensors
-
-_FIELDS_OF_0_2 = ("step", "order", "norm", "clipped", "skipped", "scale", "threshold", "own")
+from distclip._torch.modes import lasting_tensors, memoised
+from distclip._util.warnings import warn
 
 
 class Ring:
@@ -41,14 +36,18 @@ class Ring:
         self._seen: object = None  # what `_entries` was worked out for
         self._entries: tuple[int, ...] = ()  # the entry of each column. One past the last: it has none
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_seen": None}  # It holds ids.
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        if (old := self._tensors["calls"]).shape[1] == len(_FIELDS_OF_0_2):
-            self._tensors["calls"] = old.new_zeros(len(old), len(FIELDS))
-            self._tensors["calls"][:, [FIELDS[name] for name in _FIELDS_OF_0_2]] = old
+    def restore_(self, snapshot: Snapshot, next_step: int) -> None:
+        """Fill a new ring."""
+        count = len(snapshot.calls)
+        with lasting_tensors():
+            self._tensors["calls"][:count] = snapshot.calls
+            for key, matrix in (("norms", snapshot.matrix), ("factors", snapshot.factors)):
+                if matrix is not None:
+                    self._tensors[key] = torch.nn.functional.pad(matrix, (0, 0, 0, self.length - count), value=ABSENT)
+        self._tensors["row"].fill_(count % self.length)
+        self.next_step = next_step
+        self._names = snapshot.names
+        self._count = snapshot.forgotten + count
 
     @property
     def names(self) -> list[str]:
@@ -63,17 +62,17 @@ class Ring:
         self._tensors["step"].fill_(step)
 
     @never_compiled
-    def ready_(self, table: ParameterTable, roots: list[torch.nn.Module]) -> bool:
+    def ready_(self, table: ParameterTable) -> bool:
         """Follow the parameters: to their device, and to their names. Tell whether they have changed."""
         if not is_on(self._tensors["row"], table.result_device()):
             refuse_capture()
             with self._allocating(len(self._names)):
                 self._tensors = {key: tensor.to(table.result_device()) for key, tensor in self._tensors.items()}
         keys = table.row_keys
-        seen = keys, outline(roots)
+        seen = keys, table.named_keys()
         if has_changed := seen != self._seen:
             entry_of = {key: entry for entry, key in enumerate(keys)}
-            self._rename_({name: entry_of[key] for key, name in unique_names(table).items()})
+            self._rename_({name: entry_of[key] for key, name in table.labels().items()})
             self._seen = seen
         return has_changed
 
@@ -115,7 +114,8 @@ class Ring:
         call, by_name = torch.stack([tensors["step"], *values]), _columns(norms[None], self._entries)
         tensors["calls"].index_copy_(0, row, call[None])
         tensors["norms"].index_copy_(0, row, by_name)
-        problem = self._add_factors_() if factors is not None and "factors" not in tensors else None
+        if factors is not None and "factors" not in tensors:
+            self._add_factors_()
         if "factors" in tensors and factors is not None:
             tensors["factors"].index_copy_(0, row, _columns(factors[None], self._entries))
         elif "factors" in tensors:
@@ -123,11 +123,9 @@ class Ring:
         row.add_(1).remainder_(self.length)
         tensors["step"].add_(1)
         self._count += 1
-        if problem:
-            warnings.warn(problem, RuntimeWarning, stacklevel=2)
         return call, by_name[0]
 
-    def _add_factors_(self) -> str | None:
+    def _add_factors_(self) -> None:
         """The gradients have been clipped by now, so a lack of memory must not raise."""
         if self._factors_fit:
             refuse_capture()
@@ -136,8 +134,7 @@ class Ring:
                     self._tensors["factors"] = torch.ones_like(self._tensors["norms"])
             except RuntimeError as error:
                 self._factors_fit = False
-                return f"explain() will not list the parameters that were clipped most. {error}"
-        return None
+                warn(f"explain() will not list the parameters that were clipped most. {error}", RuntimeWarning)
 
     def snapshot(self, step: int | None = None) -> Snapshot:
         """All calls, or only those that `step` needs. Of two calls with one number, as after a rollback, the later."""
@@ -156,5 +153,13 @@ class Ring:
 
 
 def _columns(matrix: Tensor, places: tuple[int, ...]) -> Tensor:
+    """A new matrix of these columns. The place after the last stands for one that is absent."""
+    if _is_identity(places) and len(places) == matrix.shape[1]:
+        return matrix.clone()
     padded = torch.nn.functional.pad(matrix, (0, 1), value=ABSENT)
     return padded.index_select(1, vector(places, torch.int64, matrix.device))
+
+
+@memoised
+def _is_identity(places: tuple[int, ...]) -> bool:
+    return places == tuple(range(len(places)))

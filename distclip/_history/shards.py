@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
 
 from distclip._history.reader import RankFile
+from distclip._util.graphs import components
 
 _NEIGHBOURS = 16  # that a tensor is compared with, beside those that have its very bits
 _Place: TypeAlias = tuple[int, int]  # a file, and a column of it
@@ -22,23 +22,6 @@ class Tensors(NamedTuple):
     tensor_of: list[list[int]]
     is_counted: list[list[bool]]  # Of the copies of a shard, the one in the longest file is.
     replicas: list[list[_Place]]  # the sets of copies that a wrapper declares
-
-
-def components(links: Sequence[Iterable[Hashable]]) -> list[int]:
-    """For each item, the first of those that its links lead to, directly or through others."""
-    parents, firsts = list(range(len(links))), dict[Hashable, int]()
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
-    for index, own in enumerate(links):
-        for link in own:
-            one, other = root(index), root(firsts.setdefault(link, index))
-            parents[max(one, other)] = min(one, other)
-    return [root(index) for index in range(len(links))]
 
 
 def are_near(one: Sequence[float], other: Sequence[float], floor: float = 0.0) -> bool:
@@ -73,12 +56,6 @@ def tensors_in(files: Sequence[RankFile]) -> Tensors:
         result.tensor_of[index].append(tensors[whole_of[item]])
         result.is_counted[index].append(item in counted)
     return result
-
-
-def distinct_names(owners: Sequence[tuple[str, int]]) -> list[str]:
-    """From each tensor's name and first rank. Stages and experts often have the same names."""
-    uses = Counter(name for name, _ in owners)
-    return [f"{name} (rank {rank})" if uses[name] > 1 else name for name, rank in owners]
 
 
 def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, _Place]) -> dict[int, int]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from distclip._util.norms import norm_of_norms
+
 ABSENT = -1.0  # No norm is negative.
+_COLUMNS_AT_ONCE = 32  # so that a long history is not copied whole
 
 
 class Call(NamedTuple):
@@ -56,6 +59,23 @@ class Snapshot(NamedTuple):
         """The norms of these columns in every call."""
         return self.matrix[self.rows.to(self.matrix.device)[:, None], columns].cpu().double()
 
+    def as_tensors(self) -> dict[str, Any]:
+        """A copy in plain types, for a pickle."""
+        rows = self.rows.to(self.matrix.device)
+        return {
+            "calls": {name: self.field(name).clone() for name in FIELDS},
+            "names": self.names,
+            "norms": self.matrix[rows].cpu(),
+            "factors": None if self.factors is None else self.factors[rows].cpu(),
+            "forgotten": self.forgotten,
+        }
+
+    @staticmethod
+    def from_tensors(state: dict[str, Any]) -> Snapshot:
+        calls = torch.stack([state["calls"][name] for name in FIELDS], 1)
+        rows = torch.arange(len(calls), device="cpu")
+        return Snapshot(calls, state["names"], rows, state["norms"], state["factors"], state["forgotten"])
+
     def only(self, place: int) -> Snapshot:
         return self._replace(calls=self.calls[place][None], rows=self.rows[place][None])
 
@@ -67,15 +87,11 @@ def merged(snapshot: Snapshot, depth: int | None) -> Iterator[tuple[str, Tensor]
         members.setdefault(".".join(name.split(".")[:depth]), []).append(column)
     orders = snapshot.field("order")
     for name, columns in members.items():
-        largest = torch.full_like(orders, ABSENT)
-        powers = torch.zeros_like(orders)
-        for start in range(0, len(columns), 32):
-            part = snapshot.series(columns[start : start + 32])
-            largest = torch.maximum(largest, part.amax(1))
-            if len(columns) > 1:
-                powers += part.clamp_min_(0).pow_(orders[:, None]).sum(1)
-        is_largest = (orders == math.inf) | (largest == ABSENT) | (len(columns) == 1)
-        yield name, largest.where(is_largest, powers.pow(1 / orders))
+        norms = snapshot.series(columns[:1])[:, 0]
+        for start in range(1, len(columns), _COLUMNS_AT_ONCE):
+            parts = torch.column_stack([norms, snapshot.series(columns[start : start + _COLUMNS_AT_ONCE])])
+            norms = norm_of_norms(parts.clamp_min(0), orders).masked_fill((parts == ABSENT).all(1), ABSENT)
+        yield name, norms
 
 
 def usable(norms: Tensor) -> Tensor:

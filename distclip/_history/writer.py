@@ -6,13 +6,10 @@ import atexit
 import contextlib
 import hashlib
 import os
-import sys
 import threading
 import time
 import uuid
-import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,8 +17,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from distclip._history import format
-from distclip._kernels import HostCopy
+from distclip._kernels import HostCopy, HostQueue
 from distclip._torch.store import default_store
+from distclip._util.warnings import warn_without_raising
 
 _PAUSE = 0.1  # seconds between two writes
 _IDLE_PAUSES = 10  # after which the thread ends, until there is more to write
@@ -49,7 +47,7 @@ class RecordFile:
     def append(self, encode: Callable[[], bytes], copies: Sequence[HostCopy] = ()) -> None:
         """Have the thread write what `encode` returns, once the `copies` have arrived."""
         if not self._has_failed:
-            writer().submit(_Job(self, encode, copies))
+            writer().submit(self, encode, copies)
 
     def write(self, encoders: list[Callable[[], bytes]]) -> None:
         if self._has_failed:
@@ -72,21 +70,9 @@ class RecordFile:
         self._has_failed = True
         if self._folder not in writer().failed_folders:
             writer().failed_folders.add(self._folder)
-            warn(f"distclip cannot write its record in {self._folder} ({error}). Training goes on without it.")
-
-
-def warn(message: str) -> None:
-    """A warning that ends nothing, even where warnings are errors."""
-    try:
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    except RuntimeWarning:
-        print(message, file=sys.stderr)
-
-
-class _Job(NamedTuple):
-    file: RecordFile
-    encode: Callable[[], bytes]
-    copies: Sequence[HostCopy]
+            warn_without_raising(
+                f"distclip cannot write its record in {self._folder} ({error}). Training goes on without it."
+            )
 
 
 class Writer:
@@ -98,12 +84,12 @@ class Writer:
         self.own_start: str | None = None
         self.starts: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by the default group
         self.collect: Callable[[bool], None] = lambda is_last: None  # called before each write, to submit more
-        self._jobs: deque[_Job] = deque()
+        self._jobs: HostQueue[tuple[RecordFile, Callable[[], bytes]]] = HostQueue()
         self._writing, self._waking = threading.Lock(), threading.Lock()
         self._is_awake = self._was_woken = False
 
-    def submit(self, job: _Job) -> None:
-        self._jobs.append(job)
+    def submit(self, file: RecordFile, encode: Callable[[], bytes], copies: Sequence[HostCopy]) -> None:
+        self._jobs.put((file, encode), *copies)
         self.wake()
 
     def wake(self) -> None:
@@ -137,11 +123,8 @@ class Writer:
         """Tell whether any job is left."""
         with self._writing:
             ready: dict[RecordFile, list[Callable[[], bytes]]] = {}
-            for _ in range(len(self._jobs)):
-                if not all(copy.has_arrived() for copy in self._jobs[0].copies):
-                    break
-                job = self._jobs.popleft()
-                ready.setdefault(job.file, []).append(job.encode)
+            for (file, encode), _ in self._jobs.take():
+                ready.setdefault(file, []).append(encode)
             for file, encoders in ready.items():
                 file.write(encoders)
         return bool(self._jobs)
@@ -176,16 +159,3 @@ def this_start() -> Start:
         return Start(name, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
     known.own_start = known.own_start or proposal
     return Start(known.own_start, 0, 1)
-
-
-def checked_folder(name: str, folder: object) -> Path:
-    """The absolute path, since the program may change its directory. Nothing is created."""
-    if not isinstance(folder, (str, os.PathLike)):
-        raise TypeError(f"{name} must be the path of a folder, not {folder!r}.")
-    text = os.fsdecode(folder)
-    if not text or "\0" in text:
-        raise ValueError(f"{name} is {text!r}, which names no folder; pass a path such as 'distclip-record'.")
-    path = Path(os.path.abspath(os.path.expanduser(text)))
-    if os.path.isfile(path):
-        raise ValueError(f"{name} is {text!r}, which is a file; pass a folder, or a path where one can be made.")
-    return path

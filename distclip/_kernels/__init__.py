@@ -8,10 +8,11 @@ A *power* is the sum of |x|^order, or the largest |x| for the inf norm.
 """
 
 from distclip._kernels.batch import Batch, wide_norm_of_norms
-from distclip._kernels.choice import back_end, check_switch, deferred_warnings, on_host, require_foreach, serving
-from distclip._kernels.devices import HostCopy, capturing, segment_sums, vector, wide
+from distclip._kernels.choice import back_end, check_switch, on_host, require_foreach, serving
+from distclip._kernels.devices import capturing, is_on, refuse_capture, segment_sums, vector, wide
 from distclip._kernels.exact import ExactBatch
 from distclip._kernels.forms import Stretch
+from distclip._kernels.host import HostCopy, HostQueue, has_values
 from distclip._kernels.memory import overlapping
 from distclip._kernels.units import Units
 
@@ -19,14 +20,17 @@ __all__ = [
     "Batch",
     "ExactBatch",
     "HostCopy",
+    "HostQueue",
     "Stretch",
     "Units",
     "back_end",
     "capturing",
     "check_switch",
-    "deferred_warnings",
+    "has_values",
+    "is_on",
     "on_host",
     "overlapping",
+    "refuse_capture",
     "require_foreach",
     "segment_sums",
     "serving",

@@ -12,6 +12,7 @@ from distclip._kernels import choice
 from distclip._kernels.devices import wide
 from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import overlapping
+from distclip._util.norms import norm_of_norms
 
 
 class Batch:
@@ -23,6 +24,18 @@ class Batch:
     def __init__(self, tensors: list[Tensor], foreach: bool | None = None) -> None:
         self._tensors, self._foreach = tensors, foreach
         self._chosen: list[BackEnd] | None = None
+
+    def part(self, tensors: list[Tensor]) -> Batch:
+        """A batch of some of these tensors, or of views of them."""
+        part = Batch(tensors, self._foreach)
+        if tensors and (only := self.only_back_end()) is not None:
+            part._chosen = [type(only)(tensors, self._foreach, only.ordinary)]
+        return part
+
+    def only_back_end(self) -> BackEnd | None:
+        """The one that serves all the tensors, if there is one. Sorting them by device and dtype is slow."""
+        back_ends = self._back_ends()
+        return back_ends[0] if len(back_ends) == 1 else None
 
     def power(self, order: float, device: torch.device) -> Tensor:
         """The precise power of all elements, as a float64 vector of one element."""
@@ -77,8 +90,7 @@ def wide_norm_of_norms(tensors: list[Tensor], order: float) -> Tensor:
         vector_norm(tensor.to(wide(tensor.device)), order, dtype=torch.promote_types(tensor.dtype, torch.float64))
         for tensor in tensors
     ]
-    total: Tensor = vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
-    return total
+    return norm_of_norms(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
 
 
 def _total(parts: list[Tensor], order: float, device: torch.device) -> Tensor:

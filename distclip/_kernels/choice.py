@@ -7,21 +7,22 @@ import os
 import torch
 from torch import Tensor, nn
 
+from distclip._kernels import variants
 from distclip._kernels.cpu import CpuBackEnd
 from distclip._kernels.devices import CPU, capturing
 from distclip._kernels.foreach import ForeachBackEnd
 from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import all_ordinary
-from distclip._kernels.triton import launcher, trial
+from distclip._kernels.triton import launcher
 from distclip._kernels.triton.back_end import TritonBackEnd
 from distclip._torch.kernels import by_device_and_dtype, has_foreach, tracing
+from distclip._util.warnings import warn
 
 AUTO_CHOOSES_TRITON = False  # Set it once the GPU tests in tests/kernels have passed on a real card.
 
 _SWITCH = "DISTCLIP_KERNELS"
 _passed: set[tuple[torch.device, torch.dtype]] = set()
 _failures: dict[torch.device, str] = {}
-_warnings: list[str] = []
 
 
 def check_switch() -> None:
@@ -34,15 +35,6 @@ def check_switch() -> None:
         _choose(torch.device("cuda", torch.cuda.current_device()), torch.float32, None)
     elif not torch.cuda.is_available():
         raise RuntimeError(f"{_SWITCH}=triton needs a CUDA device; unset it, or set TRITON_INTERPRET=1 at the start.")
-
-
-def deferred_warnings() -> list[str]:
-    """Hand over the warnings that are due, to be raised after the call's last collective."""
-    if torch.compiler.is_compiling() or not _warnings:
-        return []
-    due = _warnings.copy()
-    _warnings.clear()
-    return due
 
 
 def back_end(device: torch.device) -> str:
@@ -142,12 +134,12 @@ def _failure(device: torch.device, dtype: torch.dtype, setting: str) -> str | No
         try:
             if launcher.kernels().INTERPRETED and device != CPU:
                 raise RuntimeError("its interpreter cannot reach a device's memory, so unset TRITON_INTERPRET")
-            trial.run(device, dtype)
+            variants.trial(TritonBackEnd, dtype, device)
             _passed.add((device, dtype))
         except Exception as error:
             reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
             if setting == "auto" and not _failures:
-                _warnings.append(
+                warn(
                     f"Triton failed on {device} ({reason}), so this rank clips with the foreach kernels. Replicas on "
                     f"different kernels may drift apart: set {_SWITCH}=foreach on all ranks."
                 )

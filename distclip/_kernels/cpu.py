@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import compress
 from operator import attrgetter, not_
 
@@ -49,7 +50,7 @@ class CpuBackEnd(ForeachBackEnd):
 
     def powers(self, order: float) -> Tensor:
         with without_autocast():
-            return cpu_sums.powers(self.tensors, order)
+            return cpu_sums.powers(self.tensors, self._sizes(), order)
 
     def scale_each_(self, factors: Tensor) -> None:
         multiply_unless_one_(self._real(self.tensors), self._as_factors(factors), self.foreach)
@@ -76,6 +77,11 @@ class CpuBackEnd(ForeachBackEnd):
         if self._packed is None:
             self._packed = cpu_sums.packing(tuple(map(attrgetter("shape"), self.pieces())))
         return self._packed
+
+    def _sizes(self) -> Sequence[int]:
+        if self._packed is not None and self.pieces() is self.tensors:
+            return self._packed.sizes
+        return tuple(map(Tensor.numel, self.tensors))
 
     def _known_sizes(self) -> tuple[int, ...] | None:
         return None if self._packed is None else self._packed.sizes

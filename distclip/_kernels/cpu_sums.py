@@ -9,7 +9,7 @@ import functools
 import math
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from distclip._kernels import devices
+from distclip._kernels.devices import CPU
 from distclip._torch.kernels import concatenate
 
 ROW = 2048  # Added up in float32 on 8 vector lanes, a norm of this many stays within 1e-5 at worst.
@@ -66,9 +68,8 @@ def exceeds(tensors: list[Tensor], packed: Packing, bound: float) -> bool:
     return any(bool(_largest(chunk) > bound) for chunk in chunks)
 
 
-def powers(tensors: list[Tensor], order: float) -> Tensor:
+def powers(tensors: list[Tensor], sizes: Sequence[int], order: float) -> Tensor:
     """The power of each tensor, in float64. None is empty."""
-    sizes = list(map(Tensor.numel, tensors))
     if max(sizes) <= SMALL:
         return _small_powers(tensors, sizes, None, order)
     large = [_power(_flattened(t), order) if size > SMALL else 0.0 for t, size in zip(tensors, sizes, strict=True)]
@@ -153,7 +154,7 @@ def _vector_power(vector: Tensor, order: float) -> float:
     return total
 
 
-def _small_powers(tensors: list[Tensor], sizes: list[int], rows: list[int] | None, order: float) -> Tensor:
+def _small_powers(tensors: list[Tensor], sizes: Sequence[int], rows: list[int] | None, order: float) -> Tensor:
     """The power of each small tensor, or of each of its rows, from a few copies that hold many of them."""
     parts = []
     for batch in _batches(sizes):
@@ -170,8 +171,8 @@ def _small_powers(tensors: list[Tensor], sizes: list[int], rows: list[int] | Non
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _integers(numbers: list[int]) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.int64, device="cpu")
+def _integers(numbers: Sequence[int]) -> Tensor:
+    return devices.vector(tuple(numbers), torch.int64, CPU)
 
 
 def _largest(vector: Tensor) -> Tensor:
@@ -196,7 +197,7 @@ def _sums_of_squares(rows: Tensor) -> Tensor:
     return sums
 
 
-def _batches(sizes: list[int]) -> Iterator[slice]:
+def _batches(sizes: Sequence[int]) -> Iterator[slice]:
     """Runs of small tensors that have at most `CHUNK` elements."""
     ends, start = list(accumulate(sizes)), 0
     while start < len(sizes):

@@ -1,10 +1,8 @@
-"""What a device can do, and how numbers reach it and leave it without a wait."""
+"""What a device can do, and how numbers reach it without a wait."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,24 +37,6 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return values.pin_memory().to(device, non_blocking=True) if device.type in _WITH_STREAMS else values.to(device)
 
 
-class HostCopy:
-    """Tensors on their way to the host. Nothing else may write to them afterwards."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
-        self._events = [torch.accelerator.current_stream(device).record_event() for device in devices]
-
-    def has_arrived(self) -> bool:
-        return all(event.query() for event in self._events)
-
-    def lists(self) -> list[Any]:
-        """The values. It waits for any that have not arrived."""
-        for event in self._events:
-            event.synchronize()
-        return [tensor.tolist() for tensor in self._copies]
-
-
 def vector(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`values` on `device`, with no wait. The result is shared, so it must not be modified."""
     if tracing():
@@ -85,3 +65,15 @@ def from_kernel_arguments(values: tuple[float, ...], dtype: torch.dtype, device:
 def _uploaded(values: tuple[float, ...], dtype: torch.dtype, device: torch.device, stream: object) -> Tensor:
     with torch.inference_mode(False):
         return upload(torch.tensor(values, dtype=dtype, device=CPU), device)
+
+
+def is_on(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.device.type == device.type and device.index in (None, tensor.device.index)
+
+
+def refuse_capture() -> None:
+    if capturing():
+        raise RuntimeError(
+            "The Clipper's state is not on the device yet, and a graph that made it would reset it in every replay; "
+            "call clip() once before the capture."
+        )

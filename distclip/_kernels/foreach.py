@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ class ForeachBackEnd(BackEnd):
     def by_units(self, forms: list[Form] | None, firsts: list[int] | None) -> list[UnitKernels]:
         tensors = self.tensors
         firsts = list(range(len(tensors))) if firsts is None else firsts
-        if (forms is None or forms.count(1) == len(forms)) and all(tensor.numel() for tensor in tensors):
+        if (forms is None or forms.count(1) == len(forms)) and all(self._sizes()):
             return [_WholeTensors(self, tuple(firsts))]
         views = UnitViews(tensors, [1] * len(tensors) if forms is None else forms, firsts)
         found = [self._over([matrix]).by_rows(units) for matrix, units in views.wrapping]
@@ -105,6 +106,9 @@ class ForeachBackEnd(BackEnd):
         parts = self._as_factors(factors).split([len(tensor) for tensor in self.tensors])
         for tensor, part in zip(self._real(self.tensors), parts, strict=True):
             tensor.mul_(part.view(-1, *[1] * (tensor.ndim - 1)))
+
+    def _sizes(self) -> Sequence[int]:
+        return [tensor.numel() for tensor in self.tensors]
 
     def _over(self, views: list[Tensor]) -> ForeachBackEnd:
         return type(self)(views, self.foreach, self.ordinary)

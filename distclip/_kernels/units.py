@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distclip._kernels import choice
+from distclip._kernels.batch import Batch
 from distclip._kernels.forms import Form, Stretch
 from distclip._kernels.interface import UnitKernels
 
@@ -15,13 +16,20 @@ from distclip._kernels.interface import UnitKernels
 class Units:
     """Local tensors, divided as `forms` say; by default each is one unit. It lasts for one call.
 
-    A `None` has zeros and is not written. A sparse tensor must be coalesced.
+    A `None` has zeros and is not written. A sparse tensor must be coalesced. If the caller has a `batch` of the
+    same tensors, its back end serves these too.
     """
 
     def __init__(
-        self, tensors: list[Tensor | None], forms: list[Form] | None = None, foreach: bool | None = None
+        self,
+        tensors: list[Tensor | None],
+        forms: list[Form] | None = None,
+        foreach: bool | None = None,
+        batch: Batch | None = None,
     ) -> None:
-        self._foreach, self._whole = foreach, forms is None
+        self._foreach = foreach
+        self._whole = forms is None
+        self._batch = batch
         self._chosen: list[UnitKernels] | None = None
         self._forms: list[Form] = [1] * len(tensors) if forms is None else forms
         if forms is None:
@@ -33,7 +41,7 @@ class Units:
         if len(self._tensors) < len(tensors):
             self._keep([tensor is not None for tensor in tensors])
         self._sparse: list[tuple[Tensor, Form, int]] = []
-        if any(layout != torch.strided for layout in {tensor.layout for tensor in self._tensors}):
+        if batch is None and {tensor.layout for tensor in self._tensors} - {torch.strided}:
             self._set_sparse_aside()
 
     def powers(self, order: float, device: torch.device) -> Tensor:
@@ -66,6 +74,8 @@ class Units:
         self._keep(stays)
 
     def _kernels(self) -> list[UnitKernels]:
+        if self._chosen is None and self._batch is not None and (only := self._batch.only_back_end()) is not None:
+            self._chosen = only.by_units(None, self._firsts)
         if self._chosen is None:
             chosen: list[UnitKernels] = []
             for back_end, indices in choice.back_ends(self._tensors, self._foreach, with_indices=True):

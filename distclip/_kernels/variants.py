@@ -1,4 +1,6 @@
-"""A check against float64 for every variant of every kernel, for `distclip selftest`. It takes any back end.
+"""A check against float64 for every variant of every kernel, for any back end.
+
+`distclip selftest` runs them all, and Triton's first use runs the `trial`.
 
 Triton compiles a kernel anew for each dtype, norm order, dtype of the factors and optional argument, so each of these
 is a variant. The factors and the bound are exact in every dtype, so a write has only one right result.
@@ -18,6 +20,7 @@ from distclip._kernels.forms import Form, Stretch
 from distclip._kernels.interface import BackEnd, UnitKernels
 from distclip._kernels.triton.launcher import DTYPES, ORDERS
 from distclip._kernels.triton.tiling import BLOCK, CHUNK, MEDIUM, NARROW, WIDE
+from distclip._torch.kernels import without_autocast
 
 _GUARD, _BAND = 768.0, 64  # The value around the tensors, which would spoil any sum, and the least length of a band.
 _BOUND = 0.75
@@ -25,6 +28,7 @@ _TOLERANCE = 1e-5
 # Rows of several chunks, a full and a partial tile of each height, an odd length, and a shard that starts in a row.
 _MATRICES = [(2, CHUNK + 8), (WIDE + 1, BLOCK // WIDE + 8), (MEDIUM + 1, 72), (NARROW + 1, 8), (3, 5)]
 _SHARD = Stretch(offset=8, length=48, start=24, width=16, rows=6)
+_TRIAL = ("norm of order 2", "norm of each row", "scale by a float64 factor", "scale each row", "clamp")
 
 
 class WrongResultError(Exception):
@@ -109,6 +113,14 @@ def checks(kind: type[BackEnd], dtype: torch.dtype, device: torch.device) -> dic
         check(_Subject(kind, dtype, device, rows))
 
     return {name: partial(run, check, name in by_row) for name, check in (found | by_row).items()}
+
+
+def trial(kind: type[BackEnd], dtype: torch.dtype, device: torch.device) -> None:
+    """Run each kernel once: Triton needs a C compiler and a cache folder, and may not know the device."""
+    every_check = checks(kind, dtype, device)
+    with without_autocast():
+        for name in _TRIAL:
+            every_check[name]()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,4 +1,4 @@
-"""The adapter for DTensors: their placements, their local parts and their gradients."""
+"""DTensors: their placements, their local parts and their gradients."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from distclip._layout.groups import Cut, Sharding, mesh_facts
+from distclip._layout.groups import PLAIN, Cut, Sharding, mesh_facts
 from distclip._torch.modes import compile_time_constant
 
+HIDDEN_SPEC = "_st_info"
 _ORDINARY = frozenset([Tensor, nn.Parameter, type(None)])
 _GRAD, _SPEC, _LOCAL = map(attrgetter, ("grad", "_spec", "_local_tensor"))
 
@@ -126,3 +128,16 @@ def gradient_is_in_place(param: Tensor) -> bool:
 def is_elsewhere(tensor: Tensor) -> bool:
     """Whether this is a DTensor on a mesh that leaves this rank out."""
     return isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None
+
+
+def hidden_spec(param: Tensor) -> DTensorSpec | None:
+    """That of the DTensor that a wrapper has turned into this plain parameter."""
+    return getattr(param, HIDDEN_SPEC, None)
+
+
+def shown_sharding(param: Tensor) -> Sharding:
+    """How a tensor is split, by its own placements."""
+    if isinstance(param, DTensor):
+        return sharding_of(param.device_mesh, param.placements)
+    spec = hidden_spec(param)
+    return PLAIN if spec is None else sharding_of(spec.mesh, spec.placements)

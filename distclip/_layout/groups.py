@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import weakref
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -35,6 +35,14 @@ class Axis(NamedTuple):
 
     def overlaps(self, other: Axis) -> bool:
         return len(self.members & other.members) > 1
+
+    def as_dict(self) -> dict[str, Any]:
+        """In plain types, for a pickle."""
+        return self._asdict() | {"wider": [axis.as_dict() for axis in self.wider]}
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> Axis:
+        return Axis(**fields)._replace(wider=tuple(map(Axis.from_dict, fields["wider"])))
 
 
 class Cut(NamedTuple):

@@ -8,11 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._layout import ddp, dtensor
-from distclip._layout.fsdp1 import Original
+from distclip._layout import dtensor
+from distclip._layout.adapters.adapter import Original
 from distclip._layout.groups import Sharding
 
-Key: TypeAlias = tuple[int, int]  # tells rows apart: the id of `Row.param`, and `Row.position`
+Key: TypeAlias = int | tuple[int, int]  # tells rows apart
+
+
+def key_of(param_id: int, position: int) -> Key:
+    """Most parameters have one row, and their bare ids are quicker to look up."""
+    return (param_id, position) if position else param_id
+
+
+def holder_of(key: Key) -> int:
+    """The id of the row's parameter."""
+    return key if isinstance(key, int) else key[0]
 
 
 class Row(NamedTuple):
@@ -22,7 +32,7 @@ class Row(NamedTuple):
 
     @property
     def key(self) -> Key:
-        return id(self.param), self.position
+        return key_of(id(self.param), self.position)
 
     @property
     def shape(self) -> torch.Size:
@@ -31,7 +41,7 @@ class Row(NamedTuple):
             return self.original.shape
         if isinstance(self.param, nn.UninitializedParameter):
             return torch.Size([0])
-        spec = None if isinstance(self.param, DTensor) else ddp.spec_of(self.param)
+        spec = None if isinstance(self.param, DTensor) else dtensor.hidden_spec(self.param)
         return self.param.shape if spec is None else spec.shape
 
     @property
@@ -62,11 +72,18 @@ class Run(NamedTuple):
     units: int
     most_units: int | None  # on any rank. None: ranks cannot know
 
+    @staticmethod
+    def of_tensors(sharding: Sharding, count: int) -> Run:
+        """Tensors that are one unit each."""
+        return Run(sharding, ndim=0, rows=count, units=count, most_units=count)
+
 
 def cut_into_runs(sharding: Sharding, rows: list[Row], unitwise: bool) -> list[tuple[Run, list[Row], list[int]]]:
     """The runs among rows of one sharding, each with its rows and their numbers of units."""
-    by_ndim: dict[int, list[Row]] = {} if unitwise else {0: rows}
-    for row in rows if unitwise else ():
+    if not unitwise:
+        return [(Run.of_tensors(sharding, len(rows)), rows, [1] * len(rows))]
+    by_ndim: dict[int, list[Row]] = {}
+    for row in rows:
         ndim = len(row.shape)
         by_ndim.setdefault(ndim if ndim > 1 else 0, []).append(row)
     runs = []

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-from distclip._layout import ddp, dtensor
-from distclip._layout.declared import shown_sharding
-from distclip._layout.groups import Axis, group_axis, mesh_facts
-from distclip._layout.table import ParameterTable
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from distclip._layout import dtensor
+from distclip._layout.groups import Axis
+from distclip._layout.parameters import LocalParameters
+from distclip._layout.topology import Topology
 
 
-def tensor_parallel_axis(table: ParameterTable) -> Axis | None:
-    """A group that shares parameters, although no wrapper averages gradients over it. The table may be a local one.
+def tensor_parallel_axis(local: LocalParameters, topology: Topology | None) -> Axis | None:
+    """A group that shares parameters, although no wrapper averages gradients over it.
 
     Experts are spread over ranks too, but those ranks are data-parallel for the rest of the model.
     """
-    samples = dict(zip(dtensor.kinds_of_placement(table.params), table.params, strict=True)).values()
-    shardings = set(map(shown_sharding, table.params if ddp.MARK in table.marks else samples))
+    samples: Iterable[Tensor] = local.params
+    if dtensor.HIDDEN_SPEC not in local.marks:
+        samples = dict(zip(dtensor.kinds_of_placement(local.params), local.params, strict=True)).values()
+    shardings = set(map(dtensor.shown_sharding, samples))
     axes = [axis for each in shardings for axis in (*(cut.axis for cut in each.cuts), *each.copies)]
-    axes += [split._axis for split in (table.topology._splits if table.topology else ()) if split._dim is not None]
+    if topology is not None:
+        axes += [split._axis for split in topology._splits if split._dim is not None]
     if not axes:
         return None
-    averaging = [axis for mesh in table.fsdp2.meshes() for axis in mesh_facts(mesh).axes]
-    averaging += [group_axis(wrapper.process_group) for wrapper in ddp.wrappers([*table.submodules, *table.within])]
-    data_parallel = {axis.members for axis in averaging}
+    averaging = local.ask_adapters(lambda adapter: adapter.data_parallel_groups())
+    data_parallel = {axis.members for groups in averaging for axis in groups}
     return next((axis for axis in axes if axis.size > 1 and not any(map(axis.members.issubset, data_parallel))), None)

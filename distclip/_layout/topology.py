@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -10,20 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distclip._layout import arguments
-from distclip._layout.arguments import Parameters
 from distclip._layout.groups import Axis, Group, user_axis
-from distclip._layout.walk import lasting_sources
+from distclip._layout.sources import SETS, Parameters, lasting_sources, unordered
 from distclip._torch import process_groups
+from distclip._util.arguments import whole_number
 
 
 class _OnAGroup:
     """An axis only names its group, and after a restart that name is another group's. This tells the two apart."""
 
-    _group: weakref.ref[dist.ProcessGroup] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_group": None}  # In another process, only the group's ranks can be compared.
+    _group: weakref.ref[dist.ProcessGroup] | None = None  # A copy has none, and can compare only the ranks.
 
     def _remember(self, axis: Axis) -> None:
         self._group = weakref.ref(process_groups.group_named(axis.name))
@@ -53,9 +48,15 @@ class Split(_OnAGroup):
         self._sources = lasting_sources("A Split's parameters", parameters, may_be_empty=True)
         self._axis = user_axis("the group of a Split", group)
         self._remember(self._axis)
-        if dim is not None and (isinstance(dim, bool) or not hasattr(dim, "__index__")):
-            raise TypeError(f"A Split's dim must be an integer or None, not {dim!r}.")
-        self._dim = None if dim is None else operator.index(dim)
+        self._dim = None if dim is None else whole_number("A Split's dim", dim)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"parameters": self._sources, "group": self._axis.as_dict(), "dim": self._dim}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._sources = state["parameters"]
+        self._axis = Axis.from_dict(state["group"])
+        self._dim = state["dim"]
 
     def _sort_key(self) -> tuple[bool, int, int]:
         """A key that is the same on all ranks."""
@@ -81,9 +82,8 @@ class Topology(_OnAGroup):
         self._pipeline = stages if stages is not None and stages.size > 1 else None
         if self._pipeline is not None:
             self._remember(self._pipeline)
-        self._splits = [splits] if isinstance(splits, Split) else list(splits)
+        self._splits: list[Split] = [splits] if isinstance(splits, Split) else list(splits)
         self._duplicates = lasting_sources("duplicates", duplicates, may_be_empty=True)
-        private: dict[frozenset[int], Axis] = {}
         for split in self._splits:
             if not isinstance(split, Split):
                 raise TypeError(f"splits must hold Split objects, not {type(split).__name__}.")
@@ -92,14 +92,22 @@ class Topology(_OnAGroup):
                     f"{split} runs across pipeline stages, so its parameters would be split twice over those ranks. "
                     "Give it a group that lies within one stage."
                 )
-            if split._dim is None and split._axis.size > 1:
-                private.setdefault(split._axis.members, split._axis)
-        if isinstance(splits, arguments.SETS):
+        self._private = _private_groups(self._splits)
+        if isinstance(splits, SETS):
             self._splits.sort(key=Split._sort_key)
             kinds = {(split._sort_key(), split._axis.members) for split in self._splits if split._axis.size > 1}
-            if len(private) > 1 or len(kinds) > len({key for key, _ in kinds}):
-                raise arguments.unordered("splits", "all ranks must visit its groups in one order")
-        self._private = tuple(private.values())
+            if len(self._private) > 1 or len(kinds) > len({key for key, _ in kinds}):
+                raise unordered("splits", "all ranks must visit its groups in one order")
+
+    def __getstate__(self) -> dict[str, Any]:
+        pipeline = None if self._pipeline is None else self._pipeline.as_dict()
+        return {"pipeline": pipeline, "splits": self._splits, "duplicates": self._duplicates}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._pipeline = None if state["pipeline"] is None else Axis.from_dict(state["pipeline"])
+        self._splits = state["splits"]
+        self._duplicates = state["duplicates"]
+        self._private = _private_groups(self._splits)
 
     def _require_groups(self) -> None:
         if torch.compiler.is_compiling():
@@ -112,6 +120,14 @@ class Topology(_OnAGroup):
     def __repr__(self) -> str:
         stages = None if self._pipeline is None else sorted(self._pipeline.members)
         return f"Topology(pipeline={stages}, splits={self._splits}, duplicates={len(self._duplicates)} entries)"
+
+
+def _private_groups(splits: list[Split]) -> tuple[Axis, ...]:
+    private: dict[frozenset[int], Axis] = {}
+    for split in splits:
+        if split._dim is None and split._axis.size > 1:
+            private.setdefault(split._axis.members, split._axis)
+    return tuple(private.values())
 
 
 def checked_topology(topology: Topology | None) -> Topology | None:

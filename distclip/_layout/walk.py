@@ -1,90 +1,83 @@
-"""From the tensors and modules that a user passes to the parameters in them, and to those parameters' names."""
+"""From the tensors and modules that a user passes to the parameters in them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from distclip._layout import arguments, ddp, fsdp1, fsdp2
-from distclip._layout.arguments import Parameters, Selection, Selectors, Source
+from distclip._layout import adapters
+from distclip._layout.adapters.adapter import Found
+from distclip._layout.sources import Source, as_sources
 from distclip._torch import modules
 
-
-class Walk(NamedTuple):
-    params: list[Tensor]  # in order, and with repeats
-    modules: list[nn.Module]  # all, at any depth
-    unlisted: list[Tensor]  # what a module's own `parameters()` leaves out
+NO_ID = id(None)  # stands for a parameter that is not there, as in a layer without a bias
 
 
-def walk(sources: list[Source]) -> Walk:
-    """Build no names on the way, since most calls need none."""
-    found = Walk([], [], [])
-    seen: set[int] = set()
+def walk(sources: list[Source], within: Sequence[nn.Module] = ()) -> Found:
+    """The parameters come in order, and with repeats. No name is built, since most calls need none."""
+    found = Found(cast(list[Tensor], sources), within=within)
+    if not any(issubclass(kind, nn.Module) for kind in found.param_kinds):
+        return found
+    params: list[Tensor] = []
+    roots: list[nn.Module] = []
+    inside: list[nn.Module] = []
+    unlisted: list[Tensor] = []
     for source in sources:
         if isinstance(source, Tensor):
-            found.params.append(source)
-        elif torch.compiler.is_compiling():
-            for module in source.modules():
-                fsdp1.refuse_tracing(module)
-                ddp.refuse_tracing(module)
-            found.params.extend(source.parameters())
-        elif lists_its_own_parameters(source):
-            _ask_module(source, found)
+            params.append(source)
+            continue
+        roots.append(source)
+        if torch.compiler.is_compiling():
+            params += _traced_parameters(source)
+            continue
+        below = modules.below([source])
+        inside += below
+        if lists_its_own_parameters(source):
+            listed = _listed_parameters(source, below)
+            ids = set(map(id, listed))
+            params += listed
+            unlisted += [param for param in _all_parameters(below) if id(param) not in ids]
         else:
-            inside = modules.below([source], seen=seen)
-            found.modules.extend(inside)
-            found.params.extend(_parameters_of(inside))
-    return found
+            params += _all_parameters(below)
+    if len(roots) > 1 and inside:
+        inside = modules.below(roots)
+    return Found(params, roots=roots, modules=inside, unlisted=unlisted, within=within)
 
 
-def _parameters_of(inside: list[nn.Module]) -> list[Tensor]:
-    if ddp.may_hide_parameters():
-        return [param for module in inside for _, param in own_parameters(module)]
+def _traced_parameters(root: nn.Module) -> list[Tensor]:
+    for module in root.modules():
+        for kind in adapters.ADAPTERS:
+            kind.refuse_tracing(module)
+    return [*root.parameters()]
+
+
+def _all_parameters(inside: list[nn.Module]) -> list[Tensor]:
+    if adapters.may_hide_parameters():
+        return [param for module in inside for param in own_parameters(module).values()]
     return modules.parameters_of(inside)
 
 
-def _ask_module(root: nn.Module, found: Walk) -> None:
-    listed = walk(arguments.sources(f"{type(root).__name__}.parameters()", root.parameters())).params
-    inside = modules.below([root])
-    if ddp.may_hide_parameters():
-        listed += [param for module in inside for param in ddp.hidden_parameters(module).values()]
-    ids = set(map(id, listed))
-    found.params.extend(listed)
-    found.modules.extend(inside)
-    found.unlisted.extend([param for param in _parameters_of(inside) if id(param) not in ids])
-    found.unlisted.extend(fsdp1.FlatParameters(inside).unlisted(ids))
+def _listed_parameters(root: nn.Module, inside: list[nn.Module]) -> list[Tensor]:
+    listed = walk(as_sources(f"{type(root).__name__}.parameters()", root.parameters())).params
+    if adapters.may_hide_parameters():
+        return listed + [param for module in inside for param in adapters.hidden_parameters(module).values()]
+    return listed
 
 
 def lists_its_own_parameters(module: nn.Module) -> bool:
     """Whether the user's class has its own idea of `parameters()`. torch's wrappers only change the names."""
-    listers, usual = (module.parameters, module.named_parameters), (*modules.USUAL_LISTERS, fsdp1.NAMED_PARAMETERS)
-    return all(map(callable, listers)) and any(getattr(lister, "__func__", None) not in usual for lister in listers)
+    listers = module.parameters, module.named_parameters
+    if not all(map(callable, listers)):
+        return False
+    return not all(getattr(lister, "__module__", "").startswith("torch.") for lister in listers)
 
 
-def own_parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
-    hidden = ddp.hidden_parameters(module).items() if ddp.may_hide_parameters() else ()
-    return [*hidden, *[(name, param) for name, param in modules.own_parameters(module).items() if param is not None]]
-
-
-def unwrapped_modules(root: nn.Module, repeats: bool = False) -> Iterator[tuple[str, nn.Module]]:
-    """Each module behind its prefix in the unwrapped model. With `repeats`, a shared one comes under each prefix."""
-
-    def visit(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-        seen.add(id(module))
-        yield prefix, module
-        children = modules.children(module)
-        added = children and (fsdp1.wrapped_child(module) or ddp.wrapped_child(module) or modules.wrapped_child(module))
-        for name, child in children.items():
-            if child is not None and id(child) not in seen:
-                yield from visit(child, prefix if name == added else f"{prefix}{name}.")
-        if repeats:
-            seen.remove(id(module))
-
-    seen: set[int] = set()
-    return visit(root, "")
+def own_parameters(module: nn.Module) -> dict[str, Tensor]:
+    registered = {name: param for name, param in modules.parameter_dicts([module])[0].items() if param is not None}
+    return adapters.hidden_parameters(module) | registered if adapters.may_hide_parameters() else {**registered}
 
 
 def unique(tensors: list[Tensor]) -> list[Tensor]:
@@ -95,10 +88,8 @@ def unique(tensors: list[Tensor]) -> list[Tensor]:
     return list(dict(zip(map(id, tensors), tensors, strict=True)).values())
 
 
-def lasting_sources(name: str, given: Parameters, *, may_be_empty: bool = False) -> list[Source]:
-    """Check the sources of an object that keeps them for later calls."""
-    return fsdp2.pin_(arguments.sources(name, given, may_be_empty=may_be_empty))
-
-
-def lasting_selection(name: str, given: Selectors) -> Selection:
-    return fsdp2.pin_(arguments.selection(name, given))
+def ids_of(items: Sequence[object]) -> list[Any]:
+    """The compiler can trace `id` only in a loop, which is slower."""
+    if torch.compiler.is_compiling():
+        return [NO_ID if item is None else id(item) for item in items]
+    return list(map(id, items))

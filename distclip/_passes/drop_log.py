@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distclip._kernels import HostCopy, capturing
+from distclip._kernels import HostCopy, HostQueue, capturing, has_values
+from distclip._util.warnings import warn
 
 MANY_DROPS = 20
 _LONGEST_WAIT = 10_000  # passes. A clipper that is never called must not collect them without end.
@@ -28,16 +29,15 @@ class DropLog:
     def __init__(self) -> None:
         self._passes = 0
         self._waiting: deque[_Outcome] = deque(maxlen=_LONGEST_WAIT)
-        self._in_flight: deque[tuple[list[_Outcome], HostCopy]] = deque()
+        self._in_flight: HostQueue[list[_Outcome]] = HostQueue()
         self._in_a_row: dict[int, int] = {}  # by module
         self._last_logged = 0
-        self._warnings: list[str] = []
 
     def add(self, by_module: dict[int, tuple[Tensor, Tensor]]) -> None:
         """Note one pass: for each module, whether it was dropped, and its norm and limit."""
         self._passes += 1
         for module, (is_dropped, sizes) in by_module.items():
-            if type(sizes) is Tensor and not sizes.is_meta and not capturing():  # Else there are no values to read.
+            if has_values(sizes):
                 self._waiting.append(_Outcome(self._passes, module, is_dropped, sizes))
 
     def send(self, wait: bool = False) -> None:
@@ -49,17 +49,12 @@ class DropLog:
             device = outcomes[0].sizes.device
             flags = torch.stack([each.is_dropped.to(device) for each in outcomes])
             sizes = torch.stack([each.sizes.to(device) for each in outcomes])
-            self._in_flight.append((outcomes, HostCopy([flags, sizes])))
-        while self._in_flight and (wait or self._in_flight[0][1].has_arrived()):
-            outcomes, copy = self._in_flight.popleft()
+            self._in_flight.put(outcomes, HostCopy([flags, sizes]))
+        for outcomes, (copy,) in self._in_flight.take(wait):
             for outcome, is_dropped, (norm, limit) in zip(outcomes, *copy.lists(), strict=True):
                 self._in_a_row[outcome.module] = self._in_a_row.get(outcome.module, 0) + 1 if is_dropped else 0
                 if is_dropped:
                     self._tell(outcome, norm, limit)
-
-    def take_warnings(self) -> list[str]:
-        warnings, self._warnings = self._warnings, []
-        return warnings
 
     def _tell(self, outcome: _Outcome, norm: float, limit: float) -> None:
         rank = dist.get_rank() if dist.is_initialized() else 0
@@ -68,7 +63,7 @@ class DropLog:
             message = "Rank %d dropped its backward pass number %d: the gradient norm was %.3g, and the limit %.3g."
             _logger.warning(message, rank, outcome.number, norm, limit)
         if self._in_a_row[outcome.module] == MANY_DROPS:
-            self._warnings.append(
+            warn(
                 f"Rank {rank} has dropped {MANY_DROPS} backward passes in a row, so its data is not being learned. "
                 "Look for NaN in that rank's data and weights. If you scale the loss, give the scaler to the Clipper, "
                 "which otherwise takes an overflow or a larger scale for an outlier. If the passes differ in size on "

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.hooks import RemovableHandle
 
-from distclip._layout.arguments import Source
-from distclip._layout.fsdp2 import is_sharded_module
-from distclip._layout.table import Leaf, ParameterTable
+from distclip._layout.adapters.adapter import Leaf
+from distclip._layout.parameters import LocalParameters
+from distclip._layout.sources import Source
 from distclip._torch import hooks
 
 Stretches: TypeAlias = tuple[tuple[int, int], ...] | None  # the parts of a leaf that count. None: all of it
@@ -25,7 +26,7 @@ Stretches: TypeAlias = tuple[tuple[int, int], ...] | None  # the parts of a leaf
 
 def find_leaves(sources: list[Source], wanted: set[int] | None = None) -> list[Leaf]:
     """The leaves of these modules and parameters, or of those parameters among them whose ids are `wanted`."""
-    return [*ParameterTable(sources, local=True).leaves(wanted)]
+    return LocalParameters(sources).leaves(wanted)
 
 
 class HookedLeaf(NamedTuple):
@@ -67,10 +68,10 @@ class LeafHooks:
         added = []
         for leaf in leaves:
             key, holders = id(leaf.tensor), [holder for holder in leaf.holders if holder is not leaf.tensor]
-            made_for = hooks.body_of(leaf.tensor), leaf.stretches, [*map(id, holders)]
+            made_for = hooks.body_of(leaf.tensor), leaf.spans, [*map(id, holders)]
             old = self._on_leaves.get(key)
             if old is None or old.made_for != made_for or not hooks.has_hook(leaf.tensor, old.handle):
-                hook = functools.partial(_on_gradient, self._listener, HookedLeaf(key, holders, leaf.stretches))
+                hook = functools.partial(_on_gradient, self._listener, HookedLeaf(key, holders, leaf.spans))
                 _remove(self._on_leaves, [key])
                 self._on_leaves[key] = _Registration(hooks.add_hook(leaf.tensor, hook), made_for)
                 added.append(leaf)
@@ -113,7 +114,7 @@ class _ForwardHook:
 
     def __call__(self, module: nn.Module, inputs: object, output: object) -> None:
         # FSDP2's own hooks break a graph here anyway, and only it makes leaves that nothing else would find in time.
-        if not torch.compiler.is_compiling() or is_sharded_module(module):
+        if not torch.compiler.is_compiling() or isinstance(module, FSDPModule):
             self._look_into(module)
 
     @hooks.never_compiled
@@ -132,7 +133,7 @@ def outermost_modules(root: nn.Module) -> Iterator[nn.Module]:
     queue, seen = [(root, True)], {id(root)}
     for module, is_outermost in queue:
         is_container = type(module).forward is nn.Module.forward and "forward" not in vars(module)
-        is_sharded = is_sharded_module(module)
+        is_sharded = isinstance(module, FSDPModule)
         if not is_container and (is_outermost or is_sharded):
             yield module
         if is_container or not is_sharded:

@@ -13,7 +13,6 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,14 +20,16 @@ from torch.amp.grad_scaler import GradScaler
 
 from distclip._kernels import on_host, wide
 from distclip._layout import dtensor
-from distclip._layout.arguments import number
-from distclip._layout.table import ParameterTable
+from distclip._layout.parameters import LocalParameters
 from distclip._layout.tensor_parallel import tensor_parallel_axis
+from distclip._layout.topology import Topology
 from distclip._passes.drop_log import DropLog
 from distclip._passes.snapshots import GradientId
 from distclip._torch import amp, hooks
 from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors
+from distclip._util.arguments import number
+from distclip._util.warnings import warn
 
 DEFAULT_RATIO = 3.0
 WARMUP_PASSES = 20
@@ -47,8 +48,8 @@ def checked_ratio(drop_outliers: object) -> float | None:
     return ratio
 
 
-def refuse_tensor_parallelism(table: ParameterTable) -> None:
-    if (axis := tensor_parallel_axis(table)) is not None:
+def refuse_tensor_parallelism(table: LocalParameters, topology: Topology | None) -> None:
+    if (axis := tensor_parallel_axis(table, topology)) is not None:
         raise ValueError(
             f"drop_outliers cannot be used with tensor parallelism, which ranks {sorted(axis.members)} seem to use: "
             "each would judge a pass by its own slices, and their copies of the other weights would drift apart. "
@@ -113,9 +114,6 @@ class OutlierFilter:
         self._judged: set[int] = set()  # the modules that a pass has reached since the last call
         self._bypassed: set[int] = set()  # and those that `autograd.grad` has
         self._last_gradients: dict[int, GradientId] | None = None  # one of each module's, at the last call
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.ratio, self._keeps_nonfinite)  # U differs between ranks, so it is learned again.
 
     # In a backward pass
 
@@ -200,8 +198,8 @@ class OutlierFilter:
         return total
 
     @hooks.never_compiled
-    def warnings(self, gradients: Iterable[tuple[int, Tensor]]) -> list[str]:
-        """Those of this call. `gradients` has one gradient of each module that has any."""
+    def warn_if_unjudged(self, gradients: Iterable[tuple[int, Tensor]]) -> None:
+        """`gradients` has one gradient of each module that has any."""
         last, self._last_gradients, is_unjudged = self._last_gradients or {}, {}, False
         for module, grad in gradients:
             is_new = module in self._bypassed or module not in last or not last[module].is_same(grad)
@@ -209,9 +207,9 @@ class OutlierFilter:
             self._last_gradients[module] = GradientId.of(grad)
         self._judged.clear()
         self._bypassed.clear()
-        unjudged = (
-            "drop_outliers did not see the backward pass that made these gradients, so it could not drop a bad one. "
-            "Make the Clipper after wrapping the model and before the first pass, and use backward(): assigned "
-            "gradients and torch.autograd.grad, which zero-bubble pipeline schedules use, are not judged."
-        )
-        return [*self._log.take_warnings(), *[unjudged] * is_unjudged]
+        if is_unjudged:
+            warn(
+                "drop_outliers did not see the backward pass that made these gradients, so it could not drop a bad "
+                "one. Make the Clipper after wrapping the model and before the first pass, and use backward(): "
+                "assigned gradients and torch.autograd.grad, which zero-bubble pipeline schedules use, are not judged."
+            )

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distclip._kernels import Batch, on_host, wide
-from distclip._layout.arguments import Source
+from distclip._layout.adapters.adapter import Leaf
 from distclip._layout.gradients import dense_values, local_tensor
-from distclip._layout.table import Leaf, ParameterTable
+from distclip._layout.parameters import LocalParameters
+from distclip._layout.sources import Source
+from distclip._layout.table import ParameterTable
+from distclip._layout.topology import Topology
 from distclip._passes.hooks import HookedLeaf, LeafHooks, Stretches, find_leaves, outermost_modules
 from distclip._passes.outliers import OutlierFilter, refuse_tensor_parallelism
 from distclip._torch import hooks
@@ -39,14 +41,13 @@ class OwnNorm:
         self._late: set[int] = set()  # leaves that had a gradient before their hook, which has not run since
         self._roots: dict[int, int] = {}  # the id of a watched module, by the ids of the leaves and modules in it
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._outliers, self.is_summed)  # A copy of a parameter has no hooks.
-
     @hooks.never_compiled
-    def attach(self, models: Sequence[nn.Module], sources: list[Source], table: ParameterTable) -> None:
+    def attach(
+        self, models: Sequence[nn.Module], sources: list[Source], table: LocalParameters, topology: Topology | None
+    ) -> None:
         """Watch the `table` of these sources, and nothing else. Bare ones lie within the `models`."""
         if self._outliers is not None:
-            refuse_tensor_parallelism(table)
+            refuse_tensor_parallelism(table, topology)
         modules = [source for source in sources if isinstance(source, nn.Module)]
         roots, self._wanted = (modules, None) if len(modules) == len(sources) else (models, table.ids)
         leaves = [*table.leaves()]

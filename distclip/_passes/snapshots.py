@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from distclip._layout import dtensor
-from distclip._layout.table import Leaf
+from distclip._layout.adapters.adapter import Leaf
 from distclip._passes.hooks import HookedLeaf, LeafHooks
 from distclip._torch.hooks import memory_of
 

@@ -29,8 +29,9 @@ def fold(values: Sequence[Tensor], op: Op) -> Tensor:
     return functools.reduce(torch.add if op == "sum" else torch.maximum, values)
 
 
-def any_of(flags: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(torch.logical_or, flags)
+def any_of(flags: Sequence[Tensor | None]) -> Tensor:
+    """`None` is false. At least one is a tensor."""
+    return functools.reduce(torch.logical_or, [flag for flag in flags if flag is not None])
 
 
 def this_rank() -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from distclip._layout import arguments, dtensor
+from distclip._layout import dtensor
+from distclip._layout.sources import unordered
 from distclip._torch.modes import lasting_tensors
 
 
@@ -27,7 +28,7 @@ def without_partials(tensors: list[Tensor], in_order: bool) -> list[Tensor]:
     for tensor in tensors:
         _check_placements(tensor)
     if not in_order and sum(map(_is_partial, tensors)) > 1:
-        raise arguments.unordered("tensors", "its Partial tensors must be summed in one order")
+        raise unordered("tensors", "its Partial tensors must be summed in one order")
     return [
         _redistribute(tensor, [Replicate() if placement.is_partial() else placement for placement in tensor.placements])
         if isinstance(tensor, DTensor) and _is_partial(tensor)

@@ -1,4 +1,4 @@
-"""The protocol, the rules, their combinations and their saved state. Pickles of 0.1.0 look for the rules here."""
+"""The protocol, the rules, their combinations and their saved state."""
 
 from distclip._rules.adagc import AdaGC
 from distclip._rules.agc import AGC

@@ -7,8 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from distclip._engine.protocol import Decision, Needs, State, Stats
-from distclip._engine.schedule import Action
+from distclip._engine.protocol import Action, Decision, Needs, State, Stats
 from distclip._rules import settings
 from distclip._rules.norm import factor_to, informative
 from distclip._rules.rule import BuiltIn, zeros
@@ -26,7 +25,6 @@ class AdaGC(BuiltIn):
         warmup_steps: For this many steps the rule is `Norm(max_norm)`, and a tensor's average is its least norm so far.
     """
 
-    needs = ("norms",)
     _checks: ClassVar = {
         "ratio": settings.such_that(lambda ratio: 0 < ratio < math.inf, "finite and above 0"),
         "decay": settings.such_that(lambda decay: 0 <= decay <= 1, "from 0 to 1"),
@@ -49,10 +47,7 @@ class AdaGC(BuiltIn):
         return {"average": 0.0}  # Zero: the tensor has had no gradient yet.
 
     def _needs(self) -> Needs:
-        return Needs(norms=True, same_on_replicas=True)
-
-    def _action(self) -> Action:
-        return Action.SCALES_TENSORS
+        return Needs(action=Action.SCALES_TENSORS, norms=True, same_on_replicas=True)
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         norms, count, average = stats.norms, state["count"], state["average"]

@@ -7,13 +7,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from distclip._engine.protocol import Decision, Effect, Needs, State, Stats
-from distclip._engine.schedule import Action
-from distclip._layout import arguments
-from distclip._layout.arguments import Selectors
-from distclip._layout.walk import lasting_selection
+from distclip._engine.protocol import Action, Decision, Effect, Needs, State, Stats
+from distclip._layout.sources import Selectors, as_selection, lasting_selection
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn
+from distclip._util import arguments
 
 
 class AGC(BuiltIn):
@@ -26,7 +24,6 @@ class AGC(BuiltIn):
         exclude: Parameters, modules or name patterns to leave alone, usually the classifier.
     """
 
-    needs = ("norms", "weight_norms")
     _since_format_1 = True
     _checks: ClassVar = {
         "clip": settings.above_zero,
@@ -39,15 +36,12 @@ class AGC(BuiltIn):
         self.clip = clip
         self.pmin = pmin
         self.unitwise = unitwise
-        self.exclude = arguments.selection("exclude", exclude)
+        self.exclude = as_selection("exclude", exclude)
 
     def _needs(self) -> Needs:
         if self.unitwise:
-            return Needs(units=True, excludes=(self.exclude,), unit_factors=self._factors)
-        return Needs(norms=True, weight_norms=True, excludes=(self.exclude,))
-
-    def _action(self) -> Action:
-        return Action.SCALES_UNITS if self.unitwise else Action.SCALES_TENSORS
+            return Needs(action=Action.SCALES_UNITS, units=True, excludes=(self.exclude,), unit_factors=self._factors)
+        return Needs(action=Action.SCALES_TENSORS, norms=True, weight_norms=True, excludes=(self.exclude,))
 
     def _limits_nothing(self) -> bool:
         return self.clip == math.inf
@@ -61,16 +55,7 @@ class AGC(BuiltIn):
 
 
 def factors(norms: Tensor, weight_norms: Tensor, clip: float, pmin: float) -> Tensor:
-    limits = _limits(weight_norms, clip, pmin)
-    return (limits / norms).masked_fill(norms <= limits, 1)
-
-
-def narrow_factors(norms: Tensor, weight_norms: Tensor, clip: float, pmin: float) -> Tensor:
-    """`factors` with the roundings of the usual foreach expression, for norms in the tensors' own dtype."""
-    limits = _limits(weight_norms, clip, pmin)
+    # A NaN weight, or an infinite `clip` on zero weights, sets no limit. It must not spread to a sound gradient.
+    limits = (weight_norms.clamp(min=pmin) * clip).nan_to_num(math.inf, math.inf)
+    # In a tensor's own dtype, this rounds as the usual foreach expression does.
     return (norms / limits).reciprocal().masked_fill(norms <= limits, 1)
-
-
-def _limits(weight_norms: Tensor, clip: float, pmin: float) -> Tensor:
-    """A NaN weight, or an infinite `clip` on zero weights, sets no limit. It must not spread to a sound gradient."""
-    return (weight_norms.clamp(min=pmin) * clip).nan_to_num(math.inf, math.inf)

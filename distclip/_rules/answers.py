@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._engine.execution import MeasuredStats
+from distclip._engine.pending import MeasuredStats
 from distclip._engine.protocol import Decision, Effect, State, Stats
 from distclip._rules.rule import Rule
 
@@ -19,12 +19,14 @@ from distclip._rules.rule import Rule
 def checked_answer(rule: Rule, stats: Stats, state: State) -> tuple[Effect, State]:
     assert isinstance(stats, MeasuredStats)
     # Copies, since `state["count"] += 1` is natural to write and must not outlive a step that is dropped.
-    norm, stats.total_norm = stats.total_norm, stats.total_norm.clone()
-    answer, name = rule.decide(stats, {key: value.clone() for key, value in state.items()}), type(rule).__name__
+    norm = stats.total_norm
+    stats.total_norm = norm.clone()
+    answer = rule.decide(stats, {key: value.clone() for key, value in state.items()})
+    name = type(rule).__name__
     if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[0], Decision)):
         raise TypeError(f"{name}.decide returned {_kind(answer)}; return a pair, as in `return Decision(...), state`.")
     effect, learned = Effect.of(answer[0]), _checked_state(name, answer[1], state)
-    if effect.bound is not None or effect.by_unit or effect.is_summary:  # It has handed on a built-in rule's answer.
+    if effect.bound is not None or effect.by_unit:  # It has handed on a built-in rule's answer.
         return replace(effect, skip=_checked_decision(name, Decision(skip=effect.skip), stats).skip), learned
     checked = _without_nonfinite_factors(_checked_decision(name, effect, stats), norm, stats)
     return replace(checked, exclude=effect.exclude), learned
@@ -54,7 +56,7 @@ def _without_nonfinite_factors(decision: Effect, norm: Tensor, stats: MeasuredSt
     if decision.scale is None:
         return decision
     broken, zero = ~(decision.scale.abs() < math.inf), norm == 0
-    if decision.scale.ndim and "norms" in stats._rule.vectors:
+    if decision.scale.ndim and "norms" in stats._rule.needs.vectors:
         zero = stats._unedited("norms") == 0
     skip = (broken & ~zero).any()
     return replace(

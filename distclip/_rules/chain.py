@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from distclip._engine.protocol import Needs, Scope
-from distclip._engine.schedule import ScheduledRule
+from distclip._engine.protocol import Needs
+from distclip._engine.schedule import Stages
 from distclip._rules.combination import Combination
 from distclip._rules.rule import Rule, described, group_names, signature
 from distclip._rules.text import as_rule
@@ -51,8 +51,8 @@ class Chain(Combination):
     def _inner(self) -> Sequence[Rule]:
         return self.rules
 
-    def _stages(self, prefix: str, scope: Scope) -> list[list[ScheduledRule]]:
-        return [stage for stages in self._inner_stages(prefix, scope) for stage in stages]
+    def _stages(self, of_each: list[Stages]) -> Stages:
+        return [stage for stages in of_each for stage in stages]
 
     def _needs(self) -> Needs:
         return functools.reduce(Needs.joined, self._needs_of_each(self.rules), Needs())

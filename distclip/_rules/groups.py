@@ -8,9 +8,8 @@ from types import MappingProxyType
 from typing import Any, ClassVar
 
 from distclip._engine.protocol import Group, Needs, Partition, Scope
-from distclip._engine.schedule import ScheduledRule
-from distclip._layout.arguments import Selection, Selectors
-from distclip._layout.walk import lasting_selection
+from distclip._engine.schedule import Stages
+from distclip._layout.sources import Selection, Selectors, lasting_selection
 from distclip._rules.combination import Combination
 from distclip._rules.rule import Rule, described, shown_selection, signature
 from distclip._rules.text import as_rule
@@ -39,11 +38,22 @@ class Groups(Combination):
         if rest is not None and _REST in groups:
             raise ValueError("The name 'rest' is taken by the rule for the other parameters; rename that group.")
         checked = {name: _checked_group(name, pair) for name, pair in groups.items()}
-        rules = {name: rule for name, (_, rule) in checked.items()}
-        # Sorted, so that neither messages nor saved state depend on the order of a dict.
-        partition = {name: checked[name][0] for name in sorted(checked)}
-        vars(self).update(_rules=rules | ({} if rest is None else {_REST: as_rule(rest, "rest")}), _partition=partition)
+        self.__setstate__({"groups": checked, "rest": None if rest is None else as_rule(rest, "rest")})
         self._needs()
+
+    def __getstate__(self) -> dict[str, Any]:
+        groups = {name: (self._partition[name], rule) for name, rule in self._rules.items() if name in self._partition}
+        others = {name: value for name, value in vars(self).items() if name not in ("_rules", "_partition")}
+        return others | {"groups": groups, "rest": None if _REST in groups else self._rules.get(_REST)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        groups, rest = state.pop("groups"), state.pop("rest")
+        rules = {name: rule for name, (_, rule) in groups.items()}
+        if rest is not None:
+            rules[_REST] = rest
+        # Sorted, so that neither messages nor saved state depend on the order of a dict.
+        partition = {name: groups[name][0] for name in sorted(groups)}
+        vars(self).update(state, _rules=rules, _partition=partition)
 
     @property
     def rules(self) -> Mapping[str, Rule]:
@@ -59,11 +69,10 @@ class Groups(Combination):
     def _scopes(self) -> Sequence[Scope]:
         return [Group(self._partition, place, name) for place, name in enumerate(self._names())]
 
-    def _stages(self, prefix: str, scope: Scope) -> list[list[ScheduledRule]]:
+    def _stages(self, of_each: list[Stages]) -> Stages:
         """The groups are disjoint, so their first rules share a stage, their second rules the next, and so on."""
-        inner = self._inner_stages(prefix, scope)
-        depth = max([0, *map(len, inner)])
-        return [[rule for stages in inner if at < len(stages) for rule in stages[at]] for at in range(depth)]
+        depth = max([0, *map(len, of_each)])
+        return [[rule for stages in of_each if at < len(stages) for rule in stages[at]] for at in range(depth)]
 
     def _needs(self) -> Needs:
         inner = self._needs_of_each(self._inner())

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from distclip._engine.protocol import Decision, Effect, Needs, State, Stats
-from distclip._layout import arguments
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn
+from distclip._util import arguments
+from distclip._util.norms import clip_factor
 
 
 class Norm(BuiltIn):
@@ -51,7 +52,7 @@ def clip_to(threshold: Tensor, norm: Tensor) -> Decision:
 
 def factor_to(threshold: Tensor, norm: Tensor) -> Tensor:
     # A norm at its threshold is left alone: an adaptive threshold often equals it, and the 1e-6 would shrink it.
-    return (threshold / (norm + 1e-6)).where(norm > threshold, 1)
+    return clip_factor(threshold, norm).where(norm > threshold, 1)
 
 
 def informative(norm: Tensor) -> Tensor:

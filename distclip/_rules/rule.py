@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from distclip._engine.protocol import Decision, Needs, Scope, Stats
-from distclip._engine.schedule import Action, ScheduledRule
-from distclip._layout.arguments import Selection, warn
+from distclip._engine.protocol import VECTORS, Action, Decision, Needs, Scope, Stats
+from distclip._layout.sources import Selection
 from distclip._rules.settings import Check
+from distclip._util.warnings import warn
 
-_NEEDS = ("norms", "weight_norms")
 _CLIPPER_OPTIONS = ("parameters", "topology", "on_nonfinite", "by_rank", "record", "drop_outliers", "log_depth")
 _SCALARS = (bool, int, float, str, type(None))
 
@@ -67,19 +66,25 @@ class BuiltIn(Rule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._checks:
             value = self._checks[name](name, value)
-        elif type(self).__module__.startswith(__package__):
+        elif is_in_distclip(type(self)):
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}; it has {', '.join(self._checks)}.")
         super().__setattr__(name, value)
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """The vectors of `Stats` that `decide` reads. A subclass may state others."""
+        return cast(tuple[str, ...], vars(self)["needs"]) if "needs" in vars(self) else self._needs().vectors
+
+    @needs.setter
+    def needs(self, names: tuple[str, ...]) -> None:
+        vars(self)["needs"] = names
 
     def _needs(self) -> Needs:
         return Needs()
 
-    def _action(self) -> Action:
-        return Action.SCALES_ALL
-
-    def _stages(self, prefix: str, scope: Scope) -> list[list[ScheduledRule]] | None:
-        """Those of the rules inside, if this one combines others."""
-        return None
+    def _inner(self) -> Sequence[Rule]:
+        """The rules that this one combines."""
+        return ()
 
     def _limits_nothing(self) -> bool:
         return False
@@ -99,11 +104,16 @@ class BuiltIn(Rule):
         yield PlacedRule("", self, None)
 
 
+def is_in_distclip(definition: object) -> bool:
+    """Whether a class or a function is distclip's own, and not a user's."""
+    return definition.__module__.partition(".")[0] == "distclip"
+
+
 def is_ours(rule: Rule) -> bool:
     """Whether none of the protocol's methods is a user's, so that the rule's answers need no checking."""
     kind = type(rule)
     methods = (kind.decide, kind.initial_state, kind.initial_tensor_state)
-    return isinstance(rule, BuiltIn) and all(method.__module__.startswith(__package__) for method in methods)
+    return isinstance(rule, BuiltIn) and all(map(is_in_distclip, methods))
 
 
 def checked_rule(rule: Rule, name: str = "rule") -> Rule:
@@ -113,7 +123,7 @@ def checked_rule(rule: Rule, name: str = "rule") -> Rule:
         )
     if type(rule).decide is Rule.decide:
         raise TypeError(f"{type(rule).__name__} has no decide method; define decide(self, stats, state).")
-    if not type(rule).__module__.startswith(__package__):
+    if not is_in_distclip(type(rule)):
         needs_of(rule)
     return rule
 
@@ -123,27 +133,26 @@ def needs_of(rule: Rule) -> Needs:
     if is_ours(rule):
         return private
     names = rule.needs
-    if not isinstance(names, (tuple, list, set, frozenset)) or any(name not in _NEEDS for name in names):
+    if not isinstance(names, (tuple, list, set, frozenset)) or any(name not in VECTORS for name in names):
         raise ValueError(
             f"{type(rule).__name__}.needs is {names!r}; make it a tuple of any of 'norms' and 'weight_norms', as in "
             "('norms',). total_norm and numels are always there."
         )
-    return private.joined(
-        Needs(norms="norms" in names, weight_norms="weight_norms" in names, same_on_replicas=True, for_users_rule=True)
-    )
+    stated = Needs(action=Action.ANYTHING, norms="norms" in names, weight_norms="weight_norms" in names)
+    return private.joined(stated._replace(same_on_replicas=True))
 
 
 def warn_of_misplaced_setting(owner: object, name: str, rule: Rule | None) -> None:
     """For a clipper's `__setattr__`, since a limit that is assigned to it would do nothing. Subclasses may have any."""
-    if name.startswith("_") or rule is None or not type(owner).__module__.startswith("distclip."):
+    if name.startswith("_") or rule is None or not is_in_distclip(type(owner)):
         return
     if name in _CLIPPER_OPTIONS:
-        warn([f"Assigning {name} to a {type(owner).__name__} does nothing. Pass it when you make one."])
+        warn(f"Assigning {name} to a {type(owner).__name__} does nothing. Pass it when you make one.")
     elif name == "max_norm" or any(name in vars(leaf) for _, leaf, _ in leaves(rule)):
         where = (
             "the rule in it, through .rule.rules" if hasattr(rule, "rules") else f"its rule, as in .rule.{name} = ..."
         )
-        warn([f"Assigning {name} to a {type(owner).__name__} does not change how it clips. Assign it to {where}."])
+        warn(f"Assigning {name} to a {type(owner).__name__} does not change how it clips. Assign it to {where}.")
 
 
 def described(rule: Rule, with_patterns: bool = False) -> str:

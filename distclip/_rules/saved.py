@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 
 from distclip._engine.protocol import State
-from distclip._rules.rule import BuiltIn, Rule, is_ours, leaves, signature
-from distclip._rules.state import COUNTERS, Names, RuleState
+from distclip._rules.rule import BuiltIn, Rule, is_in_distclip, is_ours, leaves, signature
+from distclip._rules.state import Names, RuleState
 from distclip._torch.modes import lasting_tensors
+from distclip._util.warnings import warn
 
 FORMAT = 2
 
@@ -38,8 +39,7 @@ def save(rule: Rule, state: RuleState) -> dict[str, Any]:
     return saved | shared | ({"window": len(shared["history"])} if "history" in shared else {})
 
 
-def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> tuple[RuleState, list[str]]:
-    """Returns the state, and any warning."""
+def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> RuleState:
     extras, name, blank = _format(saved), signature(rule), RuleState.initial(rule)
     if "rule" in saved and saved["rule"] != name:
         mismatch = f"This state was saved with {saved['rule']}, not {name}"
@@ -48,7 +48,8 @@ def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> tuple[RuleState,
         with lasting_tensors():
             blank.counters["skipped"] = _checked("skipped", saved.get("skipped"), blank.counters["skipped"], ours=True)
         blank.is_loaded, blank.is_blank = True, True
-        return blank, [f"{mismatch}, so the rule starts afresh. Only the count of skipped steps was loaded."]
+        warn(f"{mismatch}, so the rule starts afresh. Only the count of skipped steps was loaded.")
+        return blank
     expected = save(rule, blank)
     saved = _with_empty_dicts(saved, expected)
     _require_keys(name, saved, expected)
@@ -66,13 +67,7 @@ def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> tuple[RuleState,
         counters = {key: _checked(key, saved[key], like, ours=True) for key, like in blank.counters.items()}
         shared = {key: _checked(key, shared[key], like, key.startswith(ours)) for key, like in blank.shared.items()}
         names, vectors = _vectors(by_tensor)
-    return RuleState(counters, shared, vectors, names, is_loaded=True, owners=blank.owners), []
-
-
-def from_pickle(rule: Rule, flat: State) -> RuleState:
-    """A pickle of 0.1.0 holds one flat dict, which lacks what the rule has gained since."""
-    blank = RuleState.initial(rule)
-    return RuleState({key: flat[key] for key in COUNTERS}, {key: flat.get(key, v) for key, v in blank.shared.items()})
+    return RuleState(counters, shared, vectors, names, is_loaded=True, owners=blank.owners)
 
 
 def _riders(rule: Rule) -> tuple[str, ...] | None:
@@ -80,9 +75,7 @@ def _riders(rule: Rule) -> tuple[str, ...] | None:
     if not isinstance(rule, BuiltIn) or not rule._since_format_1:
         return None
     declarations = (type(rule).initial_state, type(rule).initial_tensor_state)
-    return (
-        rule._added_in_format_2 if all(method.__module__.startswith(__package__) for method in declarations) else None
-    )
+    return rule._added_in_format_2 if all(map(is_in_distclip, declarations)) else None
 
 
 def _copies(tensors: State) -> State:

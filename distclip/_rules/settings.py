@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from distclip._layout import arguments
+from distclip._util import arguments
 
 Check: TypeAlias = Callable[[str, Any], Any]
 
@@ -33,11 +33,8 @@ def such_that(holds: Callable[[float], bool], wanted: str) -> Check:
     return check
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
-    number = arguments.number(name, value)
-    if not (number.is_integer() and least <= number < 2**53):  # The state counts in float64.
-        raise ValueError(f"{name} must be a whole number of {least} or more, and below 2**53, not {value!r}.")
-    return int(number)
+def count(name: str, value: Any) -> int:
+    return arguments.whole_number(name, value, 1, 10**15)  # The state counts in float64.
 
 
 def window(least: int) -> Check:
@@ -47,6 +44,6 @@ def window(least: int) -> Check:
                 f"{name} must be below a billion, not {length:,.0f}: the rule keeps that many norms on the device from "
                 "the first step on. To forget nothing, pass the run's number of steps."
             )
-        return count(name, value, least)
+        return arguments.whole_number(name, value, least)
 
     return check

@@ -8,16 +8,16 @@ from typing import ClassVar
 import torch
 
 from distclip._engine.protocol import Decision, State, Stats, newest
-from distclip._layout.arguments import warn
 from distclip._rules import settings
 from distclip._rules.norm import pushed
 from distclip._rules.rule import BuiltIn, zeros
+from distclip._util.warnings import warn
 
 
 def _checked_sigmas(name: str, value: object) -> float:
     sigmas: float = settings.such_that(lambda sigmas: sigmas >= 0, "0 or more")(name, value)
     if sigmas < 1:
-        warn([f"SkipSpikes with sigmas={sigmas:g} skips a large share of sound steps. To turn it off, pass None."])
+        warn(f"SkipSpikes with sigmas={sigmas:g} skips a large share of sound steps. To turn it off, pass None.")
     return sigmas
 
 

@@ -6,18 +6,19 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from distclip._engine.protocol import State, newest
 from distclip._engine.scopes import Scopes
-from distclip._kernels import capturing
-from distclip._layout.arguments import Source
+from distclip._kernels import capturing, is_on, refuse_capture
+from distclip._layout.sources import Source
 from distclip._layout.table import ParameterTable
 from distclip._rules.rule import Rule, leaves
 from distclip._torch.modes import lasting_tensors
+from distclip._util.warnings import warn
 
 COUNTERS = ("skipped", "skipped_in_a_row")
 Names: TypeAlias = dict[str, tuple[str, ...]]  # for each key of the state for each tensor, its parameters' names
@@ -32,11 +33,6 @@ class RuleState:
     is_loaded: bool = False  # Until its first use, a parameter that it lacks may be a mistake.
     is_blank: bool = False  # Only its counters were loaded.
     owners: dict[str, Rule] | None = None  # by the prefix of its keys, each rule that the state was made for
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        if isinstance(attributes["names"], tuple):  # 0.2.0 kept every vector for all parameters.
-            self.names = dict.fromkeys(self.by_tensor, attributes["names"]) if attributes["names"] else {}
 
     @classmethod
     def initial(cls, rule: Rule) -> RuleState:
@@ -77,7 +73,7 @@ class RuleState:
     def ready_(self, rule: Rule, table: ParameterTable, scopes: Scopes, device: torch.device) -> None:
         """Follow the parameters: to their device, and to their names."""
         if self.by_tensor:
-            table.warnings += self.rename_(rule, tensor_names(rule, table, scopes))
+            self.rename_(rule, tensor_names(rule, table, scopes))
         self.move_(device)
         self.is_loaded = False
 
@@ -89,10 +85,10 @@ class RuleState:
                     with lasting_tensors():
                         part[key] = value.to(device)
 
-    def rename_(self, rule: Rule, names: Names) -> list[str]:
-        """New parameters start afresh. Returns a warning if a loaded state lacks them."""
+    def rename_(self, rule: Rule, names: Names) -> None:
+        """New parameters start afresh, with a warning if a loaded state lacks them."""
         if names == self.names:
-            return []
+            return
         refuse_capture()
         places = {key: {name: place for place, name in enumerate(self.names.get(key, ()))} for key in names}
         missing = [*dict.fromkeys(name for key in names for name in names[key] if name not in places[key])]
@@ -110,7 +106,8 @@ class RuleState:
                 self.by_tensor[key] = torch.cat([old, old.new_full((1,), first)])[indices]
         self.names = names
         cure = "That is right if they were added or unfrozen since; otherwise load this model's own state."
-        return [f"{lack}, so the rule starts afresh for them. {cure}"] if is_lacking else []
+        if is_lacking:
+            warn(f"{lack}, so the rule starts afresh for them. {cure}")
 
     def values(self) -> State:
         return self.shared | self.by_tensor
@@ -191,15 +188,3 @@ def _widened(value: Tensor | float) -> Tensor:
     if not isinstance(value, Tensor):
         return torch.tensor(float(value), dtype=torch.float64, device="cpu")
     return value.detach().to("cpu", torch.float64 if value.is_floating_point() else value.dtype, copy=True)
-
-
-def is_on(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device.type == device.type and device.index in (None, tensor.device.index)
-
-
-def refuse_capture() -> None:
-    if capturing():
-        raise RuntimeError(
-            "The Clipper's state is not on the device yet, and a graph that made it would reset it in every replay; "
-            "call clip() once before the capture."
-        )

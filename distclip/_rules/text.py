@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-from distclip._rules.rule import BuiltIn, Rule, checked_rule
+from distclip._rules.rule import BuiltIn, Rule, checked_rule, is_in_distclip
 
 LONGEST = 100_000  # characters
 DEEPEST = 20  # calls
@@ -146,7 +146,7 @@ class _TextReader:
 
 def _built_in_rules(base: type[BuiltIn]) -> Iterable[type[Rule]]:
     for kind in base.__subclasses__():
-        if kind.__module__.startswith(f"{__package__}."):
+        if is_in_distclip(kind):
             yield from [kind] if "_checks" in vars(kind) else _built_in_rules(kind)
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from distclip._engine.protocol import Decision, Effect, Needs, State, Stats
-from distclip._engine.schedule import Action
+from distclip._engine.protocol import Action, Decision, Effect, Needs, State, Stats
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn
 
@@ -21,10 +20,7 @@ class Value(BuiltIn):
         self.clip_value = clip_value
 
     def _needs(self) -> Needs:
-        return Needs(clamps=(None,), bound=self.clip_value)
-
-    def _action(self) -> Action:
-        return Action.CLAMPS
+        return Needs(action=Action.CLAMPS, clamps=(None,), bound=self.clip_value)
 
     def _limits_nothing(self) -> bool:
         return self.clip_value == math.inf

@@ -33,7 +33,6 @@ class ZClip(BuiltIn):
             the paper's rule, which after a lasting rise clips every step for good.
     """
 
-    patience: int | None = 25  # A pickle of 0.1.0 has none of its own.
     _since_format_1 = True
     _added_in_format_2 = _STREAK
     _checks: ClassVar = {

@@ -10,37 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distclip._layout import arguments, fsdp1
-from distclip._layout.arguments import Parameters, Source
+from distclip._layout.adapters import ADAPTERS
+from distclip._layout.parameters import LocalParameters
+from distclip._layout.sources import Parameters, Source, as_sources
 from distclip._layout.table import ParameterTable
 from distclip._step.scaler import largest
 from distclip._step.step import Step
 from distclip._step.wrappers import held, parameters_of
 from distclip._torch import hooks
 
-__all__ = [
-    "Parameters",
-    "Source",
-    "checked_limit",
-    "checked_parameters",
-    "clipped_part",
-    "overflow_here",
-    "refuse_hooks_that_step",
-    "refuse_optimizers_in_backward",
-    "refuse_step_in_backward",
-    "with_fsdp1_models",
-]
-
 _STEP_IN_BACKWARD = {"LayerWiseDummyOptimizer": "A layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
 
 
-def with_fsdp1_models(models: Iterable[nn.Module], parameters: Parameters) -> list[Source]:
-    """Add each FSDP1 model whose trainable parameters are all there: only the wrapper knows its shards."""
-    sources = arguments.sources("parameters", parameters)
-    shards = {id(source) for source in sources if isinstance(source, Tensor) and fsdp1.is_shard(source)}
+def with_wrappers(models: Iterable[nn.Module], parameters: Parameters) -> list[Source]:
+    """Add each wrapped model whose trainable parameters are all there: only the wrapper knows its shards."""
+    sources = as_sources("parameters", parameters)
+    shards = {id(source) for source in sources if any(kind.mark in vars(source) for kind in ADAPTERS)}
     given, wrappers = set(map(id, sources)), []
     for model in models if shards else ():
-        params = ParameterTable([model], local=True).params
+        params = LocalParameters([model]).params
         if any(id(p) in shards for p in params) and all(id(p) in given or not p.requires_grad for p in params):
             wrappers.append(model)
     return [*wrappers, *sources] if wrappers else sources
@@ -48,18 +36,14 @@ def with_fsdp1_models(models: Iterable[nn.Module], parameters: Parameters) -> li
 
 def clipped_part(model: nn.Module, optimizer: Optimizer) -> list[Source]:
     """An optimizer's parameters, behind the model if they are all of it: wrappers know things that tensors do not."""
-    params, whole = parameters_of(optimizer), ParameterTable([model], local=True)
+    params, whole = parameters_of(optimizer), LocalParameters([model])
     ours = set(map(id, params))
     others = [param for param in whole.params if id(param) not in ours]
-    if whole.flats.exist and any(param.requires_grad or param.grad is not None for param in others):
+    if whole.joins_parameters and any(param.requires_grad or param.grad is not None for param in others):
         raise ValueError(
             "ClipCallback cannot clip one optimizer's share of an FSDP1 model; use one optimizer, or FSDP2."
         )
-    return [model, *params] if whole.flats.exist or not others else [*params]
-
-
-def checked_limit(max_norm: float) -> float:
-    return arguments.limit("max_norm", max_norm)
+    return [model, *params] if whole.joins_parameters or not others else [*params]
 
 
 def checked_parameters(sources: list[Source], norm_type: float | str) -> list[Tensor]:

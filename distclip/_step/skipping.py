@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from distclip._kernels import on_host
 from distclip._layout import dtensor
-from distclip._layout.arguments import Source
+from distclip._layout.sources import Source
 from distclip._passes.hooks import find_leaves
 from distclip._passes.snapshots import GradientSnapshot
 from distclip._step.wrappers import intercept, parameters_of

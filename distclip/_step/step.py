@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from distclip._layout import dtensor
-from distclip._layout.arguments import Source
+from distclip._layout.sources import Source
 from distclip._passes.hooks import find_leaves
 from distclip._passes.snapshots import GradientSnapshot
 from distclip._step.scaler import holding_updates, overflow_found_by_the_user, state_of
@@ -29,6 +29,7 @@ from distclip._step.wrappers import (
 )
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
+from distclip._util.warnings import warn
 
 
 class _InterruptedStep(NamedTuple):
@@ -68,7 +69,6 @@ class Step:
         self.held, self._owner, self._sources = all_held(optimizers), owner, [*sources]
         self._inners = [one.inner for one in self.held]
         self.params = [param for inner in self._inners for param in parameters_of(inner)]
-        self.warnings: list[str] = []
         self._measured: list[Tensor] = []
         self._has_unscaled = False  # and the ranks' finding on those gradients is still to come
         self._stepped: set[int] = set()
@@ -117,7 +117,7 @@ class Step:
         unscaled = state_of(scaler, optimizers).gradients.unscale_(scaler, self._inners, self._measured, self._sources)
         self._has_unscaled = True
         if torch.float16 in dtensor.dtypes(unscaled) and not amp.takes_float16(scaler):
-            self.warnings.append(
+            warn(
                 "These weights are float16, so small gradients vanish as they are unscaled, and Adam turns the weights "
                 "into NaN. Keep the trained weights in float32 and use autocast, or train in bfloat16 without a scaler."
             )

@@ -25,8 +25,8 @@ from torch.optim import Optimizer
 
 from distclip._kernels import Batch, wide
 from distclip._layout import dtensor
-from distclip._layout.arguments import Source
 from distclip._layout.gradients import dense_values, local_tensor, stored_gradients, unshare_
+from distclip._layout.sources import Source
 from distclip._layout.walk import unique
 from distclip._passes.hooks import HookedLeaf, LeafHooks, find_leaves
 from distclip._passes.snapshots import GradientId

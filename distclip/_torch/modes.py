@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
@@ -40,3 +41,13 @@ def without_cpu_autocast() -> AbstractContextManager[Any]:
     """It refuses to join tensors of the other 16-bit type. An accelerator's stays, since it decides torch's bits."""
     is_on = not torch.compiler.is_compiling() and torch.is_autocast_enabled("cpu")
     return torch.autocast("cpu", enabled=False) if is_on else nullcontext()
+
+
+def memoised(function: _Function) -> _Function:
+    """Keep the latest results of a pure function of plain values. The compiler takes them as constants."""
+    cached = functools.lru_cache(maxsize=32)(function)
+
+    def call(*arguments: Hashable) -> Any:
+        return cached(*arguments)
+
+    return cast(_Function, compile_time_constant(call))

@@ -1,28 +1,10 @@
-"""The insides of modules, and the wrappers that change nothing but names."""
+"""The insides of modules."""
 
 from __future__ import annotations
 
-from typing import TypeVar, cast
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
-
-_Module = TypeVar("_Module", bound=nn.Module)
-USUAL_LISTERS = (nn.Module.parameters, nn.Module.named_parameters, ActivationWrapper.named_parameters)
-
-
-def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    return module._parameters
-
-
-def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
-
-
-def of_kind(modules: list[nn.Module], kind: type[_Module]) -> list[_Module]:
-    """A model has many modules of few classes, so each class is looked at once."""
-    kinds = {each for each in set(map(type, modules)) if issubclass(each, kind)}
-    return cast(list[_Module], [module for module in modules if type(module) in kinds]) if kinds else []
 
 
 def parameters_of(modules: list[nn.Module]) -> list[Tensor]:
@@ -30,22 +12,24 @@ def parameters_of(modules: list[nn.Module]) -> list[Tensor]:
     return [param for module in modules for param in module._parameters.values() if param is not None]
 
 
-def below(roots: list[nn.Module], stop: type[nn.Module] | None = None, seen: set[int] | None = None) -> list[nn.Module]:
-    """What `modules()` gives, at a third of its cost. It leaves out the ids `seen`, and all from a `stop` down."""
-    found, seen = [], set() if seen is None else seen
-    stack: list[nn.Module | None] = [*reversed(roots)]
-    while stack:
-        module = stack.pop()
-        if module is not None and id(module) not in seen and not (stop and isinstance(module, stop)):
-            seen.add(id(module))
-            found.append(module)
-            if inside := module._modules:
-                stack += reversed([*inside.values()])
-    return found
+def parameter_dicts(modules: Sequence[nn.Module]) -> list[dict[str, nn.Parameter | None]]:
+    return [module._parameters for module in modules]
 
 
-def wrapped_child(module: nn.Module) -> str | None:
-    """The name that activation checkpointing or `torch.compile` adds to the names of the parameters inside."""
-    if isinstance(module, ActivationWrapper):
-        return "_checkpoint_wrapped_module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+def children(modules: Sequence[nn.Module]) -> list[dict[str, nn.Module | None]]:
+    return [module._modules for module in modules]
+
+
+def below(roots: Sequence[nn.Module], stop: type[nn.Module] | None = None) -> list[nn.Module]:
+    """What `modules()` gives, at a fraction of its cost. It leaves out all from a `stop` down."""
+    found: dict[int, nn.Module] = {}
+    _collect_(found, roots, stop)
+    return [*found.values()]
+
+
+def _collect_(found: dict[int, nn.Module], modules: Iterable[nn.Module | None], stop: type[nn.Module] | None) -> None:
+    for module in modules:
+        if module is not None and (key := id(module)) not in found and not (stop and isinstance(module, stop)):
+            found[key] = module
+            if module._modules:
+                _collect_(found, module._modules.values(), stop)

@@ -8,8 +8,6 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip._layout.arguments import Parameters, Source
-from distclip._step import models
 from distclip._step.step import expect_closure, share_scaler
 from distclip._step.wrappers import Optimizers, active, all_held, refuse_engine
 from distclip.integrations._releases import require_supported
@@ -18,10 +16,6 @@ from distclip.integrations._releases import require_supported
 def require_served(accelerator: Any) -> None:
     require_supported("accelerate")
     refuse_engine(accelerator.distributed_type)
-
-
-def with_fsdp1_models(accelerator: Any, parameters: Parameters) -> list[Source]:
-    return models.with_fsdp1_models(accelerator._models, parameters)
 
 
 def prepared_models(accelerator: Any) -> list[nn.Module]:

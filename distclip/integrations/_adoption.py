@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from distclip._layout.arguments import warn
+from distclip._util.warnings import warn
 
 
 def register_for_checkpointing(accelerator: Any, clipper: object) -> None:
@@ -42,7 +42,7 @@ class _Adoption:
         ours = [(place, each) for place, each in enumerate(self._registered) if any(each is c for c in self.clippers)]
         lacking = ours[sum(map(_holds_a_clipper, files)) :]
         if len(files) + len(lacking) == len(self._registered):  # Otherwise accelerate's own error is right.
-            warn([f"{folder} holds no distclip state, so the rule starts afresh."])
+            warn(f"{folder} holds no distclip state, so the rule starts afresh.")
             self._withdrawn = lacking
             for place, _ in reversed(lacking):
                 del self._registered[place]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from distclip import Clipper, Rule, Topology
-from distclip._layout.arguments import Source, whole_number
+from distclip._util.arguments import whole_number
 from distclip.integrations._releases import release_of
 
 
@@ -38,40 +38,30 @@ def metrics_to_log(clipper: Clipper, log_depth: int | None) -> dict[str, float]:
     return metrics | {f"clip/norm/{name}": norm for name, norm in clipper.history.norms(depth=log_depth).items()}
 
 
-class ClipperWithin(Clipper):
-    """A `Clipper` whose bare parameters lie within known models, which give them names and let `by_rank` watch."""
-
-    def __init__(self, models: list[nn.Module], parameters: list[Source], rule: Rule | str, **options: Any) -> None:
-        self._models = models
-        super().__init__(parameters, rule, **options)
-        topology = self._topology
-        if topology is not None and (topology._pipeline or topology._private) and self.rule.initial_tensor_state():
-            raise ValueError(
-                f"{self.rule} keeps state for each tensor, which differs between stages and experts, and this "
-                "framework saves only one rank's. Use a plain Clipper, and save it with torch.distributed.checkpoint."
-            )
+def new_clipper(rule: Rule | str, options: Mapping[str, Any]) -> Clipper:
+    """One without parameters. It may load its state before the framework has built and wrapped the model."""
+    clipper = Clipper([], rule, **options)
+    topology = clipper._topology
+    if topology is not None and (topology._pipeline or topology._private) and clipper.rule.initial_tensor_state():
+        raise ValueError(
+            f"{clipper.rule} keeps state for each tensor, which differs between stages and experts, and this "
+            "framework saves only one rank's. Use a plain Clipper, and save it with torch.distributed.checkpoint."
+        )
+    return clipper
 
 
-class LateClipper(ClipperWithin):
-    """A `Clipper` that is made, and may load its state, before the framework has built and wrapped the model."""
+def number_next_step(clipper: Clipper, step: int) -> None:
+    if clipper.history is not None:
+        clipper.history.next_step = step
 
-    def __init__(self, rule: Rule | str, **options: Any) -> None:
-        super().__init__([], [], rule, **options)
 
-    def _aim_at(self, model: nn.Module, part: list[Source] | None = None) -> None:
-        """Clip `model`, or only `part` of it. A rule or a topology speaks of the whole model either way."""
-        self._set_parameters([model], [model] if part is None else part)
-
-    def _number_next(self, step: int) -> None:
-        if self.history is not None:
-            self.history.next_step = step
-
-    def _restart(self, options: Mapping[str, Any]) -> None:
-        """Forget the last run. A state that has been loaded since is for the next one, and stays."""
-        state, history = self._state, self._history
-        vars(self).update(vars(LateClipper(self.rule, **options)))
-        if history is not None:  # The user may hold it.
-            vars(history).update(vars(self._history))
-            self._history = history
-        if state is not None and state.is_loaded:
-            self._state = state
+def restart_(clipper: Clipper, options: Mapping[str, Any]) -> None:
+    """Forget the last run. A state that has been loaded since is for the next one, and stays."""
+    state = clipper._state
+    history = clipper._history
+    Clipper.__init__(clipper, [], clipper.rule, **options)
+    if history is not None:  # The user may hold it.
+        vars(history).update(vars(clipper._history))
+        clipper._history = history
+    if state is not None and state.is_loaded:
+        clipper._state = state

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,23 +12,25 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 import distclip
-from distclip import Clipper, ClipReport, Rule
+from distclip import ClipReport, Rule
 from distclip._history.history import History
-from distclip._layout.arguments import Parameters, Source
+from distclip._layout.sources import Parameters, Source, lasting_sources
 from distclip._reduce.overflow import on_any_process_of
 from distclip._rules.rule import warn_of_misplaced_setting
 from distclip._step.models import (
-    checked_limit,
     checked_parameters,
     overflow_here,
     refuse_hooks_that_step,
     refuse_optimizers_in_backward,
+    with_wrappers,
 )
 from distclip._step.step import Step
 from distclip._step.wrappers import Optimizers, parameters_of
+from distclip._util import arguments
+from distclip._util.warnings import warns_last
 from distclip.integrations import _accelerator
 from distclip.integrations._adoption import register_for_checkpointing
-from distclip.integrations._common import ClipperWithin, refuse_hidden_tensor_parallelism
+from distclip.integrations._common import new_clipper, refuse_hidden_tensor_parallelism
 from distclip.integrations._releases import needs
 
 with needs("accelerate"):
@@ -38,6 +39,7 @@ with needs("accelerate"):
 __all__ = ["AcceleratorClipper", "clip_grad_norm_"]
 
 
+@warns_last
 @torch.no_grad()
 def clip_grad_norm_(
     accelerator: Accelerator, parameters: Parameters, max_norm: float, norm_type: float | str = 2.0
@@ -56,7 +58,10 @@ def clip_grad_norm_(
         The norm before clipping. In the middle of accumulation nothing is measured or changed, and it is zero.
     """
     _accelerator.require_served(accelerator)
-    sources, limit = _accelerator.with_fsdp1_models(accelerator, parameters), checked_limit(max_norm)
+    sources, limit = (
+        with_wrappers(_accelerator.prepared_models(accelerator), parameters),
+        arguments.limit("max_norm", max_norm),
+    )
     refuse_optimizers_in_backward(_accelerator.prepared_optimizers(accelerator))
     refuse_hidden_tensor_parallelism(_accelerator.prepared_models(accelerator), None)
     if not accelerator.sync_gradients:
@@ -74,8 +79,6 @@ def clip_grad_norm_(
         if not is_agreed:
             overflow = on_any_process_of(accelerator, overflow)
         step.guard(overflow, ~overflow)
-    for message in step.warnings:
-        warnings.warn(message, stacklevel=3)
     return norm
 
 
@@ -125,8 +128,9 @@ class AcceleratorClipper:
         _accelerator.require_served(accelerator)
         self._accelerator, self._optimizers = accelerator, _accelerator.as_prepared(accelerator, optimizers)
         models = _accelerator.prepared_models(accelerator)
-        sources = _accelerator.with_fsdp1_models(accelerator, parameters)
-        self.clipper: Clipper = ClipperWithin(models, sources, rule, **options)
+        sources = with_wrappers(_accelerator.prepared_models(accelerator), parameters)
+        self.clipper = new_clipper(rule, options)
+        self.clipper._set_parameters(models, lasting_sources("parameters", sources))
         refuse_hidden_tensor_parallelism(models, self.clipper._topology)
         refuse_optimizers_in_backward(self._optimizers, self.clipper._sources)
         register_for_checkpointing(accelerator, self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -17,9 +18,11 @@ from distclip._step.step import expect_closure
 from distclip._step.wrappers import held, refuse_engine
 from distclip.integrations import _lightning
 from distclip.integrations._common import (
-    LateClipper,
     metrics_to_log,
+    new_clipper,
+    number_next_step,
     refuse_hidden_tensor_parallelism,
+    restart_,
     with_history_for,
 )
 from distclip.integrations._releases import require_supported
@@ -54,7 +57,7 @@ class ClipCallback(_lightning.Callback):
 
     def __init__(self, rule: Rule | str, *, log_depth: int | None = None, **options: Any) -> None:
         self._log_depth, self._options = with_history_for(log_depth, options)
-        self._clippers = [LateClipper(rule, **self._options)]
+        self._clippers = [new_clipper(rule, self._options)]
         self._ran_backward = False
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -89,7 +92,7 @@ class ClipCallback(_lightning.Callback):
             raise ValueError("configure_gradient_clipping beside ClipCallback may clip twice; remove that method.")
         if self._has_clipped and not trainer.global_step:  # Another run, and not the same one going on.
             del self._clippers[1:]
-            self._clippers[0]._restart(self._options)
+            restart_(self._clippers[0], self._options)
             self._has_clipped = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -139,23 +142,25 @@ class ClipCallback(_lightning.Callback):
         """Continue from what `state_dict()` returned. Another rule's state gives a warning and a fresh rule."""
         if not (states := state_dict.get("clippers")):
             raise ValueError("This is not a ClipCallback's state; pass what its state_dict() returned.")
-        for state in states:  # A damaged one must raise before any clipper has changed.
-            saved.load(self.rule, state, strict=False)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for state in states:  # A damaged one must raise before any clipper has changed.
+                saved.load(self.rule, state, strict=False)
         del self._clippers[len(states) :]
         for index, state in enumerate(states):
             self._clipper(index).load_state_dict(state, strict=False)
         self._has_clipped = False
 
-    def _clipper(self, index: int) -> LateClipper:
+    def _clipper(self, index: int) -> Clipper:
         while len(self._clippers) <= index:
-            self._clippers.append(LateClipper(self.rule, **self._options))
+            self._clippers.append(new_clipper(self.rule, self._options))
         return self._clippers[index]
 
-    def _readied(self, trainer: Trainer, index: int, optimizer: Optimizer) -> LateClipper:
+    def _readied(self, trainer: Trainer, index: int, optimizer: Optimizer) -> Clipper:
         """Called for each step too, since fine-tuning adds parameters to an optimizer as it goes."""
         clipper, model = self._clipper(index), _wrapped(trainer)
-        clipper._aim_at(model, clipped_part(model, optimizer))
-        clipper._number_next(_lightning.logged_step(trainer))
+        clipper._set_parameters([model], clipped_part(model, optimizer))
+        number_next_step(clipper, _lightning.logged_step(trainer))
         return clipper
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import warnings
 import weakref
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,18 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from distclip import AdaGC, Clipper, ClipReport, Rule
-from distclip._layout.arguments import warn
 from distclip._rules.rule import leaves, limits_nothing
 from distclip._rules.text import as_rule
 from distclip._step.models import refuse_hooks_that_step, refuse_optimizers_in_backward, refuse_step_in_backward
 from distclip._step.wrappers import parameters_of
+from distclip._util.warnings import warn
 from distclip.integrations import _accelerator
 from distclip.integrations._common import (
-    LateClipper,
     metrics_to_log,
+    new_clipper,
+    number_next_step,
     refuse_hidden_tensor_parallelism,
+    restart_,
     with_history_for,
 )
 from distclip.integrations._releases import needs, release_of, require_supported, requirement
@@ -80,10 +81,8 @@ def attach(trainer: Trainer, rule: Rule | str, *, log_depth: int | None = None, 
     hooks.refuse_what_cannot_be_clipped()
     if limit and limits_nothing(rule):
         warn(
-            [
-                f"{rule} limits nothing, and it replaces the Trainer's clipping to max_grad_norm={limit}. To keep "
-                f"that, attach Chain({type(rule).__name__}(...), Norm({limit})); to clip nothing, set max_grad_norm=0."
-            ]
+            f"{rule} limits nothing, and it replaces the Trainer's clipping to max_grad_norm={limit}. To keep "
+            f"that, attach Chain({type(rule).__name__}(...), Norm({limit})); to clip nothing, set max_grad_norm=0."
         )
     for name in hooks.original:
         setattr(trainer, name, getattr(hooks, name))
@@ -112,7 +111,7 @@ class _Hooks(TrainerCallback):
                 f"{requirement('transformers')} and was run up to 5.27; install that, or a newer distclip."
             )
         self.trainer: Any = trainer
-        self.options, self.clipper = options, LateClipper(rule, **options)
+        self.options, self.clipper = options, new_clipper(rule, options)
         self.log_depth = log_depth
         self.report: ClipReport | None = None
         self.original = {name: getattr(trainer, name) for name in self.REPLACED}
@@ -138,18 +137,20 @@ class _Hooks(TrainerCallback):
         accelerator = self.trainer.accelerator
         refuse_hooks_that_step(self.clipper._sources)
         optimizers = _accelerator.as_prepared(accelerator, self.trainer.optimizer)
-        self.clipper._number_next(self.trainer.state.global_step + 1)  # The Trainer counts a step before it logs it.
+        number_next_step(
+            self.clipper, self.trainer.state.global_step + 1
+        )  # The Trainer counts a step before it logs it.
         self.report = self.clipper.clip(optimizers, _accelerator.shared_scaler(accelerator))
         return self.report.total_norm
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.refuse_what_cannot_be_clipped()  # The model and the optimizer may have been made only now.
-        self.clipper._aim_at(self.trainer.model_wrapped)
-        self.clipper._number_next(self.trainer.state.global_step + 1)
+        self.clipper._set_parameters([self.trainer.model_wrapped], [self.trainer.model_wrapped])
+        number_next_step(self.clipper, self.trainer.state.global_step + 1)
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         """Each run starts the rule afresh, before a checkpoint is loaded."""
-        self.clipper._restart(self.options)
+        restart_(self.clipper, self.options)
         self.report = None
         self.trainer.callback_handler.callbacks.insert(0, self)
         try:
@@ -175,7 +176,7 @@ class _Hooks(TrainerCallback):
 
     def _load(self, path: Path) -> None:
         if not path.exists():
-            warnings.warn(f"{path.parent} holds no distclip state, so the rule starts afresh.", stacklevel=2)
+            warn(f"{path.parent} holds no distclip state, so the rule starts afresh.")
             return
         try:
             saved = torch.load(path, weights_only=True)
@@ -191,10 +192,8 @@ def _warn_if_unclipped(hooks: _Hooks | None, optimizer: Optimizer) -> None:
     if not ours.isdisjoint(map(id, parameters_of(optimizer))):
         hooks.has_warned = True
         warn(
-            [
-                f"An optimizer steps on this {type(hooks.trainer).__name__}'s model without the clipping that attach "
-                "has set up, as in a subclass with a training loop of its own. Use an AcceleratorClipper in that loop."
-            ]
+            f"An optimizer steps on this {type(hooks.trainer).__name__}'s model without the clipping that attach "
+            "has set up, as in a subclass with a training loop of its own. Use an AcceleratorClipper in that loop."
         )
 
 

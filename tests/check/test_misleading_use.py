@@ -12,7 +12,6 @@ from torch.distributed.tensor import Shard
 
 import distclip
 from distclip import AGC, AdaGC, AutoClip, Chain, Clipper, GradientClipper, Norm, SkipSpikes, Value, ZClip
-from distclip.integrations._common import ClipperWithin
 from models import backpropagated, batch, loss, wrapped
 from oracle import Model
 from ranks import on_ranks
@@ -143,7 +142,8 @@ def test_clipping_inside_no_sync_warns_and_measuring_does_not(backend):
         assert all("no_sync" in heard(clip) for clip in clips) and not heard(lambda: distclip.total_grad_norm(model))
     loss(model, batch(1, dist.get_rank())).backward()
     with (other := wrapped("ddp")).no_sync():
-        assert not heard(ClipperWithin([model, other], [model], Norm(1)).clip)
+        (within := Clipper([], Norm(1)))._set_parameters([model, other], [model])
+        assert not heard(within.clip)
     assert not any(map(heard, clips))
 
 

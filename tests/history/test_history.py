@@ -278,9 +278,9 @@ def test_a_graphs_replay_advances_the_history():
 
 def test_errors_and_the_warning_name_the_parameters_that_are_not_finite():
     model = weights(*"abcdefgh")
-    with pytest.raises(RuntimeError, match=r"NaN or inf in the gradients of b, h\. Pass on_nonfinite"):
+    with pytest.raises(RuntimeError, match=r"NaN or inf in the gradients of b and h\. Pass on_nonfinite"):
         clip(Clipper(model, Norm(1), on_nonfinite="raise"), model, 1, math.nan, None, 1, 1, 1, 1, math.inf)
-    with pytest.raises(RuntimeError, match=r"^The total norm of order 2\.0 .* of parameter 1, parameter 7\."):
+    with pytest.raises(RuntimeError, match=r"^The total norm of order 2\.0 .* of parameter 1 and parameter 7\."):
         distclip.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
     with pytest.raises(RuntimeError, match=r"NaN or inf in tensor 1\."):
         distclip.get_total_norm([torch.ones(1), torch.tensor(math.inf)], error_if_nonfinite=True)

@@ -3,6 +3,7 @@
 import gc
 import math
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -184,7 +185,7 @@ def test_the_switch_is_read_on_each_call(setting, name, monkeypatch):
 
 @pytest.fixture
 def first_use(monkeypatch):
-    for name, empty in [("_passed", set()), ("_failures", {}), ("_warnings", [])]:
+    for name, empty in [("_passed", set()), ("_failures", {})]:
         monkeypatch.setattr(choice, name, empty)
 
 
@@ -205,7 +206,7 @@ def break_kernel(monkeypatch, kernel, raises):
 def test_the_first_use_notices_a_kernel_that_does_nothing(kernel, first_use, monkeypatch):
     monkeypatch.setenv("DISTCLIP_KERNELS", "triton")
     break_kernel(monkeypatch, kernel, raises=False)
-    with pytest.raises(RuntimeError, match=r"gave wrong.*DISTCLIP_KERNELS=foreach"):
+    with pytest.raises(RuntimeError, match=r"WrongResultError.*DISTCLIP_KERNELS=foreach"):
         _kernels.check_switch()
 
 
@@ -230,10 +231,12 @@ def test_auto_falls_back_and_warns_once(device, first_use, monkeypatch):
     break_kernel(monkeypatch, "read", raises=True)
     tensors = [torch.ones(3, dtype=dtype, device=device) for dtype in NARROW]
     for count in (1, 0):
-        assert Batch(tensors).power(2.0, tensors[0].device).item() == pytest.approx(9)
-        warnings = _kernels.deferred_warnings()
-        assert len(warnings) == count
-        assert all("DISTCLIP_KERNELS=foreach on all ranks" in text for text in warnings)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert Batch(tensors).power(2.0, tensors[0].device).item() == pytest.approx(9)
+        heard = [str(each.message) for each in caught]
+        assert len(heard) == count
+        assert all("DISTCLIP_KERNELS=foreach on all ranks" in text for text in heard)
     assert _kernels.back_end(device) == "foreach" and "no C compiler" in _kernels.serving(tensors)
 
 

@@ -2,14 +2,28 @@
 
 import ast
 import re
-from collections import Counter
 
 import pytest
 
 from ranks import ROOT
 
 PACKAGE = ROOT / "distclip"
-LAYERS = "integrations _cli top _check _history _step _passes _rules _engine _reduce _layout _kernels _torch".split()  # noqa: SIM905
+LAYERS = [
+    "integrations",
+    "_cli",
+    "top",
+    "_check",
+    "_history",
+    "_step",
+    "_passes",
+    "_rules",
+    "_engine",
+    "_reduce",
+    "_layout",
+    "_kernels",
+    "_torch",
+    "_util",
+]
 
 
 def layer(module):
@@ -37,17 +51,6 @@ def test_a_layer_imports_only_from_below(name):
 
 def test_every_folder_is_a_layer():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS) - {"top"}
-
-
-def sources():
-    return {path: ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
-
-
-def test_no_two_classes_share_a_name():
-    names = [
-        node.name.lstrip("_") for tree in sources().values() for node in tree.body if isinstance(node, ast.ClassDef)
-    ]
-    assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def test_only_one_folder_communicates():

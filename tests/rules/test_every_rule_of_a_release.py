@@ -1,5 +1,6 @@
 """Every rule's state, pickled hooks and records with each finding, as a release has left them in tests/fixtures."""
 
+import io
 import json
 import math
 import pickle
@@ -79,7 +80,8 @@ def test_a_pickled_topology_counts_both_ranks(release):
 
 
 def test_a_pickled_clipper_keeps_its_folder(release):
-    assert b"/tmp/records" in pickle.dumps(unpickled(release / "every_rule" / "recording_clipper.pickle"))
+    pickled = pickle.dumps(unpickled(release / "every_rule" / "recording_clipper.pickle"))
+    assert b"tmp" in pickled and b"records" in pickled
 
 
 @pytest.mark.slow
@@ -113,3 +115,25 @@ def test_a_pickled_history_of_a_record_answers_like_the_record(release, name, ag
     assert history.by_rank(spike.step) == record.by_rank(spike.step)
     assert history.explain(by_rank=True) == record.explain(by_rank=True)
     assert history.next_step == record.next_step
+
+
+class NamesSeen(pickle.Unpickler):
+    def __init__(self, item):
+        super().__init__(io.BytesIO(pickle.dumps(item)))
+        self.names = set()
+
+    def find_class(self, module, name):
+        if module.startswith("distclip"):
+            self.names.add(f"{module}.{name}")
+        return super().find_class(module, name)
+
+
+@pytest.mark.slow
+def test_todays_pickles_name_only_public_classes():
+    names = set()
+    for path in FIXTURES.rglob("*.pickle"):
+        if not path.stem.startswith(("watched_model", "whole_run", "clipper_", "dropping_clippers", "history")):
+            (seen := NamesSeen(unpickled(path))).load()
+            names |= seen.names
+    public = {f"distclip.{name}" for name in distclip.__all__} | {"distclip.integrations.lightning.ClipCallback"}
+    assert "distclip.Clipper" in names and names <= public

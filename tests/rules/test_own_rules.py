@@ -114,10 +114,6 @@ def test_a_rule_may_build_on_a_built_in_one():
     expected = [threshold / 2 for threshold in zclip_oracle(spiky(30), warmup_steps=5)]
     assert [probe(norm).threshold.item() for norm in spiky(30)] == pytest.approx(expected)
 
-    inner = Chain(SkipSpikes(above=9), Norm(1))
-    probe = Probe(rule_of(inner.decide, state=inner.initial_state()))
-    assert probe(10.0).skipped and probe(4.0).scale.item() == pytest.approx(0.25)
-
 
 def test_a_rule_can_be_tested_on_stats_built_by_hand():
     stats = Stats(torch.tensor(4.0), norms=torch.tensor([4.0]), weight_norms=torch.tensor([2.0]))

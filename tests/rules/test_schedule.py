@@ -239,18 +239,13 @@ class Twice(Rule):
         return Chain(Norm(None), Norm(0.5)).decide(stats, {})
 
 
-def test_a_users_rule_may_call_combinations():
-    def norms_after(rule):
-        model = nn.ParameterDict({name: torch.zeros(4) for name in "ab"})
-        for param in model.values():
-            param.grad = torch.full((4,), 5.0)
-        (clipper := Clipper(model, rule)).clip()
-        return [param.grad.norm().item() for param in model.values()], clipper.state_dict()["state"]
-
-    beside = Groups({"a": ("a", Chain(Norm(1), Norm(0.5))), "b": ("b", OwnChain(Value(1), Norm(1)))})
-    assert norms_after(beside)[0] == pytest.approx([0.5, 1], rel=1e-5)
-    assert math.hypot(*norms_after(Twice())[0]) == pytest.approx(0.5, rel=1e-5)
-    assert norms_after(Chain(OwnChain(SkipSpikes(above=1)), ZClip()))[1]["1/count"] == 0
+@pytest.mark.parametrize("rule", [OwnChain(Norm(1)), Twice()], ids=["subclass", "call"])
+def test_a_users_rule_may_not_call_a_combination(rule):
+    param = torch.nn.Parameter(torch.zeros(4))
+    param.grad = torch.full((4,), 3.0)
+    with pytest.raises(TypeError, match="Put your own rule into the Chain"):
+        Clipper(param, rule).clip()
+    assert param.grad.tolist() == [3] * 4
 
 
 def test_the_history_forgets_the_factors_of_a_step_that_it_overwrites():
@@ -276,3 +271,13 @@ def test_a_schedule_of_every_kind_of_stage_compiles_into_one_graph(fresh_compile
     (model, compiled), (twin, eager) = clipper(), clipper()
     assert torch.compile(compiled.clip, fullgraph=True, backend="eager")().as_dict() == eager.clip().as_dict()
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+
+
+def test_an_assigned_setting_of_an_inner_rule_changes_the_next_call():
+    param = torch.nn.Parameter(torch.zeros(4))
+    clipper = Clipper(param, Chain(Norm(None), Chain(Value(9.0))))
+    for change, expected in [(lambda: None, 3), (lambda: setattr(clipper.rule.rules[1], "rules", [Norm(2)]), 1)]:
+        param.grad = torch.full((4,), 3.0)
+        change()
+        clipper.clip()
+        assert param.grad.tolist() == pytest.approx([expected] * 4)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from distclip._check.audit.fingerprints import Fingerprint, joined
 from distclip._check.audit.statements import Record, Statement
-from distclip._history.shards import components
+from distclip._util.graphs import components
 
 _Item = TypeVar("_Item")
 _NEIGHBOURS = 16  # that a whole is compared with, in an order that puts copies side by side

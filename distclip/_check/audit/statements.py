@@ -17,7 +17,7 @@ from distclip._engine.protocol import Needs
 from distclip._layout.dtensor import is_elsewhere
 from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
-from distclip._layout.rows import Key, Row
+from distclip._layout.rows import Key, Row, holder_of
 from distclip._layout.table import ParameterTable
 from distclip._layout.walk import unique
 from distclip._reduce import exchange
@@ -129,7 +129,7 @@ class Reading:
             sum(self._grads[p.key].square for p in self._held(params) if id(p.param) not in table.duplicates)
             for params in table.buckets.values()
         ]
-        spare = sum(grad.square for (holder, _), grad in self._grads.items() if holder in table.duplicates)
+        spare = sum(grad.square for key, grad in self._grads.items() if holder_of(key) in table.duplicates)
         *shares, uncounted = torch.tensor(
             [*(squares or [0]), spare], dtype=torch.float64, device=table.result_device()
         ).split(1)
@@ -140,7 +140,7 @@ class Reading:
         return (piece for piece in self.table.rows_of(params) if piece.key in self._grads)
 
     def statement(self, norm: float | None) -> Statement:
-        table, names, blank = self.table, self._names(), Fingerprint()
+        table, names, blank = self.table, self.table.distinct_names(), Fingerprint()
         spreads = {sharding: _spread(sharding, table.private) for sharding in table.buckets}
         listed = Counter(map(id, table.params))
         records, outside = [], set()
@@ -157,11 +157,6 @@ class Reading:
         pipeline, stage = (None, 0) if axis is None else (_ranks(axis.members), axis.position)
         private = tuple(_ranks(group.members) for group in table.private)
         return Statement(exchange.this_rank(), records, norm, pipeline, stage, private, frozenset(outside - {None}))
-
-    def _names(self) -> dict[Key, str]:
-        homes = self.table.indexed_names()
-        uses = Counter(name for _, name in homes.values())
-        return {key: f"{index}.{name}" if uses[name] > 1 else name for key, (index, name) in homes.items()}
 
 
 def _spread(sharding: Sharding, private: tuple[Axis, ...]) -> Spread:

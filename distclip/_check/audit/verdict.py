@@ -12,7 +12,7 @@ from distclip._check.audit.fingerprints import Fingerprint, joined
 from distclip._check.audit.statements import Statement
 from distclip._check.audit.views import Declared, View, Views
 from distclip._check.audit.wording import Fault, findings
-from distclip._history.explanation import listed, rank_list
+from distclip._util.wording import listed, rank_list
 
 _MOST_VIEWS = 16  # that are searched for causes. All ranks' norms are compared.
 # A gradient that should be zero, as a key's bias has, is all rounding. This share of a tolerance of the norm covers it.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from distclip._history.explanation import listed, rank_list
+from distclip._util.wording import listed, rank_list
 
 
 class Fault(NamedTuple):

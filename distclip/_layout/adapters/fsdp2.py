@@ -10,19 +10,20 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import _composable_state
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.distributed.tensor import DTensor
 
+from distclip._layout.adapters.adapter import Adapter, Found, Leaf
 from distclip._layout.dtensor import quick_attributes
+from distclip._layout.groups import Axis, mesh_facts
 from distclip._torch.modes import compile_time_constant
 
-_Item = TypeVar("_Item")
 _SHARDED = attrgetter("sharded_param")
 _GROUPS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # FSDP2's groups of parameters
 _OWNERS: dict[int, int] = {}  # the id of a group, by the id of each parameter that it has made
@@ -36,57 +37,62 @@ class _Search:
     has_unsharded_dtensors = True  # as under tensor parallelism, or an integer `reshard_after_forward`
 
 
-class Managed(NamedTuple):
+class _Managed(NamedTuple):
     """What FSDP2 knows of some parameters."""
 
     sharded: dict[int, Tensor]  # by the id of each unsharded one among them
     groups: list[Any]  # FSDP2's groups of parameters that own any of them
 
-    def replace_unsharded(self, params: list[Tensor]) -> list[Tensor]:
-        return [self.sharded.get(id(param), param) for param in params] if self.sharded else params
 
-    def sharded_id(self, param: Tensor) -> int:
-        return id(self.sharded.get(id(param), param))
+class Fsdp2(Adapter):
+    wrappers = (cast(type[nn.Module], FSDPModule),)
 
-    def await_reduction(self) -> bool:
-        """Whether a backward pass has left gradients that are not yet in the sharded parameters' `.grad`."""
-        with quick_attributes():
-            return any(map(_awaits_reduction, self.groups))
+    def __init__(self, found: Found) -> None:
+        self.stand_ins, self._groups = _look_up(found.params, only_dtensors=found.param_kinds == {DTensor})
+        if self.stand_ins:
+            found.replace_([self.stand_ins.get(id(param), param) for param in found.params])
+        if not self._groups:
+            # This raises if the groups were not found because torch keeps them elsewhere.
+            for module in found.instances(FSDPModule):
+                _groups_of(module._get_fsdp_state())
 
-    def meshes(self) -> list[DeviceMesh]:
-        """Those over which FSDP2 averages gradients."""
-        return [*{id(group.mesh_info.mesh): group.mesh_info.mesh for group in self.groups}.values()]
+    def data_parallel_groups(self) -> list[Axis]:
+        meshes = {id(group.mesh_info.mesh): group.mesh_info.mesh for group in self._groups}
+        return [axis for mesh in meshes.values() for axis in mesh_facts(mesh).axes]
 
-    def leaves(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Each sharded parameter, with the unsharded one that FSDP2 makes in the first forward pass and then keeps."""
-        for group in self.groups:
+    def leaves_(self, wanted: dict[int, Tensor]) -> Iterator[Leaf]:
+        for group in self._groups:
             for param in group.fsdp_params:
-                yield param.sharded_param, getattr(param, "_unsharded_param", None)
+                if wanted.pop(id(param.sharded_param), None) is None:
+                    continue
+                unsharded = _unsharded_parameter(param)
+                if unsharded is not None and unsharded.requires_grad:
+                    yield Leaf(unsharded, [param.sharded_param])
+
+    def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
+        if not self._groups:
+            return None
+        with quick_attributes():
+            if not any(map(_awaits_reduction, self._groups)):
+                return None
+        return (
+            "FSDP2 holds gradients that await their reduction, and they were neither measured nor clipped. Clip after "
+            "a backward pass with set_requires_gradient_sync(True) and set_requires_all_reduce(True)."
+        )
 
 
-def is_sharded_module(module: nn.Module) -> bool:
-    return isinstance(module, FSDPModule)
-
-
-def pin_(sources: list[_Item]) -> list[_Item]:
-    """Put sharded parameters in a list that is kept. FSDP2 forgets the unsharded ones on a smaller mesh."""
-    if sharded := look_up([source for source in sources if isinstance(source, DTensor)]).sharded:
-        sources[:] = [cast(_Item, sharded.get(id(source), source)) for source in sources]
-    return sources
-
-
-def look_up(params: list[Tensor], only_dtensors: bool = False) -> Managed:
+def _look_up(params: list[Tensor], only_dtensors: bool) -> _Managed:
     if torch.compiler.is_compiling():
         if _any_unsharded(tuple(id(param) for param in params if isinstance(param, nn.Parameter))):
             raise RuntimeError("An FSDP2 module is unsharded; call its reshard() before a compiled clipping call.")
-        return Managed({}, [])
+        return _Managed({}, [])
     if not _composable_state._module_state_mapping:
-        return Managed({}, [])
+        return _Managed({}, [])
     if only_dtensors and not _Search.has_unsharded_dtensors and _Search.newest is _newest_module():
         # None can be unsharded, which spares a look at FSDP2's record of each.
         owners = [_GROUPS.get(hint or 0) for hint in set(map(_OWNERS.get, map(id, params)))]
         if None not in owners:
-            return Managed({}, owners)
+            return _Managed({}, owners)
     managed, unknown = _by_hints(params)
     if unknown or (only_dtensors and _Search.newest is not _newest_module() and managed.groups):
         groups = list(_all_groups())
@@ -112,11 +118,11 @@ def _awaits_reduction(group: Any) -> bool:
 
 
 def _is_pending(param: Any) -> bool:
-    unsharded = getattr(param, "_unsharded_param", None)
+    unsharded = _unsharded_parameter(param)
     return unsharded is not None and (unsharded.grad is not None or param.unsharded_accumulated_grad is not None)
 
 
-def _by_hints(params: list[Tensor]) -> tuple[Managed, list[Tensor]]:
+def _by_hints(params: list[Tensor]) -> tuple[_Managed, list[Tensor]]:
     ids = set(map(id, params))
     groups = [group for hint in set(map(_OWNERS.get, ids)) if hint and (group := _GROUPS.get(hint)) is not None]
     sharded: dict[int, Tensor] = {}
@@ -134,7 +140,7 @@ def _by_hints(params: list[Tensor]) -> tuple[Managed, list[Tensor]]:
     with quick_attributes():
         stored = [param for param in others if torch._C._has_storage(param)]
         unknown = [param for param in stored if id(param.untyped_storage()) not in _FOREIGN]
-    return Managed(sharded, owners), [param for param in unknown if isinstance(param, nn.Parameter)]
+    return _Managed(sharded, owners), [param for param in unknown if isinstance(param, nn.Parameter)]
 
 
 def _storage(param: Tensor) -> Any:
@@ -144,10 +150,19 @@ def _storage(param: Tensor) -> Any:
 
 def _all_groups() -> Iterator[Any]:
     for reference in list(_composable_state._module_state_mapping.values()):
-        state = reference()
-        yield from filter(
-            None, getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-        )
+        if isinstance(state := reference(), FSDPState):
+            yield from _groups_of(state)
+
+
+def _groups_of(state: Any) -> list[Any]:
+    """Older releases of torch have one group for each module."""
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _unsharded_parameter(param: Any) -> Tensor | None:
+    """FSDP2 makes it after the first all-gather, and then keeps it."""
+    return param._unsharded_param if param.all_gather_outputs else None
 
 
 def _newest_module() -> object:
@@ -168,12 +183,13 @@ def _sharded_ids(group: Any) -> Iterator[int]:
 
 
 def _unsharded(group: Any) -> dict[int, Tensor]:
-    return {
-        id(unsharded): param.sharded_param
-        for param in group.fsdp_params
-        for name in ("_unsharded_param", "_sharded_post_forward_param")
-        if (unsharded := getattr(param, name, None)) is not None
-    }
+    sharded: dict[int, Tensor] = {}
+    for param in group.fsdp_params:
+        stand_ins = [_unsharded_parameter(param)]
+        if param.sharded_state.name == "SHARDED_POST_FORWARD" or hasattr(param, "_sharded_post_forward_param"):
+            stand_ins.append(param._sharded_post_forward_param)
+        sharded |= {id(stand_in): param.sharded_param for stand_in in stand_ins if stand_in is not None}
+    return sharded
 
 
 def _refuse_outdated_shards(params: list[Tensor], groups: list[Any]) -> None:

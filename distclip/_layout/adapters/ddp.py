@@ -1,0 +1,111 @@
+"""The adapter for DDP and the composable `replicate`. They replicate plain tensors, and hide DTensors.
+
+Around a tensor-parallel model, DDP turns each DTensor parameter into a plain one that carries its spec. Its first
+forward pass then unregisters those, and leaves DTensor views of them in the modules.
+"""
+
+from __future__ import annotations
+
+import sys
+from itertools import chain
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from distclip._layout import dtensor
+from distclip._layout.adapters.adapter import Adapter, Found
+from distclip._layout.groups import Axis, Sharding, group_axis
+from distclip._torch import modules
+
+_OVER_DTENSORS = "torch.distributed.tensor.parallel.ddp"  # DDP imports it when it first wraps DTensors.
+_REPLICATE = "torch.distributed._composable.replicate"
+
+
+class Ddp(Adapter):
+    wrappers = (DistributedDataParallel, nn.DataParallel)
+    child = "module"
+    mark = dtensor.HIDDEN_SPEC
+
+    def __init__(self, found: Found) -> None:
+        self._found = found
+        if not self.may_hide_parameters() or torch.compiler.is_compiling():
+            return
+        if self.mark not in sys.modules[_OVER_DTENSORS]._reconstruct_dtensor.__code__.co_consts and self._wrappers():
+            raise AttributeError(f"DDP no longer sets {self.mark}")
+        for wrapper in found.instances(DistributedDataParallel):
+            _require_marks(wrapper, found)
+        if DTensor in found.param_kinds:
+            found.replace_(list(map(_behind_view, found.params)))
+
+    @staticmethod
+    def may_hide_parameters() -> bool:
+        return _OVER_DTENSORS in sys.modules
+
+    @staticmethod
+    def hidden_parameters(module: nn.Module) -> dict[str, Tensor]:
+        views = [(name, value) for name, value in vars(module).items() if type(value) is DTensor]
+        return {name: param for name, view in views if (param := _behind_view(view)) is not view}
+
+    @staticmethod
+    def refuse_tracing(module: nn.Module) -> None:
+        if Ddp.may_hide_parameters() and any(isinstance(value, DTensor) for value in vars(module).values()):
+            raise RuntimeError("DDP over DTensors cannot be traced; move the clipping call out of torch.compile.")
+
+    def shardings(self, params: list[Tensor], marks: set[str]) -> dict[int, Sharding]:
+        if self.mark not in marks:
+            return {}
+        return {id(param): dtensor.shown_sharding(param) for param in params if dtensor.hidden_spec(param)}
+
+    def replica_groups(self, in_lockstep: bool = False) -> dict[int, Axis]:
+        groups: dict[int, Axis] = {}
+        for wrapper in self._wrappers():
+            # Under `join()`, a rank that is out of data makes no more calls.
+            if wrapper.process_group.size() > 1 and not (in_lockstep and wrapper._join_config.enable):
+                groups |= dict.fromkeys(map(id, wrapper._module_parameters), group_axis(wrapper.process_group))
+        return groups
+
+    def data_parallel_groups(self) -> list[Axis]:
+        return [group_axis(wrapper.process_group) for wrapper in self._wrappers()]
+
+    def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
+        """Measuring a rank's own gradients is a sound thing to want."""
+        for wrapper in self._wrappers() if clips else ():
+            if wrapper.require_backward_grad_sync or wrapper.process_group.size() == 1:
+                continue
+            if not set(map(id, wrapper._module_parameters)).isdisjoint(map(id, params)):
+                return (
+                    "This clipping call stands inside DDP's no_sync(), where each rank has only its own gradients, so "
+                    "ranks clip, and may skip, apart. Clip after a forward and backward pass outside no_sync()."
+                )
+        return None
+
+    def _wrappers(self) -> list[DistributedDataParallel]:
+        found = self._found
+        if found.within:
+            found = Found([], modules=modules.below([*found.roots, *found.within]))
+        wrappers = found.instances(DistributedDataParallel)
+        if _REPLICATE in sys.modules:
+            wrappers += filter(None, map(_behind_replicate, found.instances(sys.modules[_REPLICATE].DDP)))
+        return wrappers
+
+
+def _behind_view(tensor: Tensor) -> Tensor:
+    base = tensor._local_tensor._base if type(tensor) is DTensor else None
+    return base if base is not None and dtensor.hidden_spec(base) else tensor
+
+
+def _require_marks(wrapper: DistributedDataParallel, found: Found) -> None:
+    """A parameter that DDP reduces, and that a module has only a DTensor view of, must have been found by its mark."""
+    lost = set(map(id, wrapper._module_parameters)).difference(map(id, chain(found.params, found.unlisted)))
+    views = (value for module in found.modules for value in vars(module).values() if type(value) is DTensor)
+    if lost and any(id(view._local_tensor._base) in lost for view in views):
+        raise AttributeError(f"a parameter of DDP's has no {Ddp.mark}")
+
+
+def _behind_replicate(module: nn.Module) -> DistributedDataParallel | None:
+    """`replicate` keeps a DDP in its state, from the first forward pass on."""
+    state = sys.modules[_REPLICATE].replicate.state(module)
+    return cast(DistributedDataParallel, state._ddp) if state.has_initialized else None

@@ -1,0 +1,25 @@
+"""Arithmetic on norms."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def norm_of_norms(norms: Tensor, order: float | Tensor) -> Tensor:
+    """The float64 norm of a whole, from its parts' norms along the last dimension. Each row may have its own order."""
+    norms = norms.double()
+    if not norms.shape[-1]:
+        return norms.sum(-1)
+    if not isinstance(order, Tensor):
+        total: Tensor = torch.linalg.vector_norm(norms, order, dim=-1)
+        return total
+    total = norms.new_empty(norms.shape[:-1])
+    for one_order in order.unique().tolist():
+        total = norm_of_norms(norms, one_order).where(order == one_order, total)
+    return total
+
+
+def clip_factor(limit: float | Tensor, norm: Tensor) -> Tensor:
+    """torch's factor that takes a norm down to a limit."""
+    return torch.clamp(limit / (norm + 1e-6), max=1.0)
