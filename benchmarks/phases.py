@@ -16,7 +16,6 @@ import torch.distributed as dist
 import distclip
 from contenders import Case, contenders
 from distclip import _functions
-from distclip._check import alerts
 from distclip._kernels import Batch
 from processes import default_ranks, join, launch, leave
 from shapes import MODELS, build, local
@@ -27,7 +26,7 @@ STAGES = {
     "join the gradients, and norm kernels": (Batch, "power"),
     "all-reduce, with waiting for the peer": (dist, "all_reduce"),
     "scaling kernels": (Batch, "scale_"),
-    "look for unreduced gradients": (alerts, "about_gradients"),
+    "look for unreduced gradients": (_functions, "refuse_unreachable"),
     "distclip's whole call": (distclip, "clip_grad_norm_"),
 }
 TIMES: dict[str, list[float]] = collections.defaultdict(list)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from distclip._check import alerts
 from distclip._check.audit.agreement import Refusal, agreement
 from distclip._check.audit.statements import Reading, Traffic
 from distclip._check.audit.verdict import Verdict, verdict
 from distclip._layout.groups import Axis, Group, group_axis, user_axis
+from distclip._layout.reach import refuse_unreachable
 from distclip._layout.sources import Parameters, as_sources
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
@@ -88,14 +88,14 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
             reading.read_misplaced()
             norm = None if against.norm else reading.norm()
             found = ask_leader(reading.statement(norm), verdict, axis)
-    alerts.about_lists(reading.table)
-    alerts.about_gradients(reading.table, clips=False)
+    reading.table.warn_if_spent()
     findings = [*against.gradients, *against.norm, *found.findings]
     return Audit(found.true_norm, math.nan if norm is None else norm, findings, found.remarks)
 
 
 def _read(parameters: Parameters, topology: Topology | None, axis: Axis | None) -> Reading:
     reading = Reading(ParameterTable(as_sources("parameters", parameters), topology, keep_repeats=True))
+    refuse_unreachable(reading.table, clips=False)
     if axis is not None and (beyond := reading.spanned() - axis.members):
         raise ValueError(
             f"A part of this model is on {rank_list(beyond)}, outside the audit's group; "

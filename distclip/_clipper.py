@@ -11,31 +11,39 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from distclip._check import alerts, checking
+from distclip._check import checking
 from distclip._check.describe import describe
-from distclip._check.watchdog import Watchdog
 from distclip._engine.execution import Execution
 from distclip._engine.gradients import Gradients
 from distclip._engine.nonfinite import about_nonfinite
 from distclip._engine.outcomes import scale_and_threshold
+from distclip._engine.setup import claim_names, compare_settings
 from distclip._history.history import LENGTH_BESIDE_A_RECORD, LONGEST, History, Observation
 from distclip._history.metrics import Metrics
 from distclip._history.ring import Ring
-from distclip._kernels import check_switch
+from distclip._kernels import capturing, check_switch
 from distclip._layout.parameters import LocalParameters
+from distclip._layout.reach import refuse_unreachable
 from distclip._layout.sources import Parameters, Source, Unordered, as_sources, lasting_sources
+from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
-from distclip._passes.outliers import OutlierFilter, checked_ratio
-from distclip._passes.own_norm import OwnNorm
+from distclip._loop.events import ClippingCall, Listener, tell
+from distclip._loop.optimizers import Optimizers
+from distclip._loop.outliers import OutlierFilter, checked_ratio, refuse_tensor_parallelism
+from distclip._loop.own_norm import GradientNorms
+from distclip._loop.step import Step
+from distclip._loop.watchdog import Watchdog
+from distclip._loop.watched import WatchedSources
+from distclip._loop.watching import watch_the_loop
+from distclip._reduce.exchange import any_of
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
-from distclip._rules.rule import Rule, group_names, warn_of_misplaced_setting
+from distclip._rules.rule import Rule, described, group_names, limits_nothing, refuse_misplaced_setting
 from distclip._rules.scheduling import Scheduler
 from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._rules.text import as_rule
-from distclip._step.step import Step
-from distclip._step.wrappers import Optimizers
+from distclip._torch.hooks import never_compiled
 from distclip._torch.kernels import without_autocast
 from distclip._util.arguments import flag, whole_number
 from distclip._util.warnings import drop_repeats, warns_last
@@ -46,20 +54,21 @@ class Clipper:
 
     Args:
         parameters: A tensor, a module, or an iterable of them. Modules are read anew on each call.
-        rule: A built-in rule such as `Norm(1.0)`, its text, or a `Rule` of your own.
+        rule: A built-in rule such as `Norm(1.0)`, its text, a number for that `Norm`, or a `Rule` of your own.
         topology: Pipelines, hand-cut tensors, private experts and tied weights.
         on_nonfinite: `"skip"` reports a NaN or inf norm and changes nothing. `"raise"` raises on every rank.
         history: Keep each parameter's norm for this many calls, in `history`.
         by_rank: Also keep the norm of what this rank computed before the reduction. It needs modules and a history.
         record: A folder in which each rank keeps every step's norms, for `read_records` and `distclip report`.
-        drop_outliers: Drop a backward pass on this rank whose norm is more than this many times the usual one, before
-            any wrapper reduces it. `True` is 3. It needs modules.
+        drop_outliers: Drop a backward pass on this rank whose norm is far above the usual one, before any wrapper
+            reduces it. The limit is this many times the usual norm, or more if passes are uneven. `True` is 3. A step
+            with nothing left is skipped. It needs modules.
     """
 
     def __init__(
         self,
         parameters: Parameters,
-        rule: Rule | str,
+        rule: Rule | str | float,
         *,
         topology: Topology | None = None,
         on_nonfinite: Literal["skip", "raise"] = "skip",
@@ -76,17 +85,24 @@ class Clipper:
         self._by_rank = flag("by_rank", by_rank)
         self._history = _new_history(history, self._rule, self._by_rank, record)
         ratio = checked_ratio(drop_outliers)
-        self._outliers = None if ratio is None else OutlierFilter(ratio, keeps_nonfinite=on_nonfinite == "raise")
-        self._own_norm = OwnNorm(self._outliers, self._by_rank) if self._by_rank or self._outliers else None
+        self._watched = WatchedSources([], within=())
+        self._outliers = None
+        if ratio is not None:
+            self._outliers = OutlierFilter(ratio, owner=self, keeps_nonfinite=on_nonfinite == "raise")
+        self._norms = None
+        if self._by_rank or self._outliers is not None:
+            self._norms = GradientNorms(self._watched.parameters, is_summed=self._by_rank, outliers=self._outliers)
+        self._has_compared_ranks = False
         self._scheduler = Scheduler(self._rule, shows_norms=self._history is not None)
         self._watchdog = Watchdog()
         self._metrics = Metrics()
         self._warned: set[str] = set()
         self._state: RuleState | None = None  # made at first use, since settings and devices may change until then
         self._set_parameters((), lasting_sources("parameters", parameters))
+        watch_the_loop()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        warn_of_misplaced_setting(self, name, vars(self).get("_rule"))
+        refuse_misplaced_setting(self, name, vars(self).get("_rule"))
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,10 +135,8 @@ class Clipper:
             self._state = saved.load(self._rule, state["state_dict"], strict=True)
             self._state.is_loaded = state["is_resuming"]
             self._state.is_blank = not any(self._state.names.values())
-        self._models = state["within"]
-        self._sources = as_sources("parameters", state["parameters"])
-        with suppress(AttributeError):  # A model that holds its clipper is not whole yet. The first call attaches.
-            self._set_parameters(self._models, self._sources)
+        with suppress(AttributeError):  # A model that holds its clipper is not whole yet. The first pass finds it.
+            self._set_parameters(state["within"], as_sources("parameters", state["parameters"]))
 
     @property
     def rule(self) -> Rule:
@@ -153,9 +167,9 @@ class Clipper:
         """Unscale and clip, for a loop that steps by itself.
 
         If the report says `skipped`, the next `optimizer.step()` or `scaler.step(optimizer)` of each of `optimizers`
-        does nothing. Without them, nothing stops a step on NaN gradients. The scaler is not updated.
+        does nothing, and so does that of any other optimizer that holds these parameters. The scaler is not updated.
         """
-        with Step(optimizers, scaler, self, [*self._models, *self._sources]) as step:
+        with Step(optimizers, scaler, self._watched) as step:
             if step.is_accumulating:
                 return idle_report(step.params)
             report, execution = self._clip(step)
@@ -173,7 +187,7 @@ class Clipper:
             optimizers: One or several, as you hold them. A stage without parameters passes `[]`.
             scaler: The `GradScaler`. accelerate's, Fabric's and Lightning's optimizers bring their own.
         """
-        with Step(optimizers, scaler, self, [*self._models, *self._sources], will_step=True) as step:
+        with Step(optimizers, scaler, self._watched, will_step=True) as step:
             if step.is_accumulating:
                 return idle_report(step.params)
             report, execution = step.resumed() or self._clip(step)
@@ -205,18 +219,33 @@ class Clipper:
         """The layouts that this rank finds, the kernels that serve, and the collectives of a step. It sends nothing."""
         return describe(f"Clipper with {self._rule}", self._execution([]))
 
+    @property
+    def _sources(self) -> list[Source]:
+        return self._watched.sources
+
+    @property
+    def _models(self) -> Sequence[nn.Module]:
+        return self._watched.within
+
     def _set_parameters(self, models: Sequence[nn.Module], sources: list[Source]) -> None:
         """Clip `sources` from now on. Bare parameters among them may lie within `models`."""
-        if self._own_norm is not None:
-            if not models and any(isinstance(source, Tensor) for source in sources):
-                option = "by_rank" if self._outliers is None else "drop_outliers"
-                raise ValueError(f"{option} watches the model's passes; pass modules in place of their parameters.")
-            self._own_norm.attach(models, sources, LocalParameters(sources, within=models), self._topology)
-        self._models = models
-        self._sources = sources
-        if (device := capture_device(self._sources)) is not None:
+        if self._norms is not None and not models and any(isinstance(source, Tensor) for source in sources):
+            option = "by_rank" if self._outliers is None else "drop_outliers"
+            raise ValueError(f"{option} watches the model's passes; pass modules in place of their parameters.")
+        self._watched.sources = sources
+        self._watched.within = models
+        if self._norms is not None:
+            self._follow_passes(self._watched.parameters())
+        if (device := capture_device(sources)) is not None:
             self._current_state().move_(device)
             self._metrics.move_(device)
+
+    @never_compiled
+    def _follow_passes(self, local: LocalParameters) -> None:
+        if self._outliers is not None:
+            refuse_tensor_parallelism(local, self._topology)
+        if self._norms is not None:
+            self._norms.follow(local)
 
     def _execution(self, stepped: list[Tensor]) -> Execution:
         check_switch()
@@ -238,56 +267,89 @@ class Clipper:
 
     @torch.no_grad()
     def _clip(self, step: Step) -> tuple[ClipReport, Execution]:
-        execution, state = self._execution(step.params), self._current_state()
-        table, device = execution.table, execution.meter.device
-        state.ready_(self._rule, table, execution.meter.scopes, device)
-        self._ready_to_record(table, device)
-        checking.check_clipper(execution, self._rule, state, self._settings)
+        execution = self._execution(step.params)
+        table = execution.table
+        state = self._prepare(execution)
         with without_autocast():
             grads = Gradients(table, unshare=True)
-            execution.measure(grads, overflow=step.unscale_(table.params, device))
+            overflow = step.unscale_(table.params, execution.meter.device, has_pipeline=table.pipeline is not None)
+            call = ClippingCall("Clipper", table, order=execution.schedule.needs.order, caller=self, scaler=step.scaler)
+            tell(Listener.clipping, call)
+
+            execution.measure(grads, overflow)
 
             learned = execution.decide(state.values())
             checking.check_answer(execution, {key: learned[key] for key in state.shared})
-            state.update_(learned, execution.finite, execution.skipped)
+            # All ranks know this norm, and none knows the others' drops.
+            is_empty = None if self._outliers is None else execution.total_norm == 0
+            execution.skipped = any_of([execution.skipped, is_empty])
+            state.update_(learned, execution.finite, execution.skipped, is_empty)
 
             execution.apply_()
-            report = report_on(execution, group_names(self._rule))
+
+            call.report = report = report_on(execution, group_names(self._rule))
+            call.norm = report.total_norm
+            tell(Listener.clipped, call)
             self._record(step, execution, report)
         return report, execution
 
-    def _settings(self) -> str:
-        """Those that ranks must share, beside the rule's."""
-        by_rank = self._own_norm is not None and self._own_norm.is_summed
-        kept = ", with a history" * (self._history is not None) + " by rank" * by_rank
-        return f"on_nonfinite={self._on_nonfinite}{kept}"
-
-    def _ready_to_record(self, table: ParameterTable, device: torch.device) -> None:
+    def _prepare(self, execution: Execution) -> RuleState:
+        """All that may raise, before the first collective and the first change."""
+        table = execution.table
+        device = execution.meter.device
+        needs = execution.schedule.needs
+        refuse_unreachable(table, clips=not limits_nothing(self._rule) or needs.acts_on_total or bool(table.stepped))
+        if needs.acts_on_total:
+            refuse_undeclared_pipeline(table)
+        self._watchdog.refuse_unclipped_optimizers(table)
+        state = self._current_state()
+        state.ready_(self._rule, table, execution.meter.scopes, device)
         self._metrics.move_(device)
         if self._history is not None:
             self._history._prepare(table)
-        if self._own_norm is not None:
-            self._own_norm.attach(self._models, self._sources, table, self._topology)
+        if self._norms is not None:
+            self._follow_passes(table)
+        checking.check_clipper(execution, self._rule, state, self._settings)
+        if not torch.compiler.is_compiling() and not self._has_compared_ranks and not capturing():
+            self._compare_ranks(execution, state)
+        return state
+
+    def _compare_ranks(self, execution: Execution, state: RuleState) -> None:
+        compare_settings(execution, described(self._rule), has_history=self._history is not None)
+        claim_names(execution.table, state.names)
+        self._has_compared_ranks = True
+
+    def _settings(self) -> str:
+        """Those that ranks must share in checking mode, beside the rule's."""
+        settings = f"on_nonfinite={self._on_nonfinite}"
+        if self._history is not None:
+            settings += ", with a history by rank" if self._by_rank else ", with a history"
+        return settings
 
     def _record(self, step: Step, execution: Execution, report: ClipReport) -> None:
-        norm, device, dropped = execution.total_norm, execution.meter.device, None
-        self._metrics.add_(norm, report.finite, report.clipped, report.skipped)
-        if self._own_norm is not None and self._outliers is not None:
-            dropped = self._outliers.take_(step.scaler, device)
-            self._outliers.warn_if_unjudged(self._own_norm.one_gradient_of_each_module(execution.table))
-        if self._history is not None:
-            own = None if self._own_norm is None else self._own_norm.take_(step.unscaling(), device)
-            outcome = norm, report.clipped, report.skipped, *scale_and_threshold(execution.outcomes, None)
-            vectors = execution.measured.vectors["norms"], execution.factors()
-            is_scaled = step.scaler is not None
-            order = execution.schedule.needs.order
-            self._history._record(Observation(order, *outcome, *vectors, own, dropped, is_scaled))
+        self._metrics.add_(execution.total_norm, report.finite, report.clipped, report.skipped)
+        if self._history is None:
+            return
+        device = execution.meter.device
+        scale, threshold = scale_and_threshold(execution.outcomes, None)
+        observation = Observation(
+            order=execution.schedule.needs.order,
+            norm=execution.total_norm,
+            clipped=report.clipped,
+            skipped=report.skipped,
+            scale=scale,
+            threshold=threshold,
+            norms=execution.measured.vectors["norms"],
+            factors=execution.factors(),
+            own=None if self._norms is None else self._norms.take_(step.loss_scale, device),
+            dropped=None if self._outliers is None else self._outliers.take_count_(device),
+            is_scaled=step.scaler is not None,
+        )
+        self._history._record(observation)
 
     def _warn_and_raise(self, report: ClipReport, execution: Execution, step: Step) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
         table, in_a_row = execution.table, self._current_state().counters["skipped_in_a_row"]
-        alerts.about_lists(table, execution.schedule.needs)
-        alerts.about_gradients(table, clips=True)
         self._watchdog.see(table, in_a_row)
         drop_repeats(self._warned)
         if self._on_nonfinite == "raise" and not report.finite:

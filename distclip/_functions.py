@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._check import alerts
 from distclip._check.checking import check
 from distclip._engine.apply import apply_
 from distclip._engine.gradients import Gradients
@@ -21,11 +20,14 @@ from distclip._kernels import Batch, ExactBatch, check_switch, require_foreach
 from distclip._layout import dtensor
 from distclip._layout.gradients import stored_gradients, unshare_
 from distclip._layout.parameters import LocalParameters
+from distclip._layout.reach import refuse_unreachable
 from distclip._layout.rows import Key
 from distclip._layout.sources import Parameters, Selectors, Source, Unordered, as_selection, as_sources, warn_if_spent
+from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._layout.walk import unique
+from distclip._loop.events import ClippingCall, Listener, tell
 from distclip._reduce.redistribute import whole, without_partials
 from distclip._rules import agc
 from distclip._torch.kernels import without_autocast
@@ -68,14 +70,22 @@ def clip_grad_norm_(
     limit, strict = arguments.limit("max_norm", max_norm), arguments.flag("error_if_nonfinite", error_if_nonfinite)
     table = _table(parameters, topology, foreach, keep_repeats=True)
     order, exact = table.order(norm_type), _is_exact(table, precise)
+    refuse_unreachable(table, clips=not _is(max_norm, math.inf))
+    if not _is(max_norm, math.inf):
+        refuse_undeclared_pipeline(table)
     check(table, "clip_grad_norm_", max_norm=limit, norm_type=order, error_if_nonfinite=strict)
+    call = ClippingCall("clip_grad_norm_", table, limit, order)
+    tell(Listener.clipping, call)
     with phase("measure"):
         grads = Gradients(table, foreach, exact=exact, unshare=not table.is_plain)
         norm = _norm(table, grads, order, exact, strict)
     if exact or not _is(max_norm, math.inf):
         with phase("apply"):
-            grads.all().scale_(clip_factor(limit, norm))
-    _warn(table, "max_norm", max_norm)
+            grads.all().scale_(clip_factor(limit, norm).clamp(max=1.0))
+    call.norm = norm
+    tell(Listener.clipped, call)
+    table.warn_if_spent()
+    _warn_of_zero("max_norm", max_norm)
     return norm
 
 
@@ -102,7 +112,12 @@ def clamp_table_(
     bound = arguments.limit("clip_value", clip_value)
     if not table.is_plain:
         require_real(table)
+    refuse_unreachable(table, clips=True)
     check(table, "clip_grad_value_", clip_value=bound)
+    table.warn_if_spent()
+    _warn_of_zero("clip_value", clip_value)
+    call = ClippingCall("clip_grad_value_", table, math.inf if _is(clip_value, math.inf) else None)
+    tell(Listener.clipping, call)
     grads = Gradients(table, foreach, exact=table.is_plain)
     try:
         with phase("apply"):
@@ -113,8 +128,7 @@ def clamp_table_(
             raise
         # An expanded gradient cannot be written. Clamping twice does no harm, so no ordinary call need look for one.
         Gradients(table, foreach, unshare=True).all().clamp_(bound)
-    finally:  # These may explain why no gradient was found.
-        _warn(table, "clip_value", clip_value)
+    tell(Listener.clipped, call)
 
 
 @warns_last
@@ -147,7 +161,10 @@ def clip_grad_agc_(
     table = _table(parameters, topology, foreach, unitwise=by_unit)
     needs = Needs(total=False, norms=not by_unit, weight_norms=not by_unit, units=by_unit, excludes=(excluded,))
     meter = Meter(table, needs)
+    refuse_unreachable(table, clips=True)
     check(table, "clip_grad_agc_", excluded=meter.scopes.excluded(), clip=ratio, pmin=pmin, unitwise=by_unit)
+    call = ClippingCall("clip_grad_agc_", table, math.inf if _is(clip, math.inf) else None)
+    tell(Listener.clipping, call)
     grads = Gradients(table, foreach, unshare=True)
     if table.is_plain and not by_unit:
         _clip_by_torchs_norms(grads, meter.scopes.excluded(), ratio, pmin)
@@ -157,7 +174,9 @@ def clip_grad_agc_(
         factors = meter.scopes.confine(agc.factors(norms, weight_norms, ratio, pmin), by_unit, None, excluded)
         with phase("apply"):
             apply_(meter.scopes, grads, [Effect(factors, by_unit=by_unit)])
-    _warn(table, "clip", clip, needs)
+    tell(Listener.clipped, call)
+    table.warn_if_spent()
+    _warn_of_zero("clip", clip)
 
 
 def _clip_by_torchs_norms(grads: Gradients, excluded: set[Key], clip: float, pmin: float) -> None:
@@ -177,11 +196,11 @@ def total_grad_norm(
     """Return the norm that `clip_grad_norm_` would, and clip nothing. The arguments are that function's."""
     table = _table(parameters, topology, None, keep_repeats=True)
     order, exact = table.order(norm_type), _is_exact(table, precise)
+    refuse_unreachable(table, clips=False)
     check(table, "total_grad_norm", norm_type=order)
     with phase("measure"):
         norm = _norm(table, Gradients(table, exact=exact), order, exact, strict=False)
-    alerts.about_lists(table)
-    alerts.about_gradients(table, clips=False)
+    table.warn_if_spent()
     return norm
 
 
@@ -199,11 +218,11 @@ def named_grad_norms(
     needs = Needs(arguments.positive_order(norm_type), total=False, norms=True, same_on_replicas=True)
     table = _table(module, topology, None)
     meter = Meter(table, needs)
+    refuse_unreachable(table, clips=False)
     check(table, "named_grad_norms", norm_type=needs.order)
     with phase("measure"):
         norms = meter.measure(Gradients(table)).vectors["norms"].to(table.result_dtype())
-    alerts.about_lists(table)
-    alerts.about_gradients(table, clips=False)
+    table.warn_if_spent()
     by_key = dict(zip(table.row_keys, norms.unbind(), strict=True))
     return {name: by_key[key] for key, name in table.names().items()}
 
@@ -259,14 +278,18 @@ def clip_grads_with_norm_(
     table.refuse_partial_model()
     exact, params = table.is_plain, table.params
     _check_kernels(params, foreach)
-    norm, grads = whole(total_norm), stored_gradients(params)
+    refuse_unreachable(table, clips=True)
+    norm = whole(total_norm)
+    call = ClippingCall("clip_grads_with_norm_", table, limit, order=None, norm=norm)
+    tell(Listener.clipping, call)
+    grads = stored_gradients(params)
     if not exact and unshare_(params, grads):
         grads = stored_gradients(params)
     if exact or not _is(max_norm, math.inf):
         with phase("apply"):
-            (ExactBatch if exact else Batch)(grads, foreach).scale_(clip_factor(limit, norm))
+            (ExactBatch if exact else Batch)(grads, foreach).scale_(clip_factor(limit, norm).clamp(max=1.0))
+    tell(Listener.clipped, call)
     warn_if_spent("parameters", sources)
-    alerts.about_gradients(table, clips=True)
     _warn_of_zero("max_norm", max_norm)
 
 
@@ -285,12 +308,6 @@ def _table(
     table = ParameterTable(as_sources("parameters", parameters), topology, keep_repeats=keep_repeats, unitwise=unitwise)
     _check_kernels(table.params, foreach)
     return table
-
-
-def _warn(table: ParameterTable, name: str, limit: float, needs: Needs | None = None) -> None:
-    alerts.about_lists(table, needs)
-    alerts.about_gradients(table, clips=True)
-    _warn_of_zero(name, limit)
 
 
 def _warn_of_zero(name: str, limit: float) -> None:

@@ -12,7 +12,6 @@ from distclip._layout.sources import Parameters, Source, as_sources
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
 from distclip._util import arguments
-from distclip._util.warnings import warn
 
 
 class GradientClipper:
@@ -41,7 +40,9 @@ class GradientClipper:
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("max_gradient_norm", "max_gradient_value", "max_norm") and type(self) is GradientClipper:
-            warn(f"Assigning {name} does not change how a GradientClipper clips; call set_max_gradients.")
+            raise AttributeError(
+                f"Assigning {name} would not change how a GradientClipper clips; call set_max_gradients."
+            )
         super().__setattr__(name, value)
 
     def set_max_gradients(self, max_gradient_norm: float = 0.0, max_gradient_value: float = 0.0) -> None:

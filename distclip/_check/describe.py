@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from distclip._engine.execution import Execution
-from distclip._engine.messages import Messages, plan_of_total, shares_of
-from distclip._engine.schedule import Reach, Refresh
 from distclip._kernels import serving
 from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
-from distclip._reduce.plan import Plan
 from distclip._util.wording import rank_list
 
 
@@ -34,27 +29,13 @@ def describe(title: str, execution: Execution) -> str:
     lines.append(f"kernels: {serving(values)}")
     sent = [
         f"  all-reduce over {_members(m.axis)}, for {purpose}"
-        for purpose, plan in _plans(execution)
+        for purpose, plan in execution.plans()
         for m in plan.messages
     ]
     lines += [f"collectives in a step: {len(sent) or 'none'}", *sent]
     if misplaced := misplaced_parameters(table.params):
         lines.append(f"  and before them, redistribution of {len(misplaced)} gradients placed unlike their parameters")
     return "\n".join(lines)
-
-
-def _plans(execution: Execution) -> Iterator[tuple[str, Plan]]:
-    """The rounds of messages that a step sends, each with its purpose."""
-    table, schedule, first = execution.table, execution.schedule, execution.meter.messages
-    yield "the norms" if first.slices else "the norm", first.plan
-    for stage in schedule.stages:
-        purpose = f"what {schedule.rules[stage.rules[0]].name} sees"
-        if stage.refresh == Refresh.MEASURE:
-            yield purpose, Messages(table, schedule.needs, stage.agreement.reach).plan
-        elif stage.refresh == Refresh.ADD_UP:
-            yield purpose, plan_of_total(table, shares_of(table, Reach.STAGES))
-    if (reach := execution.last_reach()) != Reach.NONE:
-        yield "agreeing on the result", plan_of_total(table, shares_of(table, reach))
 
 
 def _label(sharding: Sharding) -> str:

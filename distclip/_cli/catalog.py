@@ -19,7 +19,8 @@ from distclip._layout.groups import Axis, Cut
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Row
 from distclip._layout.table import ParameterTable
-from distclip._passes.own_norm import OwnNorm
+from distclip._loop.optimizers import parameters_of
+from distclip._loop.own_norm import GradientNorms
 
 _NUMBERS = itertools.count()
 
@@ -29,8 +30,11 @@ class WatchedModel:
     """A module that lies in no other."""
 
     root: weakref.ref[nn.Module]
-    own_norm: OwnNorm | None = None  # from the first pass that finds the model
+    own_norm: GradientNorms | None = None  # from the first pass that finds the model
     number: int = field(default_factory=_NUMBERS.__next__)
+
+    def parameters(self) -> LocalParameters:
+        return LocalParameters([] if (root := self.root()) is None else [root])
 
 
 @dataclass(eq=False)
@@ -90,9 +94,8 @@ class Catalog:
             self._find_models(params)
             for model in {*self._model_of.values()}:
                 if (root := model.root()) is not None:
-                    table, model.own_norm = LocalParameters([root]), model.own_norm or OwnNorm()
-                    # Bare parameters, so that the model gets no forward hook, which a saved copy would carry.
-                    model.own_norm.attach([], [*table.params], table, None)
+                    model.own_norm = model.own_norm or GradientNorms(model.parameters)
+                    model.own_norm.follow(LocalParameters([root]))
 
     def tensors_in(self, params: Sequence[Tensor]) -> list[list[WatchedTensor]]:
         """For each parameter. This raises on a layout that distclip refuses."""
@@ -145,7 +148,3 @@ class Catalog:
                 self._model_of = dict.fromkeys(table.ids, model) | self._model_of
                 wanted -= table.ids
         self._bare |= wanted
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]

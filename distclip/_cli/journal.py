@@ -183,7 +183,7 @@ class _Rows:
             limit, norm, _, scale, is_clipped = limited[0]
             threshold, factor = limit / scale, limit / norm if is_clipped and norm else math.nan
         owns = [_number(own, ABSENT) for own in step.own.values()]
-        own = ABSENT if ABSENT in owns or not owns else math.hypot(*owns) / loss_scale
+        own = ABSENT if ABSENT in owns or not owns else math.hypot(*owns)
         outcome = any(call[-1] for call in calls), any(_number(call.skipped, 0) for call in step.calls)
         fields = [number, math.nan, step.order, *outcome, factor, threshold, own, 0, step.loss_scale is not None]
         fields += [self._patterns[pattern], _number(step.progress, 0)]

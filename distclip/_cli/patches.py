@@ -27,6 +27,7 @@ import distclip
 from distclip._cli.watcher import Request, Watcher
 from distclip._layout.adapters import ADAPTERS
 from distclip._layout.sources import Spent, as_sources, has_ended
+from distclip._loop.watching import watch_the_loop
 from distclip._torch import watching
 from distclip._torch.hooks import never_compiled
 from distclip._torch.modes import compile_time_constant
@@ -45,6 +46,7 @@ _state = _ThreadState()
 
 
 def install(watcher: Watcher) -> None:
+    watch_the_loop()
     watcher.compiled = _TRACED
     _find_modules_and_optimizers(watcher)
     watching.around_backward_passes(watcher.before_pass, watcher.after_pass)

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from distclip._cli import looks
-from distclip._cli.catalog import Catalog, WatchedTensor, parameters_of
+from distclip._cli.catalog import Catalog, WatchedTensor
 from distclip._cli.journal import Journal, SeenCall, WatchedStep
 from distclip._cli.looks import Look, look_at, scalar_copy
 from distclip._cli.timeline import Timeline, Version
@@ -28,6 +28,7 @@ from distclip._layout import dtensor
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Row
 from distclip._layout.sources import Source, Spent
+from distclip._loop.optimizers import parameters_of
 from distclip._torch import watching
 from distclip._torch.hooks import never_compiled
 from distclip._torch.kernels import without_autocast

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -11,14 +11,15 @@ from torch import Tensor
 from distclip._engine.apply import product
 from distclip._engine.gradients import Gradients
 from distclip._engine.measure import Meter, total_norm
-from distclip._engine.messages import plan_of_total, shares_of, stage_sees_all_units
+from distclip._engine.messages import Messages, plan_of_total, shares_of, stage_sees_all_units
 from distclip._engine.outcomes import RuleOutcome, next_state, state_by_prefix
 from distclip._engine.pending import MeasuredStats, PendingGradients
 from distclip._engine.protocol import Action, Scope, State
-from distclip._engine.schedule import Agreement, Reach, Schedule, ScheduledRule, Stage
+from distclip._engine.schedule import Agreement, Reach, Refresh, Schedule, ScheduledRule, Stage
 from distclip._kernels import segment_sums
 from distclip._layout.table import ParameterTable
 from distclip._reduce.exchange import any_of
+from distclip._reduce.plan import Plan
 from distclip._torch.ranges import phase
 
 
@@ -68,7 +69,22 @@ class Execution:
         ratio = (segment_sums(after, counts) / segment_sums(before, counts)).sqrt().nan_to_num(1.0)
         return ratio if factor is None else ratio * factor
 
-    def last_reach(self) -> Reach:
+    def plans(self) -> Iterator[tuple[str, Plan]]:
+        """The rounds of messages that a step sends, each with its purpose."""
+        table = self.table
+        schedule = self.schedule
+        first = self.meter.messages
+        yield "the norms" if first.slices else "the norm", first.plan
+        for stage in schedule.stages:
+            purpose = f"what {schedule.rules[stage.rules[0]].name} sees"
+            if stage.refresh == Refresh.MEASURE:
+                yield purpose, Messages(table, schedule.needs, stage.agreement.reach).plan
+            elif stage.refresh == Refresh.ADD_UP:
+                yield purpose, plan_of_total(table, shares_of(table, Reach.STAGES))
+        if (reach := self._last_reach()) != Reach.NONE:
+            yield "agreeing on the result", plan_of_total(table, shares_of(table, reach))
+
+    def _last_reach(self) -> Reach:
         """How far the results that are still open after the last stage must travel."""
         indices, reach = self.schedule.agreement
         if reach != Reach.SHARDS:
@@ -105,7 +121,7 @@ class Execution:
 
     def _agree(self) -> None:
         agreement = self.schedule.agreement
-        reach = self.last_reach()
+        reach = self._last_reach()
         if reach != Reach.NONE and plan_of_total(self.table, shares_of(self.table, reach)).messages:
             self._settle_(agreement, self.meter.raised_anywhere(self._flags(agreement), reach))
 

@@ -49,6 +49,8 @@ def shares_of(table: ParameterTable, reach: Reach) -> list[Slot]:
     others = [_slot_of(key) for key in sorted(table.stepped_only_shardings, key=Sharding.sort_key) if key.cuts]
     if reach == Reach.REPLICAS:
         others += [_with_replicas(table, sharding) for sharding in table.buckets if sharding.copies]
+        replicas = dict.fromkeys(table.replica_groups(in_lockstep=True).values())
+        others += [_with_replicas(table, Sharding(copies=(axis,))) for axis in replicas]
     for slot in others:
         if slot not in shares:
             shares.append(slot)

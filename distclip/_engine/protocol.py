@@ -43,6 +43,7 @@ class Needs(NamedTuple):
     order: float = 2.0
     action: Action = Action.SCALES_ALL
     total: bool = True
+    acts_on_total: bool = False  # whether its answer follows the norm of a whole model or group
     norms: bool = False
     weight_norms: bool = False
     units: bool = False  # the norms of each unit, of gradients and of weights
@@ -70,6 +71,7 @@ class Needs(NamedTuple):
             order=self.order,
             action=max(self.action, other.action),
             total=self.total or other.total,
+            acts_on_total=self.acts_on_total or other.acts_on_total,
             norms=self.norms or other.norms,
             weight_norms=self.weight_norms or other.weight_norms,
             units=self.units or other.units,

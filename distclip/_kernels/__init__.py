@@ -8,8 +8,8 @@ A *power* is the sum of |x|^order, or the largest |x| for the inf norm.
 """
 
 from distclip._kernels.batch import Batch, wide_norm_of_norms
-from distclip._kernels.choice import back_end, check_switch, on_host, require_foreach, serving
-from distclip._kernels.devices import capturing, is_on, refuse_capture, segment_sums, vector, wide
+from distclip._kernels.choice import back_end, check_switch, on_host, reads_on_host, require_foreach, serving
+from distclip._kernels.devices import capturing, current_stream, is_on, refuse_capture, segment_sums, vector, wide
 from distclip._kernels.exact import ExactBatch
 from distclip._kernels.forms import Stretch
 from distclip._kernels.host import HostCopy, HostQueue, has_values
@@ -26,10 +26,12 @@ __all__ = [
     "back_end",
     "capturing",
     "check_switch",
+    "current_stream",
     "has_values",
     "is_on",
     "on_host",
     "overlapping",
+    "reads_on_host",
     "refuse_capture",
     "require_foreach",
     "segment_sums",

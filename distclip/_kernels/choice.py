@@ -46,7 +46,12 @@ def back_end(device: torch.device) -> str:
 
 def on_host(tensor: Tensor) -> bool:
     """Whether the tensor's values may be read on the host, because that stalls nothing."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and not tracing() and _cpu_serves(_switch())
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and reads_on_host()
+
+
+def reads_on_host() -> bool:
+    """Whether `on_host` holds for ordinary CPU tensors."""
+    return not tracing() and _cpu_serves(_switch())
 
 
 def back_ends(

@@ -63,7 +63,9 @@ def local(tensor: Tensor) -> Tensor:
 
 def version(tensor: Tensor) -> int:
     """A count of the writes to a tensor. A DTensor and its local part each count their own."""
-    return 0 if tensor.is_inference() else tensor._version + local(tensor)._version
+    if tensor.is_inference():
+        return 0
+    return tensor._version + local(tensor)._version if isinstance(tensor, DTensor) else tensor._version
 
 
 def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:

@@ -86,6 +86,7 @@ class Sharding(NamedTuple):
 PLAIN = Sharding()
 
 
+@compile_time_constant
 def group_axis(group: dist.ProcessGroup, device_type: str | None = None) -> Axis:
     members = frozenset(dist.get_process_group_ranks(group))
     world = dist.get_world_size()

@@ -98,6 +98,10 @@ class LocalParameters:
         """By id, the group in which a wrapper replicates each parameter that does not show it."""
         return _merged(self.ask_adapters(lambda each: each.replica_groups(in_lockstep)))
 
+    def unreduced(self, clips: bool) -> str | None:
+        """The cause and the cure, if a wrapper has yet to reduce some of the gradients."""
+        return next(filter(None, self.ask_adapters(lambda each: each.unreduced(self.params, clips))), None)
+
     def refuse_partial_model(self) -> None:
         if self.modules:
             self.ask_adapters(lambda each: each.refuse_partial_model())

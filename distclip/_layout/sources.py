@@ -21,6 +21,7 @@ Selectors: TypeAlias = Source | str | Iterable[Source | str]  # A string is a pa
 Selection: TypeAlias = list[Source | str]
 
 _Entry = TypeVar("_Entry")
+LONGEST_PATTERN = 1_000  # characters. Translating one can take time that grows with their square.
 SETS: tuple[type[Any], ...] = (set, frozenset, type(iter(set())))
 
 
@@ -83,7 +84,20 @@ def _entries(name: str, given: Parameters, may_be_empty: bool, kinds: tuple[type
 def as_selection(name: str, given: Selectors) -> Selection:
     """As `as_sources`, where a string is a pattern."""
     listed: Any = [given] if isinstance(given, str) else given
-    return cast(Selection, _entries(name, listed, True, (Tensor, nn.Module, str)))
+    entries = cast(Selection, _unspent(name, _entries(name, listed, True, (Tensor, nn.Module, str))))
+    for entry in entries:
+        if isinstance(entry, str) and len(entry) > LONGEST_PATTERN:
+            raise ValueError(
+                f"{name} has a pattern of {len(entry):,} characters, and the limit is {LONGEST_PATTERN:,}; "
+                "use * in it, or list several patterns."
+            )
+    return entries
+
+
+def _unspent(name: str, entries: list[Source]) -> list[Source]:
+    if isinstance(entries, Spent):
+        raise ValueError(f"{name} is a spent iterator, which can be read only once; pass the model, or a list.")
+    return entries
 
 
 def unordered(name: str, purpose: str) -> TypeError:
@@ -112,9 +126,9 @@ def _left_out_of(given: object) -> list[Tensor]:
     return [param for module in inside for param in adapters.hidden_parameters(module).values()]
 
 
-def lasting_sources(name: str, given: Parameters, *, may_be_empty: bool = False) -> list[Source]:
+def lasting_sources(name: str, given: Parameters) -> list[Source]:
     """Check the sources of an object that keeps them for later calls."""
-    return _pinned(as_sources(name, given, may_be_empty=may_be_empty))
+    return _pinned(_unspent(name, as_sources(name, given, may_be_empty=True)))
 
 
 def lasting_selection(name: str, given: Selectors) -> Selection:

@@ -17,7 +17,7 @@ from distclip._layout.groups import PLAIN, Sharding, message_device_type
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Key, Row, Run, cut_into_runs
 from distclip._layout.selection import select
-from distclip._layout.sources import Source, Unordered, unordered
+from distclip._layout.sources import Source, Spent, Unordered, unordered, warn_if_spent
 from distclip._layout.topology import Topology, checked_topology
 from distclip._layout.walk import NO_ID, ids_of, unique
 from distclip._util import arguments
@@ -184,6 +184,11 @@ class ParameterTable(LocalParameters):
     def lacks_others_tensors(self) -> bool:
         """Whether other stages or expert ranks hold tensors of the model that this rank has no piece of."""
         return self.pipeline is not None or bool(self.private)
+
+    def warn_if_spent(self) -> None:
+        # A stage or an expert rank may well have no parameters.
+        if not self.lacks_others_tensors or isinstance(self.sources, Spent):
+            warn_if_spent("parameters", self.sources)
 
     def require_order(self, purpose: str) -> None:
         if self.is_unordered:

@@ -45,7 +45,7 @@ class Split(_OnAGroup):
     """
 
     def __init__(self, parameters: Parameters, group: Group, dim: int | None = None) -> None:
-        self._sources = lasting_sources("A Split's parameters", parameters, may_be_empty=True)
+        self._sources = lasting_sources("A Split's parameters", parameters)
         self._axis = user_axis("the group of a Split", group)
         self._remember(self._axis)
         self._dim = None if dim is None else whole_number("A Split's dim", dim)
@@ -83,7 +83,7 @@ class Topology(_OnAGroup):
         if self._pipeline is not None:
             self._remember(self._pipeline)
         self._splits: list[Split] = [splits] if isinstance(splits, Split) else list(splits)
-        self._duplicates = lasting_sources("duplicates", duplicates, may_be_empty=True)
+        self._duplicates = lasting_sources("duplicates", duplicates)
         for split in self._splits:
             if not isinstance(split, Split):
                 raise TypeError(f"splits must hold Split objects, not {type(split).__name__}.")

@@ -57,7 +57,7 @@ def _traced_parameters(root: nn.Module) -> list[Tensor]:
 def _all_parameters(inside: list[nn.Module]) -> list[Tensor]:
     if adapters.may_hide_parameters():
         return [param for module in inside for param in own_parameters(module).values()]
-    return modules.parameters_of(inside)
+    return modules.registered_parameters(inside)
 
 
 def _listed_parameters(root: nn.Module, inside: list[nn.Module]) -> list[Tensor]:

@@ -19,14 +19,16 @@ class AdaGC(BuiltIn):
     It keeps that average under each parameter's name, so it needs modules.
 
     Args:
-        ratio: How far a tensor's norm may rise above its average.
+        ratio: How far a tensor's norm may rise above its average: 1 or more.
         decay: The average's decay.
         max_norm: The limit on the global norm during the warm-up. `None` lifts it.
         warmup_steps: For this many steps the rule is `Norm(max_norm)`, and a tensor's average is its least norm so far.
     """
 
     _checks: ClassVar = {
-        "ratio": settings.such_that(lambda ratio: 0 < ratio < math.inf, "finite and above 0"),
+        "ratio": settings.such_that(
+            lambda ratio: 1 <= ratio < math.inf, "finite and 1 or more, or the limits shrink to zero"
+        ),
         "decay": settings.such_that(lambda decay: 0 <= decay <= 1, "from 0 to 1"),
         "max_norm": settings.or_none(settings.above_zero),
         "warmup_steps": settings.count,
@@ -47,7 +49,9 @@ class AdaGC(BuiltIn):
         return {"average": 0.0}  # Zero: the tensor has had no gradient yet.
 
     def _needs(self) -> Needs:
-        return Needs(action=Action.SCALES_TENSORS, norms=True, same_on_replicas=True)
+        return Needs(
+            action=Action.SCALES_TENSORS, acts_on_total=self.max_norm is not None, norms=True, same_on_replicas=True
+        )
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         norms, count, average = stats.norms, state["count"], state["average"]

@@ -10,7 +10,7 @@ import torch
 from distclip._engine.protocol import Decision, State, Stats, newest
 from distclip._rules import settings
 from distclip._rules.norm import clip_to, pushed
-from distclip._rules.rule import BuiltIn, zeros
+from distclip._rules.rule import BuiltIn, empty_window
 
 
 class AutoClip(BuiltIn):
@@ -32,7 +32,7 @@ class AutoClip(BuiltIn):
         self.window = window
 
     def initial_state(self) -> State:
-        return {"history": zeros(self.window)}
+        return {"history": empty_window(self.window)}
 
     def _limits_nothing(self) -> bool:
         return self.percentile == 100

@@ -14,7 +14,7 @@ from distclip._rules.rule import Rule, described, group_names, signature
 from distclip._rules.text import as_rule
 
 
-def _checked_rules(name: str, rules: Iterable[Rule | str]) -> tuple[Rule, ...]:
+def _checked_rules(name: str, rules: Iterable[Rule | str | float]) -> tuple[Rule, ...]:
     checked = tuple(as_rule(rule, "Each argument of Chain") for rule in ([rules] if isinstance(rules, str) else rules))
     if not checked:
         raise ValueError("A Chain needs a rule; to measure and clip nothing, use Norm(None).")
@@ -37,7 +37,7 @@ class Chain(Combination):
     _checks: ClassVar = {"rules": _checked_rules}
     rules: tuple[Rule, ...]
 
-    def __init__(self, *rules: Rule | str) -> None:
+    def __init__(self, *rules: Rule | str | float) -> None:
         self.__setattr__("rules", rules)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -32,9 +32,13 @@ class Groups(Combination):
     _rules: dict[str, Rule]
     _partition: Partition
 
-    def __init__(self, groups: Mapping[str, tuple[Selectors, Rule | str]], rest: Rule | str | None = None) -> None:
+    def __init__(
+        self, groups: Mapping[str, tuple[Selectors, Rule | str | float]], rest: Rule | str | float | None = None
+    ) -> None:
         if not isinstance(groups, Mapping):
             raise TypeError(f"groups must be a dict of name: (parameters, rule), not a {type(groups).__name__}.")
+        if not groups and rest is None:
+            raise ValueError("Groups has no group, so it would clip nothing; list one, or use Norm(None).")
         if rest is not None and _REST in groups:
             raise ValueError("The name 'rest' is taken by the rule for the other parameters; rename that group.")
         checked = {name: _checked_group(name, pair) for name, pair in groups.items()}

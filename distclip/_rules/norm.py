@@ -34,7 +34,7 @@ class Norm(BuiltIn):
         self.norm_type = arguments.positive_order(norm_type)
 
     def _needs(self) -> Needs:
-        return Needs(self.norm_type)
+        return Needs(order=self.norm_type, acts_on_total=not self._limits_nothing())
 
     def _limits_nothing(self) -> bool:
         return self.max_norm in (None, math.inf)

@@ -11,9 +11,9 @@ from torch import Tensor
 from distclip._engine.protocol import VECTORS, Action, Decision, Needs, Scope, Stats
 from distclip._layout.sources import Selection
 from distclip._rules.settings import Check
-from distclip._util.warnings import warn
 
 _CLIPPER_OPTIONS = ("parameters", "topology", "on_nonfinite", "by_rank", "record", "drop_outliers", "log_depth")
+_COPIES_OF_A_WINDOW = 6
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -80,7 +80,7 @@ class BuiltIn(Rule):
         vars(self)["needs"] = names
 
     def _needs(self) -> Needs:
-        return Needs()
+        return Needs(acts_on_total=True)
 
     def _inner(self) -> Sequence[Rule]:
         """The rules that this one combines."""
@@ -119,7 +119,7 @@ def is_ours(rule: Rule) -> bool:
 def checked_rule(rule: Rule, name: str = "rule") -> Rule:
     if not isinstance(rule, Rule):
         raise TypeError(
-            f"{name} must be an instance of distclip.Rule, such as Norm(1.0), or text, such as '1.0', not {rule!r}."
+            f"{name} must be an instance of distclip.Rule, such as Norm(1.0), its text, or a number, not {rule!r}."
         )
     if type(rule).decide is Rule.decide:
         raise TypeError(f"{type(rule).__name__} has no decide method; define decide(self, stats, state).")
@@ -139,20 +139,24 @@ def needs_of(rule: Rule) -> Needs:
             "('norms',). total_norm and numels are always there."
         )
     stated = Needs(action=Action.ANYTHING, norms="norms" in names, weight_norms="weight_norms" in names)
-    return private.joined(stated._replace(same_on_replicas=True))
+    return private.joined(stated._replace(acts_on_total=True, same_on_replicas=True))
 
 
-def warn_of_misplaced_setting(owner: object, name: str, rule: Rule | None) -> None:
+def refuse_misplaced_setting(owner: object, name: str, rule: Rule | None) -> None:
     """For a clipper's `__setattr__`, since a limit that is assigned to it would do nothing. Subclasses may have any."""
     if name.startswith("_") or rule is None or not is_in_distclip(type(owner)):
         return
     if name in _CLIPPER_OPTIONS:
-        warn(f"Assigning {name} to a {type(owner).__name__} does nothing. Pass it when you make one.")
+        raise AttributeError(
+            f"Assigning {name} to a {type(owner).__name__} would do nothing. Pass it when you make one."
+        )
     elif name == "max_norm" or any(name in vars(leaf) for _, leaf, _ in leaves(rule)):
         where = (
             "the rule in it, through .rule.rules" if hasattr(rule, "rules") else f"its rule, as in .rule.{name} = ..."
         )
-        warn(f"Assigning {name} to a {type(owner).__name__} does not change how it clips. Assign it to {where}.")
+        raise AttributeError(
+            f"Assigning {name} to a {type(owner).__name__} would not change how it clips. Assign it to {where}."
+        )
 
 
 def described(rule: Rule, with_patterns: bool = False) -> str:
@@ -190,3 +194,15 @@ def group_names(rule: Rule) -> list[str]:
 
 def zeros(*shape: int) -> Tensor:
     return torch.zeros(shape, dtype=torch.float64, device="cpu")
+
+
+def empty_window(length: int) -> Tensor:
+    """Of norms. A step needs a few copies of it, so the room for those is tried too."""
+    try:
+        torch.empty(_COPIES_OF_A_WINDOW * length, dtype=torch.float64, device="cpu")
+        return zeros(length)
+    except (RuntimeError, MemoryError) as error:
+        raise ValueError(
+            f"A window of {length:,} norms needs about {8 * _COPIES_OF_A_WINDOW * length / 1e9:,.1f} GB in each step, "
+            "which could not be allocated; pass a shorter window."
+        ) from error

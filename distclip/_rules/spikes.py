@@ -10,7 +10,7 @@ import torch
 from distclip._engine.protocol import Decision, State, Stats, newest
 from distclip._rules import settings
 from distclip._rules.norm import pushed
-from distclip._rules.rule import BuiltIn, zeros
+from distclip._rules.rule import BuiltIn, empty_window
 from distclip._util.warnings import warn
 
 
@@ -45,7 +45,7 @@ class SkipSpikes(BuiltIn):
         self.above = above
 
     def initial_state(self) -> State:
-        return {"history": zeros(self.window)}
+        return {"history": empty_window(self.window)}
 
     def _limits_nothing(self) -> bool:
         return True

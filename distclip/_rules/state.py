@@ -82,8 +82,7 @@ class RuleState:
             for key, value in part.items():
                 if not is_on(value, device):
                     refuse_capture()
-                    with lasting_tensors():
-                        part[key] = value.to(device)
+                    part[key] = _moved(key, value, device)
 
     def rename_(self, rule: Rule, names: Names) -> None:
         """New parameters start afresh, with a warning if a loaded state lacks them."""
@@ -112,7 +111,8 @@ class RuleState:
     def values(self) -> State:
         return self.shared | self.by_tensor
 
-    def update_(self, learned: State, finite: Tensor, skipped: Tensor) -> None:
+    def update_(self, learned: State, finite: Tensor, skipped: Tensor, is_empty: Tensor | None = None) -> None:
+        """A step that `is_empty` is skipped for want of gradients. That neither lengthens nor ends a row of skips."""
         for part in (self.shared, self.by_tensor):
             for key, old in part.items():
                 if (new := learned[key]) is old:
@@ -125,7 +125,7 @@ class RuleState:
                 else:
                     torch.where(finite, new, old, out=old)
         self.counters["skipped"].add_(skipped)
-        self.counters["skipped_in_a_row"].add_(1).mul_(skipped)
+        self.counters["skipped_in_a_row"].add_(1 if is_empty is None else ~is_empty).mul_(skipped)
 
     def take_over_(self, earlier: RuleState) -> None:
         """Keep this state in an earlier one's tensors, which a captured graph may point at."""
@@ -182,6 +182,17 @@ def _check_declarations(rule: Rule) -> None:
             raise TypeError(f"{name}.{method} returned {declared!r}; return a dict from strings to {wanted}.")
     if both := shared.keys() & by_tensor.keys():
         raise ValueError(f"{name} has {sorted(both)} in initial_state and in initial_tensor_state; rename one of them.")
+
+
+def _moved(key: str, value: Tensor, device: torch.device) -> Tensor:
+    try:
+        with lasting_tensors():
+            return value.to(device)
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            f"The rule's state {key!r} has {value.numel():,} numbers, which do not fit on {device}; "
+            "pass a shorter window."
+        ) from error
 
 
 def _widened(value: Tensor | float) -> Tensor:

@@ -8,8 +8,9 @@ import inspect
 import math
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
+from distclip._rules.norm import Norm
 from distclip._rules.rule import BuiltIn, Rule, checked_rule, is_in_distclip
 
 LONGEST = 100_000  # characters
@@ -42,9 +43,11 @@ def parse_rule(text: str) -> Rule:
     return _TextReader(text).rule(tree, 0)
 
 
-def as_rule(rule: Rule | str, name: str = "rule") -> Rule:
-    """For any argument that takes a rule."""
-    return parse_rule(rule) if isinstance(rule, str) else checked_rule(rule, name)
+def as_rule(rule: Rule | str | float, name: str = "rule") -> Rule:
+    """For any argument that takes a rule. A number means what its text does."""
+    if isinstance(rule, Real) and not isinstance(rule, bool):
+        return Norm(float(rule))
+    return parse_rule(rule) if isinstance(rule, str) else checked_rule(cast(Rule, rule), name)
 
 
 class _TextReader:

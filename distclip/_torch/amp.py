@@ -43,13 +43,17 @@ class OptimizerStatus(NamedTuple):
     stepped: bool
     overflows: Sequence[Tensor]
     is_ours: bool
+    token: object  # a new object for each unscaling
 
 
 def statuses(scaler: GradScaler) -> dict[Hashable, OptimizerStatus]:
     """By the id of the optimizer."""
     return {
         key: OptimizerStatus(
-            state["stage"] is OptState.STEPPED, list(state["found_inf_per_device"].values()), "distclip" in state
+            stepped=state["stage"] is OptState.STEPPED,
+            overflows=list(state["found_inf_per_device"].values()),
+            is_ours="distclip" in state,
+            token=state["found_inf_per_device"],
         )
         for key, state in scaler._per_optimizer_states.items()
         if state["stage"] is not OptState.READY

@@ -1,14 +1,14 @@
-"""Hooks, what autograd tells from inside one, and the tensors at which it hands a gradient to a wrapper."""
+"""Autograd's entry and its hooks, and keeping the compiler away from them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, _compile, nn
-from torch.autograd import Variable
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch import Tensor, _compile
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -18,23 +18,42 @@ def never_compiled(function: _Function) -> _Function:
     return cast(_Function, _compile._disable_dynamo(function))
 
 
-def body_of(tensor: Tensor) -> int:
+def skip_frame(function: Callable[..., Any], and_all_below: bool = False) -> None:
+    """Have a compiled caller run this function's code as it is. Unlike `never_compiled`, it costs a call nothing."""
+    frames = cast(Any, torch._C._dynamo.eval_frame)
+    below = frames._FrameAction.SKIP if and_all_below else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, below))
+    vars(function)["_torchdynamo_disable"] = True
+
+
+def around_backward(around: Callable[[Callable[[], Any], Sequence[object], bool], Any]) -> None:
+    """Send each `backward()` and `autograd.grad` through `around(run, outputs, accumulates)`."""
+    original = cast(Any, torch.autograd)._engine_run_backward
+
+    def run_backward(outputs: Sequence[object], *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(original, outputs, *args, **kwargs)
+        if torch._guards.TracingContext.try_get() is not None or is_transformed():
+            return run()
+        return around(run, outputs, kwargs.get("accumulate_grad", False))
+
+    skip_frame(run_backward)
+    cast(Any, torch.autograd)._engine_run_backward = run_backward
+
+
+def hook_dicts(tensors: list[Tensor]) -> list[dict[Any, Any] | None]:
+    return [tensor._backward_hooks for tensor in tensors]
+
+
+def bodies(tensors: list[Tensor]) -> list[int]:
     """What `Module.to` may swap under a parameter. Its hooks then stay listed, and no longer run."""
-    return tensor._cdata
+    return [tensor._cdata for tensor in tensors]
 
 
-def has_hook(tensor: Tensor, handle: RemovableHandle) -> bool:
-    return handle.id in (tensor._backward_hooks or ())
-
-
-def add_hook(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
-    handle: RemovableHandle = tensor.register_hook(unserializable_hook(hook))
-    tensor._backward_hooks = tensor._backward_hooks  # This binds them to a body that was swapped in.
-    return handle
-
-
-def forward_hooks(module: nn.Module) -> dict[int, Any]:
-    return module._forward_hooks
+def working_hooks(tensor: Tensor) -> dict[Any, Any]:
+    """A leaf's hooks, bound to the body that it has now."""
+    existing = tensor._backward_hooks
+    tensor._backward_hooks = OrderedDict() if existing is None else existing
+    return cast(dict[Any, Any], tensor._backward_hooks)
 
 
 def has_post_accumulate_hook(param: Tensor) -> bool:
@@ -46,53 +65,18 @@ def has_optimizer_in_backward(param: Tensor) -> bool:
     return bool(getattr(param, "_in_backward_optimizers", None))
 
 
-def is_transformed(grad: Tensor | None = None) -> bool:
-    """Whether the caller runs under a transform of `torch.func`, or has one of a batch of gradients."""
-    return torch._C._are_functorch_transforms_active() or (
-        grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
-    )
+def is_transformed() -> bool:
+    """Whether the caller runs under a transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
 
 
-def current_leaf() -> Tensor | None:
-    """From a leaf's hook, that leaf."""
-    return getattr(torch._C._current_autograd_node(), "variable", None)
-
-
-def will_accumulate() -> bool:
-    """From a leaf's hook, whether the gradient goes into `.grad`. Under `torch.autograd.grad` it does not."""
-    node = torch._C._current_autograd_node()
-    try:
-        return node is None or bool(cast(Any, torch._C)._will_engine_execute_node(node))
-    except RuntimeError:  # This is how autograd answers for a leaf whose gradient it returns.
-        return False
+def is_batched(grad: Tensor) -> bool:
+    """Whether this is one of a batch of gradients, or of those that a transform of `torch.func` makes."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._are_functorch_transforms_active()
 
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call back when the user's whole `backward()` ends. After an exception, autograd just drops the callback."""
-
-    def after_this_pass() -> None:
-        # Reentrant checkpointing runs a pass inside a node of the user's pass, and that node is still current here.
-        outer = torch._C._current_autograd_node()
-        if outer is None:
-            callback()
-            return
-
-        def after_the_node(*_: object) -> None:
-            handle.remove()
-            after_backward(callback)
-
-        handle = outer.register_hook(after_the_node)
-
-    Variable._execution_engine.queue_callback(after_this_pass)
-
-
-def accumulated_gradient(param: Tensor) -> Tensor | None:
-    """What a running pass will add to. FSDP1 has moved that out of a flat parameter's `.grad`."""
-    return cast(Tensor | None, getattr(param, "_saved_grad_shard", param.grad))
 
 
 def stored_values(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 
-def parameters_of(modules: list[nn.Module]) -> list[Tensor]:
+def registered_parameters(modules: list[nn.Module]) -> list[Tensor]:
     """Each module's own, in order."""
     return [param for module in modules for param in module._parameters.values() if param is not None]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,8 @@ def checked_folder(name: str, folder: object) -> Path:
     text = os.fsdecode(folder)
     if not text or "\0" in text:
         raise ValueError(f"{name} is {text!r}, which names no folder; pass a path such as 'distclip-record'.")
+    if re.match(r"[A-Za-z][\w+.-]+:/", text.strip()):  # `Path` turns s3://bucket into s3:/bucket.
+        raise ValueError(f"{name} is {text!r}, which is a URL; pass a local folder, and copy it there afterwards.")
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if os.path.isfile(path):
         raise ValueError(f"{name} is {text!r}, which is a file; pass a folder, or a path where one can be made.")

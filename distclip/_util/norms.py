@@ -21,5 +21,5 @@ def norm_of_norms(norms: Tensor, order: float | Tensor) -> Tensor:
 
 
 def clip_factor(limit: float | Tensor, norm: Tensor) -> Tensor:
-    """torch's factor that takes a norm down to a limit."""
-    return torch.clamp(limit / (norm + 1e-6), max=1.0)
+    """torch's factor for a norm that is above its limit."""
+    return limit / (norm + 1e-6)

@@ -38,7 +38,7 @@ def metrics_to_log(clipper: Clipper, log_depth: int | None) -> dict[str, float]:
     return metrics | {f"clip/norm/{name}": norm for name, norm in clipper.history.norms(depth=log_depth).items()}
 
 
-def new_clipper(rule: Rule | str, options: Mapping[str, Any]) -> Clipper:
+def new_clipper(rule: Rule | str | float, options: Mapping[str, Any]) -> Clipper:
     """One without parameters. It may load its state before the framework has built and wrapped the model."""
     clipper = Clipper([], rule, **options)
     topology = clipper._topology

@@ -15,22 +15,23 @@ import distclip
 from distclip import ClipReport, Rule
 from distclip._history.history import History
 from distclip._layout.sources import Parameters, Source, lasting_sources
+from distclip._loop.optimizers import Optimizers, parameters_of
+from distclip._loop.step import Step
+from distclip._loop.watching import watch_the_loop
 from distclip._reduce.overflow import on_any_process_of
-from distclip._rules.rule import warn_of_misplaced_setting
-from distclip._step.models import (
+from distclip._rules.rule import refuse_misplaced_setting
+from distclip._util import arguments
+from distclip._util.warnings import warns_last
+from distclip.integrations import _accelerator
+from distclip.integrations._adoption import register_for_checkpointing
+from distclip.integrations._common import new_clipper, refuse_hidden_tensor_parallelism
+from distclip.integrations._models import (
     checked_parameters,
     overflow_here,
     refuse_hooks_that_step,
     refuse_optimizers_in_backward,
     with_wrappers,
 )
-from distclip._step.step import Step
-from distclip._step.wrappers import Optimizers, parameters_of
-from distclip._util import arguments
-from distclip._util.warnings import warns_last
-from distclip.integrations import _accelerator
-from distclip.integrations._adoption import register_for_checkpointing
-from distclip.integrations._common import new_clipper, refuse_hidden_tensor_parallelism
 from distclip.integrations._releases import needs
 
 with needs("accelerate"):
@@ -71,8 +72,9 @@ def clip_grad_norm_(
         return _clip(sources, limit, norm_type)
 
     params = checked_parameters(sources, norm_type)
-    scaler, models = _accelerator.shared_scaler(accelerator), _accelerator.prepared_models(accelerator)
-    with Step(_optimizers_of(accelerator, params), scaler, accelerator, [*models, *sources]) as step:
+    watch_the_loop()
+    scaler = _accelerator.shared_scaler(accelerator)
+    with Step(_optimizers_of(accelerator, params), scaler, accelerator) as step:
         fault = step.unscale_(params, accelerator.device)
         norm = _clip(sources, limit, norm_type)
         overflow, is_agreed = overflow_here(step, params, norm, fault)
@@ -122,7 +124,7 @@ class AcceleratorClipper:
         accelerator: Accelerator,
         parameters: Parameters,
         optimizers: Optimizers,
-        rule: Rule | str,
+        rule: Rule | str | float,
         **options: Any,
     ) -> None:
         _accelerator.require_served(accelerator)
@@ -136,7 +138,7 @@ class AcceleratorClipper:
         register_for_checkpointing(accelerator, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        warn_of_misplaced_setting(self, name, self.rule if "clipper" in vars(self) else None)
+        refuse_misplaced_setting(self, name, self.rule if "clipper" in vars(self) else None)
         super().__setattr__(name, value)
 
     @property

@@ -10,12 +10,11 @@ from torch.optim import Optimizer
 
 from distclip import Clipper, Rule
 from distclip._history.history import History
+from distclip._loop.optimizers import held, refuse_engine
+from distclip._loop.step import expect_closure
 from distclip._report import tensors_of
 from distclip._rules import saved
-from distclip._rules.rule import warn_of_misplaced_setting
-from distclip._step.models import clipped_part, refuse_hooks_that_step, refuse_optimizers_in_backward
-from distclip._step.step import expect_closure
-from distclip._step.wrappers import held, refuse_engine
+from distclip._rules.rule import refuse_misplaced_setting
 from distclip.integrations import _lightning
 from distclip.integrations._common import (
     metrics_to_log,
@@ -25,6 +24,7 @@ from distclip.integrations._common import (
     restart_,
     with_history_for,
 )
+from distclip.integrations._models import clipped_part, refuse_hooks_that_step, refuse_optimizers_in_backward
 from distclip.integrations._releases import require_supported
 
 if TYPE_CHECKING:
@@ -55,13 +55,13 @@ class ClipCallback(_lightning.Callback):
     _has_clipped = False
     _log_depth: int | None = None
 
-    def __init__(self, rule: Rule | str, *, log_depth: int | None = None, **options: Any) -> None:
+    def __init__(self, rule: Rule | str | float, *, log_depth: int | None = None, **options: Any) -> None:
         self._log_depth, self._options = with_history_for(log_depth, options)
         self._clippers = [new_clipper(rule, self._options)]
         self._ran_backward = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        warn_of_misplaced_setting(self, name, self.rule if "_clippers" in vars(self) else None)
+        refuse_misplaced_setting(self, name, self.rule if "_clippers" in vars(self) else None)
         super().__setattr__(name, value)
 
     @property

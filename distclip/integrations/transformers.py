@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import pickle
-import weakref
+import traceback
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 
 from distclip import AdaGC, Clipper, ClipReport, Rule
+from distclip._loop.events import Listener, listen
+from distclip._loop.optimizers import held, parameters_of
+from distclip._loop.snapshots import peaks
 from distclip._rules.rule import leaves, limits_nothing
 from distclip._rules.text import as_rule
-from distclip._step.models import refuse_hooks_that_step, refuse_optimizers_in_backward, refuse_step_in_backward
-from distclip._step.wrappers import parameters_of
 from distclip._util.warnings import warn
 from distclip.integrations import _accelerator
 from distclip.integrations._common import (
@@ -26,6 +27,7 @@ from distclip.integrations._common import (
     restart_,
     with_history_for,
 )
+from distclip.integrations._models import refuse_hooks_that_step, refuse_optimizers_in_backward, refuse_step_in_backward
 from distclip.integrations._releases import needs, release_of, require_supported, requirement
 
 with needs("transformers"):
@@ -36,7 +38,7 @@ __all__ = ["attach"]
 _STATE_FILE = "distclip_state.pt"
 
 
-def attach(trainer: Trainer, rule: Rule | str, *, log_depth: int | None = None, **options: Any) -> Clipper:
+def attach(trainer: Trainer, rule: Rule | str | float, *, log_depth: int | None = None, **options: Any) -> Clipper:
     """Make `trainer` clip by `rule` in place of its own clipping, and skip steps whose gradients are not finite.
 
     Each log line has `grad_norm`, the latest norm before clipping. Under `clip/<name>` it has that step's report, and
@@ -102,7 +104,6 @@ class _Hooks(TrainerCallback):
         "_load_optimizer_and_scheduler",
         "log",
     )
-    has_warned = False
 
     def __init__(self, trainer: Trainer, rule: Rule, log_depth: int | None, options: dict[str, Any]) -> None:
         if missing := [name for name in self.REPLACED if not hasattr(trainer, name)]:
@@ -126,14 +127,10 @@ class _Hooks(TrainerCallback):
 
     def watch_first_step(self) -> None:
         """A subclass with a loop of its own calls none of the stand-ins, and only its optimizer's step shows that."""
-        alive = weakref.ref(self)
-        self._first_step = register_optimizer_step_pre_hook(
-            lambda optimizer, *_: _warn_if_unclipped(alive(), optimizer)
-        )
-        weakref.finalize(self, self._first_step.remove)
+        self._first_step: _FirstStep | None = _FirstStep(self.trainer)
 
     def clip(self) -> Tensor:
-        self._first_step.remove()
+        self._first_step = None
         accelerator = self.trainer.accelerator
         refuse_hooks_that_step(self.clipper._sources)
         optimizers = _accelerator.as_prepared(accelerator, self.trainer.optimizer)
@@ -143,9 +140,16 @@ class _Hooks(TrainerCallback):
         self.report = self.clipper.clip(optimizers, _accelerator.shared_scaler(accelerator))
         return self.report.total_norm
 
+    def pass_weight(self) -> float:
+        """An epoch's last step may accumulate fewer passes, and the Trainer then weighs each more."""
+        usual: int = self.trainer.args.gradient_accumulation_steps
+        return usual / (getattr(self.trainer, "current_gradient_accumulation_steps", None) or usual)
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.refuse_what_cannot_be_clipped()  # The model and the optimizer may have been made only now.
         self.clipper._set_parameters([self.trainer.model_wrapped], [self.trainer.model_wrapped])
+        if self.clipper._outliers is not None:
+            self.clipper._outliers.pass_weight = self.pass_weight
         number_next_step(self.clipper, self.trainer.state.global_step + 1)
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -185,16 +189,26 @@ class _Hooks(TrainerCallback):
         self.clipper.load_state_dict(saved, strict=False)
 
 
-def _warn_if_unclipped(hooks: _Hooks | None, optimizer: Optimizer) -> None:
-    if hooks is None or hooks.has_warned:
-        return
-    ours = {id(param) for model in (hooks.trainer.model, hooks.trainer.model_wrapped) for param in model.parameters()}
-    if not ours.isdisjoint(map(id, parameters_of(optimizer))):
-        hooks.has_warned = True
-        warn(
-            f"An optimizer steps on this {type(hooks.trainer).__name__}'s model without the clipping that attach "
-            "has set up, as in a subclass with a training loop of its own. Use an AcceleratorClipper in that loop."
-        )
+class _FirstStep(Listener):
+    """It lives until the Trainer's first clipping call."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        listen(self)
+
+    def stepping(self, optimizer: Optimizer) -> None:
+        trainer: Any = self._trainer
+        ours = {id(param) for model in (trainer.model, trainer.model_wrapped) for param in model.parameters()}
+        params = [param for param in parameters_of(optimizer) if id(param) in ours and param.grad is not None]
+        is_the_trainers = trainer.optimizer is not None and held(trainer.optimizer).inner is optimizer
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        if not params or not (is_the_trainers or any(frame.f_locals.get("self") is trainer for frame in frames)):
+            return
+        if peaks(params).any():  # Loading a distributed checkpoint takes a step on zeros.
+            raise RuntimeError(
+                f"An optimizer steps on this {type(trainer).__name__}'s model without the clipping that attach has set "
+                "up, as in a subclass with a training loop of its own. Use an AcceleratorClipper in that loop."
+            )
 
 
 class _HooksOnTheNorm(_Hooks):

@@ -96,7 +96,7 @@ ONE_PROCESS = {
     **each("accumulating", "0 inf, 2 other_pass, 1 2"),
     **each("scaled", "overflow, never overflow, multiplied, divided, too_soon inf, zeros"),
     **each("scaled too_soon", "overflow, fused, value", "still_scaled"),
-    **each("", "scaled small_scale, scaled too_soon plain_step, ours clipper scaler without_scaler", "still_scaled?"),
+    **each("", "scaled small_scale, scaled too_soon plain_step", "still_scaled?"),
     **each("scaled plain_step", "by_hand, too_soon inf"),
     **each("head_only", "zeroed, auxiliary"),
     "head_only": "wrong_norm?",
@@ -105,7 +105,7 @@ ONE_PROCESS = {
     "sparse": "",
     **each("ours", "agc, value, clipper chain scaler"),
     "ours clipper part": "left_out",
-    **each("ours scaler", "function, without_scaler", "still_scaled"),
+    **each("ours scaler", "function", "still_scaled"),
 }
 TWO_RANKS = {
     **each("loop", "ddp alone inf, ddp alone huge, ddp no_sync never, ddp no_sync inf, by_hand, tp"),

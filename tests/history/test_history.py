@@ -171,7 +171,7 @@ def test_explain_names_those_clipped_most(kind):
     [
         ({"history": -1}, ValueError, "from 0 to 1,000,000"),
         ({"history": 10**9}, ValueError, "from 0 to 1,000,000"),
-        *[({"history": length}, TypeError, "whole number") for length in (True, "ten", 2.5)],
+        *[({"history": length}, TypeError, "must be a.* number") for length in (True, "ten", 2.5)],
         ({"history": 1, "by_rank": "false"}, TypeError, "pass True or False"),
         ({"by_rank": True}, ValueError, "such as history=1000"),
         ({"history": 1, "by_rank": True}, ValueError, "pass modules"),

@@ -78,13 +78,14 @@ class Ddp(Adapter):
             if not set(map(id, wrapper._module_parameters)).isdisjoint(map(id, params)):
                 return (
                     "This clipping call stands inside DDP's no_sync(), where each rank has only its own gradients, so "
-                    "ranks clip, and may skip, apart. Clip after a forward and backward pass outside no_sync()."
+                    "the replicas would drift apart. Clip after a forward and backward pass outside no_sync(). For "
+                    "local SGD, pass the module inside the wrapper."
                 )
         return None
 
     def _wrappers(self) -> list[DistributedDataParallel]:
         found = self._found
-        if found.within:
+        if found.within or torch.compiler.is_compiling():
             found = Found([], modules=modules.below([*found.roots, *found.within]))
         wrappers = found.instances(DistributedDataParallel)
         if _REPLICATE in sys.modules:

@@ -76,7 +76,7 @@ class Fsdp2(Adapter):
             if not any(map(_awaits_reduction, self._groups)):
                 return None
         return (
-            "FSDP2 holds gradients that await their reduction, and they were neither measured nor clipped. Clip after "
+            "FSDP2 holds gradients that await their reduction, so they cannot be measured or clipped. Clip after "
             "a backward pass with set_requires_gradient_sync(True) and set_requires_all_reduce(True)."
         )
 

@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from distclip._layout.adapters import ADAPTERS
 from distclip._layout.parameters import LocalParameters
+from distclip._layout.reach import refuse_unreachable
 from distclip._layout.sources import Parameters, Source, as_sources
 from distclip._layout.table import ParameterTable
-from distclip._step.scaler import largest
-from distclip._step.step import Step
-from distclip._step.wrappers import held, parameters_of
+from distclip._loop.optimizers import held, parameters_of
+from distclip._loop.scalers import largest
+from distclip._loop.step import Step
 from distclip._torch import hooks
 
 _STEP_IN_BACKWARD = {"LayerWiseDummyOptimizer": "A layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
@@ -50,6 +51,7 @@ def checked_parameters(sources: list[Source], norm_type: float | str) -> list[Te
     """Check the arguments of a norm call before its gradients are unscaled."""
     table = ParameterTable(sources)
     table.order(norm_type)
+    refuse_unreachable(table, clips=True)
     return table.params
 
 

@@ -1,23 +1,24 @@
-"""What a clipping call does to its optimizers and its scaler. Start here to read this folder."""
+"""What a clipping call does to its optimizers and its scaler."""
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
+from itertools import chain
 from types import TracebackType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
 from distclip._layout import dtensor
-from distclip._layout.sources import Source
-from distclip._passes.hooks import find_leaves
-from distclip._passes.snapshots import GradientSnapshot
-from distclip._step.scaler import holding_updates, overflow_found_by_the_user, state_of
-from distclip._step.skipping import guard_of, install_guard, is_past_stopping, step_unless
-from distclip._step.wrappers import (
+from distclip._layout.walk import unique
+from distclip._loop.events import LossScale
+from distclip._loop.gradient_states import Unscaling
+from distclip._loop.optimizers import (
     Held,
     Optimizers,
     active,
@@ -27,9 +28,12 @@ from distclip._step.wrappers import (
     parameters_of,
     refuse_required_closure,
 )
+from distclip._loop.scalers import holding_updates, overflow_found_by_the_user, refuse_forgotten_scaler, state_of
+from distclip._loop.skipping import SKIPS, guard_of, install_guard, lifted_skip, pending_skip, step_unless
+from distclip._loop.snapshots import GradientId, gradient_id
+from distclip._loop.watched import WatchedSources
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
-from distclip._util.warnings import warn
 
 
 class _InterruptedStep(NamedTuple):
@@ -38,14 +42,14 @@ class _InterruptedStep(NamedTuple):
     result: Any
     optimizers: list[int]
     stepped: set[int]
-    gradients: GradientSnapshot
+    gradients: list[tuple[Tensor, GradientId]]  # each beside its parameter
 
 
 _INTERRUPTED: weakref.WeakKeyDictionary[Any, _InterruptedStep] = weakref.WeakKeyDictionary()
 
 
 class Step:
-    """A context for one call. Inside it come `unscale_`, the clipping, and then `take` or `guard`.
+    """A context for one call. Inside it come `unscale_`, the clipping, and then `step_or_skip` or `guard`.
 
     Making one checks its arguments and changes nothing.
 
@@ -53,8 +57,7 @@ class Step:
         optimizers: As the user holds them.
         scaler: The one that the user gave. A framework's optimizers bring their own.
         owner: The object that is called for each step, such as a `Clipper`.
-        sources: What it clips, and the models around that. FSDP1's leaves can be found only from its modules.
-        will_step: Whether `take` follows, and not `guard`.
+        will_step: Whether `step_or_skip` follows, and not `guard`.
     """
 
     def __init__(
@@ -62,15 +65,16 @@ class Step:
         optimizers: Optimizers,
         scaler: GradScaler | None,
         owner: object,
-        sources: Sequence[Source] = (),
         *,
         will_step: bool = False,
     ) -> None:
-        self.held, self._owner, self._sources = all_held(optimizers), owner, [*sources]
+        self.held = all_held(optimizers)
+        self._owner = owner
         self._inners = [one.inner for one in self.held]
         self.params = [param for inner in self._inners for param in parameters_of(inner)]
         self._measured: list[Tensor] = []
-        self._has_unscaled = False  # and the ranks' finding on those gradients is still to come
+        self._seen: list[Tensor] = []  # the parameters whose gradients the scaler's state has seen in this call
+        self._unscaling: Unscaling | None = None
         self._stepped: set[int] = set()
         for inner in self._inners if will_step else ():
             refuse_required_closure(inner)
@@ -89,98 +93,137 @@ class Step:
 
     def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
         if self.scaler is not None:
-            state_of(self.scaler, _with_wrappers(self.held)).gradients.finish()
+            self._remember(self.scaler)
+
+    @never_compiled
+    def _remember(self, scaler: GradScaler) -> None:
+        state_of(scaler).gradients.remember(self._seen)
 
     @property
     def is_accumulating(self) -> bool:
         return any(one.is_accumulating() for one in self.held)
 
-    def unscale_(self, measured: list[Tensor], device: torch.device) -> Tensor | None:
+    @property
+    def loss_scale(self) -> LossScale | None:
+        return None if self.scaler is None else state_of(self.scaler).gradients.scale
+
+    def unscale_(self, measured: list[Tensor], device: torch.device, has_pipeline: bool = False) -> Tensor | None:
         """Unscale the `measured` parameters' gradients and the optimizers'.
 
         Returns:
             A value for the norm's message, which is not finite if the user's own `unscale_` met an overflow. Or `None`.
         """
         self._measured = measured
-        if not torch.compiler.is_compiling():
-            _INTERRUPTED.pop(self._owner, None)
-        users_overflow = None if self.scaler is None else self._unscale(self.scaler, device)
-        for inner in self._inners:
-            guard_of(inner).begin_call(self._owner)
-        return users_overflow
+        if self.scaler is None and not self.held and torch.compiler.is_compiling():
+            return None
+        return self._unscale_(device, has_pipeline)
 
     @never_compiled
-    def _unscale(self, scaler: GradScaler, device: torch.device) -> Tensor | None:
-        statuses, optimizers = amp.statuses(scaler), _with_wrappers(self.held)
+    def _unscale_(self, device: torch.device, has_pipeline: bool) -> Tensor | None:
+        _INTERRUPTED.pop(self._owner, None)
+        optimizers = _with_wrappers(self.held)
+        if self.scaler is None:
+            refuse_forgotten_scaler(self._measured, optimizers)
+        else:
+            params = self._measured if _are_same(self._measured, self.params) else unique(self._measured + self.params)
+            state = state_of(self.scaler)
+            scaled = self._checked_scales(self.scaler, params, has_pipeline)
+            state.is_in_use = True
+            self._seen = params
+            self._unscaling = state.unscale_for_a_call_(params, scaled)
+        SKIPS.begin_call(self._owner, self._measured, self._inners)
+        return None if self.scaler is None else overflow_found_by_the_user(self.scaler, optimizers, device)
+
+    def _checked_scales(
+        self, scaler: GradScaler, params: list[Tensor], has_pipeline: bool
+    ) -> dict[LossScale, list[Tensor]]:
+        state = state_of(scaler)
+        statuses = amp.statuses(scaler)
+        optimizers = _with_wrappers(self.held)
         if any(id(each) in statuses and statuses[id(each)].stepped for each in optimizers):
             raise RuntimeError("An optimizer has stepped since the last scaler.update(); step it once for each update.")
-        unscaled = state_of(scaler, optimizers).gradients.unscale_(scaler, self._inners, self._measured, self._sources)
-        self._has_unscaled = True
-        if torch.float16 in dtensor.dtypes(unscaled) and not amp.takes_float16(scaler):
-            warn(
-                "These weights are float16, so small gradients vanish as they are unscaled, and Adam turns the weights "
-                "into NaN. Keep the trained weights in float32 and use autocast, or train in bfloat16 without a scaler."
+        knows_all_optimizers = state.catch_up(optimizers)
+        scaled = state.gradients.by_scale(params, self._inners)
+        every = [*chain.from_iterable(scaled.values())]
+        if not knows_all_optimizers and set(map(id, every)) - set(map(id, self.params)):
+            raise RuntimeError(
+                "The scaler has unscaled an optimizer that distclip has not met, so these gradients may or may not be "
+                "scaled. Pass that optimizer to this call too, or make the Clipper before the first scaler.unscale_."
             )
-        return overflow_found_by_the_user(scaler, optimizers, device)
-
-    def unscaling(self) -> Tensor | None:
-        """After `unscale_`, the factor that undoes the loss scale, whoever has applied it."""
-        return None if self.scaler is None else state_of(self.scaler).gradients.last_factor(self.scaler)
+        # Only the last stage of a pipeline has a loss.
+        if every and not has_pipeline and not amp.has_scaled_a_loss(scaler):
+            raise RuntimeError(
+                "This scaler has never scaled a loss, so unscaling would shrink the step by its scale. "
+                "Call scaler.scale(loss).backward(), or leave the scaler out."
+            )
+        if torch.float16 in dtensor.dtypes(every) and not amp.takes_float16(scaler):
+            raise ValueError(
+                "These weights are float16, so small gradients would vanish as they are unscaled, and Adam would turn "
+                "the weights into NaN. Keep the trained weights in float32 and use autocast, or train in bfloat16 "
+                "without a scaler."
+            )
+        return scaled
 
     def guard(self, skipped: Tensor, finite: Tensor) -> None:
-        """See to it that the caller's next step of each optimizer does nothing if `skipped`."""
-        for one in self.held:
-            is_too_late = is_past_stopping(one.inner)
-            expect_closure(one)
-            if is_too_late and skipped:
-                raise RuntimeError(
-                    "This step must be skipped, but the clipping call came from inside it, too late to stop it. "
-                    "Clip before optimizer.step(), not in a step hook. To clip in a closure, call "
-                    "clipper.clip(optimizer) once before training, or use an integration."
-                )
-            guard = guard_of(one.inner)
-            if not is_too_late:
-                guard.add(self._owner, skipped, self._measured or self.params, self._sources)
-            one.report(guard.skip())
+        """See to it that the next step on these gradients does nothing if `skipped`."""
+        if isinstance(self._owner, WatchedSources) and not self.held and torch.compiler.is_compiling():
+            self._owner.traced_skip = skipped
+        else:
+            self._guard(skipped)
         self._tell_the_scaler(finite, stepped=False)
         self._leave_to_others(self.held)
+
+    @never_compiled
+    def _guard(self, skipped: Tensor) -> None:
+        try:
+            self._add_skip(skipped, self._inners)
+        finally:
+            for one in self.held:
+                expect_closure(one)
+        for one in self.held:
+            one.report(pending_skip(one.inner))
+
+    @never_compiled
+    def _add_skip(self, skipped: Tensor, optimizers: list[Optimizer]) -> None:
+        SKIPS.add(self._owner, skipped, self._measured, optimizers)
 
     def step_or_skip(self, skipped: Tensor, finite: Tensor, result: Any, measured: list[Tensor]) -> None:
         """Step or skip each optimizer, and update the scaler. `result` is what `resumed` gives after an exception."""
         self._measured = measured
         try:
             self._tell_the_scaler(finite, stepped=False)
+            self._add_skip(skipped, [one.inner for one in self.held if id(one.inner) not in self._stepped])
             with holding_updates(self.scaler, then_update=True):
                 for one in self.held:
                     if id(one.inner) not in self._stepped:
-                        self._step(one, skipped)
+                        self._step(one)
                         self._stepped.add(id(one.inner))
                 self._tell_the_scaler(finite, stepped=True)
         except BaseException:
             self._tell_the_scaler(finite, stepped=False)  # To the scaler, the step is still to come.
             params = measured + self.params
-            gradients = GradientSnapshot(params, find_leaves([*self._sources, *params], set(map(id, params))))
+            gradients = [(param, gradient_id(param.grad)) for param in params if param.grad is not None]
             _INTERRUPTED[self._owner] = _InterruptedStep(result, [*map(id, self._inners)], self._stepped, gradients)
             raise
 
     def resumed(self) -> Any:
         """The result of the interrupted step, if this call retries it on the same gradients. Else `None`."""
         earlier = None if torch.compiler.is_compiling() else _INTERRUPTED.pop(self._owner, None)
-        if earlier is None or earlier.optimizers != [*map(id, self._inners)] or not earlier.gradients.is_unchanged():
+        if earlier is None or earlier.optimizers != [*map(id, self._inners)]:
+            return None
+        if not all(known.is_unchanged(param.grad) for param, known in earlier.gradients):
             return None
         self._stepped = earlier.stepped
         return earlier.result
 
-    def _step(self, one: Held, skipped: Tensor) -> None:
-        guard = guard_of(one.inner)
+    def _step(self, one: Held) -> None:
         if one.wrappers:  # The framework's own step must run even for a skip, so the guard inside it does the skipping.
             expect_closure(one)
-            guard.add(self._owner, skipped, self._measured or self.params, self._sources)
             self._leave_to_others([one])
             one.outer.step()
             return
-        with guard.lifted() as earlier:
-            step_unless(one.inner, skipped if earlier is None else skipped | earlier.to(skipped.device), one.inner.step)
+        with lifted_skip(one.inner) as skip:
+            step_unless(one.inner, skip, one.inner.step)
 
     def _tell_the_scaler(self, finite: Tensor, stepped: bool) -> None:
         if self.scaler is None:
@@ -190,19 +233,25 @@ class Step:
         keys: list[Hashable] = [("distclip", id(self._owner)), *map(id, self._inners)]
         for key in keys:
             amp.set_status(self.scaler, key, overflow, stepped=stepped)
-        if self._has_unscaled:
-            state.gradients.note_overflow(overflow)
-            self._has_unscaled = False
-        if stepped and not self._inners:
-            state.gradients.note_step(self._owner, self._measured)
-        for inner in self._inners if stepped else ():
-            state.note_step(inner)
+        if self._unscaling is not None:
+            self._unscaling.overflow = overflow
+        if not stepped:
+            return
+        if not self._inners:
+            state.gradients.stepped(self._measured, self._owner)
+        for inner in self._inners:
+            state.gradients.stepped(parameters_of(inner), inner)
+            state.clipped_optimizers.discard(inner)
 
     def _leave_to_others(self, optimizers: list[Held]) -> None:
         """The user or a framework will call the scaler for these optimizers."""
         if self.scaler is not None:
-            state_of(self.scaler).clipped.update(one.inner for one in optimizers)
+            state_of(self.scaler).clipped_optimizers.update(one.inner for one in optimizers)
             state_of(self.scaler).expected.update(one.inner for one in optimizers if one.scalers())
+
+
+def _are_same(some: list[Tensor], others: list[Tensor]) -> bool:
+    return len(some) == len(others) and all(map(operator.is_, some, others))
 
 
 def _with_wrappers(optimizers: list[Held]) -> list[Any]:
@@ -219,7 +268,8 @@ def expect_closure(one: Held) -> None:
 def share_scaler(scaler: GradScaler, optimizers: Optimizers) -> None:
     """Update once for all of a framework's optimizers, clipped or not, and back off even if a step is dropped."""
     everyone = all_held(optimizers)
-    state = state_of(scaler, _with_wrappers(everyone))
+    state = state_of(scaler)
+    state.catch_up(_with_wrappers(everyone))
     state.backs_off = True
     for one in everyone:
         intercept(one.outer, "step", _framework_step)

@@ -1,4 +1,4 @@
-"""Warnings for a run that looks alive and is not."""
+"""Notice a run that looks alive and is not."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from distclip._engine.nonfinite import about_nonfinite
 from distclip._kernels import HostCopy, HostQueue, has_values
 from distclip._layout import dtensor
-from distclip._layout.sources import Empty
 from distclip._layout.table import ParameterTable
+from distclip._torch.hooks import never_compiled
 from distclip._util.warnings import warn
 
 # A GradScaler that starts at 2**16 halves its way down to 1 in 16 skipped steps, so fewer would be a false alarm.
@@ -17,7 +17,7 @@ MANY_SKIPS = 20
 
 
 class Watchdog:
-    """Remembers what a `Clipper` has warned of, so that it says each thing once."""
+    """What one `Clipper` has seen of its run so far."""
 
     def __init__(self) -> None:
         self._gradients_settled = False
@@ -25,11 +25,19 @@ class Watchdog:
         self._skips_reported = False
         self._counts: HostQueue[None] = HostQueue()
 
+    def refuse_unclipped_optimizers(self, table: ParameterTable) -> None:
+        # Only at the first step: an optimizer with master weights may leave its own copies of the gradients behind.
+        if table.stepped_only and not self._optimizers_settled:
+            _refuse_unclipped_optimizers(table)
+            self._optimizers_settled = True
+
     def see(self, table: ParameterTable, in_a_row: Tensor) -> None:
+        """After a call."""
         if torch.compiler.is_compiling():
             return
-        for message in [*self._about_gradients(table), *self._about_optimizers(table)]:
-            warn(message)
+        if not self._gradients_settled:
+            self._gradients_settled = True
+            _warn_of_no_gradients(table)
         if has_values(in_a_row):
             self._see_skips(table, in_a_row)
 
@@ -47,52 +55,44 @@ class Watchdog:
                 )
             self._skips_reported = count >= MANY_SKIPS
 
-    def _about_gradients(self, table: ParameterTable) -> list[str]:
-        if self._gradients_settled:
-            return []
-        self._gradients_settled = True
-        if any(param.grad is not None for param in table.params) or isinstance(table.sources, Empty):
-            return []
-        # A stage without parameters, a rank with empty shards and an expert without tokens may well have no gradient.
-        shared = [param for sharding, params in table.buckets.items() if not sharding.private for param in params]
-        expects = table.is_plain or any(
-            piece.param.requires_grad and piece.value.numel() for piece in table.rows_of(shared)
-        )
-        if not expects:
-            return []
-        return [
+
+def _warn_of_no_gradients(table: ParameterTable) -> None:
+    if any(param.grad is not None for param in table.params):
+        return
+    # A stage without parameters, a rank with empty shards and an expert without tokens may well have no gradient.
+    shared = [param for sharding, params in table.buckets.items() if not sharding.private for param in params]
+    if table.is_plain or any(row.param.requires_grad and row.value.numel() for row in table.rows_of(shared)):
+        warn(
             "None of this Clipper's parameters has ever had a gradient. Clip after the backward pass, and pass "
             "the model itself: fully_shard replaces the parameters that were taken from it earlier."
-        ]
+        )
 
-    def _about_optimizers(self, table: ParameterTable) -> list[str]:
-        # Only at the first step: an optimizer with master weights may leave its own copies of the gradients behind.
-        if self._optimizers_settled or not table.stepped_only:
-            return []
-        self._optimizers_settled = True
-        unclipped = [param for param in table.stepped_only if param.grad is not None]
-        if not unclipped or (table.lacks_others_tensors and not table.params):
-            return []
-        stepped = set(map(id, table.stepped))
-        if stepped.isdisjoint(table.ids):
-            return [
-                "The optimizers step on gradients of which this Clipper holds none, so the step is not clipped. "
-                "With master weights, give the Clipper the masters, and clip after their gradients are copied."
-            ]
-        unstepped = [param for param in table.params if id(param) not in stepped and param.grad is not None]
-        sizes = {param.numel() for param in unstepped}
-        # Autograd gives no gradient to a tensor that does not require one, so someone has copied it there.
-        copies = [
-            each
-            for each in unclipped
-            if each.numel() in sizes and (not each.requires_grad or _copies_a_gradient(each, unstepped))
-        ]
-        if not copies:
-            return []
-        return [
-            f"The optimizers step on copies of {len(copies)} of this Clipper's gradients, and the copies are not "
+
+@never_compiled
+def _refuse_unclipped_optimizers(table: ParameterTable) -> None:
+    unclipped = [param for param in table.stepped_only if param.grad is not None]
+    if not unclipped or (table.lacks_others_tensors and not table.params):
+        return
+    stepped = set(map(id, table.stepped))
+    if stepped.isdisjoint(table.ids):
+        raise ValueError(
+            "The optimizers step on gradients of which this Clipper holds none, so the step would not be clipped. "
+            "Pass the model itself, since fully_shard replaces the parameters that were taken from it earlier. "
+            "With master weights, give the Clipper the masters, and clip after their gradients are copied."
+        )
+    unstepped = [param for param in table.params if id(param) not in stepped and param.grad is not None]
+    sizes = {param.numel() for param in unstepped}
+    # Autograd gives no gradient to a tensor that does not require one, so someone has copied it there.
+    copies = [
+        each
+        for each in unclipped
+        if each.numel() in sizes and (not each.requires_grad or _copies_a_gradient(each, unstepped))
+    ]
+    if copies:
+        raise ValueError(
+            f"The optimizers step on copies of {len(copies)} of this Clipper's gradients, and the copies would not be "
             "clipped. Give the Clipper the optimizers' own parameters, and clip after their gradients are copied."
-        ]
+        )
 
 
 def _copies_a_gradient(copy: Tensor, params: list[Tensor]) -> bool:

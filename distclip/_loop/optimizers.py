@@ -8,14 +8,16 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
 from distclip._kernels import on_host
+from distclip._layout.sources import has_ended
 from distclip._torch.hooks import never_compiled
 
 Optimizers: TypeAlias = Optimizer | Iterable[Optimizer]
@@ -59,6 +61,8 @@ def all_held(optimizers: Optimizers) -> list[Held]:
     """Each optimizer once, inside the most wrappers that it was given with."""
     # Containers of optimizers may be Optimizers themselves, and then step as one.
     is_one = hasattr(optimizers, "step") or not isinstance(optimizers, Iterable)
+    if not is_one and isinstance(optimizers, Iterator) and not torch.compiler.is_compiling() and has_ended(optimizers):
+        raise ValueError("optimizers is an iterator that has been read before, so none would step; pass a list.")
     found: dict[int, Held] = {}
     for optimizer in [optimizers] if is_one or not isinstance(optimizers, Iterable) else optimizers:
         if not (hasattr(optimizer, "step") and hasattr(optimizer, "param_groups")):

@@ -1,0 +1,42 @@
+"""Notice a pipeline that was not declared. torch's stages leave no mark on their modules, so the heap is searched."""
+
+from __future__ import annotations
+
+import gc
+import sys
+
+import torch
+import torch.distributed as dist
+
+from distclip._layout.parameters import LocalParameters
+from distclip._layout.table import ParameterTable
+
+_MOST_REMEMBERED = 1_000_000
+_outside_stages: set[int] = set()  # the ids of the parameters that a search has not found in one
+
+
+def refuse_undeclared_pipeline(table: ParameterTable) -> None:
+    """For a call that clips by a total norm."""
+    if torch.compiler.is_compiling() or table.topology is not None or "torch.distributed.pipelining" not in sys.modules:
+        return
+    if not dist.is_initialized() or dist.get_world_size() == 1 or table.ids <= _outside_stages:
+        return
+    if lies_in_a_stage(table):
+        gc.collect()  # The stage may be garbage.
+        if lies_in_a_stage(table):
+            raise ValueError(
+                "These parameters are one stage of a pipeline, so their own norm is not the model's. Pass "
+                "topology=distclip.Topology(pipeline=group), with the group that the PipelineStage was given, or "
+                "torch.distributed.group.WORLD if it got none. To clip each stage by itself, pass distclip.Topology()."
+            )
+    if len(_outside_stages) > _MOST_REMEMBERED:
+        _outside_stages.clear()
+    _outside_stages.update(table.ids)
+
+
+def lies_in_a_stage(local: LocalParameters) -> bool:
+    """Of a pipeline over several ranks. It is slow, and the program must have imported torch's pipelining."""
+    base = sys.modules["torch.distributed.pipelining.stage"]._PipelineStageBase
+    stages = [vars(each) for each in gc.get_objects() if issubclass(type(each), base)]
+    parts = [stage["submod"] for stage in stages if stage.get("group_size", 1) > 1]
+    return not local.ids.isdisjoint(LocalParameters(parts).ids)

@@ -1,0 +1,62 @@
+"""Tell a gradient from a later one in the same place, without keeping it alive."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from distclip._kernels import Units, wide
+from distclip._layout import dtensor
+from distclip._torch.hooks import memory_of, stored_values
+from distclip._torch.modes import lasting_tensors
+
+
+class GradientId(NamedTuple):
+    """Which memory a gradient had at some time, and how often it had been written."""
+
+    memory: weakref.ref[object]  # not the tensor, since FSDP1 makes new views in each forward pass
+    version: int
+
+    def is_same(self, grad: Tensor | None) -> bool:
+        """Whether it is still that gradient, though it may have been changed in place."""
+        return grad is not None and self.memory() is memory_of(dtensor.local(grad))
+
+    def is_unchanged(self, grad: Tensor | None) -> bool:
+        return grad is not None and self.is_same(grad) and self.version == dtensor.version(grad)
+
+
+def gradient_id(grad: Tensor) -> GradientId:
+    return GradientId(weakref.ref(memory_of(dtensor.local(grad))), dtensor.version(grad))
+
+
+def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
+    with dtensor.quick_attributes():
+        return [param.grad for param in params]
+
+
+def gradient_ids(grads: list[Any]) -> list[GradientId | None]:
+    """It runs several times in a step, so plain dense gradients take no Python call each."""
+    if set(map(type, grads)) == {Tensor}:
+        with suppress(RuntimeError, NotImplementedError):  # One is sparse, or was made under inference_mode.
+            memories = map(weakref.ref, map(Tensor.untyped_storage, grads))
+            return list(map(_new_id, zip(memories, map(_VERSION, grads), strict=True)))
+    return [None if grad is None else gradient_id(grad) for grad in grads]
+
+
+def peaks(params: list[Tensor]) -> Tensor:
+    """The largest absolute element of each one's local gradient, which must exist."""
+    grads = gradients_of(params)
+    parts: list[Tensor | None] = [stored_values(dtensor.local(grad)).detach() for grad in grads if grad is not None]
+    assert parts[0] is not None
+    with lasting_tensors():
+        return Units(parts).powers(math.inf, wide(parts[0].device))
+
+
+_VERSION = attrgetter("_version")
+_new_id = functools.partial(tuple.__new__, GradientId)

@@ -1,1 +1,0 @@
-"""The hooks on backward passes."""

@@ -1,1 +1,0 @@
-"""The optimizer step around a clipping call: optimizer wrappers, loss scaling and skipping."""
