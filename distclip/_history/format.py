@@ -72,6 +72,19 @@ def row(values: Sequence[float]) -> bytes:
     return frame(ROW, WIDE.pack(*values[:2]) + floats(values[2:]))
 
 
+def without_rows(data: bytes) -> bytes:
+    """Of whole frames, those that later rows may depend on."""
+    kept = []
+    offset = 0
+    while offset < len(data):
+        kind, length = _HEAD.unpack_from(data, offset)
+        end = offset + _HEAD.size + length + 2 * _CHECK.size
+        if kind != ROW:
+            kept.append(data[offset:end])
+        offset = end
+    return b"".join(kept)
+
+
 def floats(values: Iterable[float]) -> bytes:
     return array("f", values).tobytes()
 

@@ -79,6 +79,8 @@ class History:
             calls = Ring(state["length"])
             calls.restore_(snapshot, state["next_step"])
         History.__init__(self, calls, state["rule"], state["by_rank"], state["record"])
+        if self._recorder is not None:
+            self._recorder.next_step = state["next_step"]
 
     @property
     def _ring(self) -> Ring:
@@ -94,6 +96,8 @@ class History:
     @next_step.setter
     def next_step(self, step: int) -> None:
         self._ring.next_step = whole_number("next_step", step, 0, _LAST_STEP)
+        if self._recorder is not None:
+            self._recorder.next_step = int(step)
 
     @property
     def worst_step(self) -> int:

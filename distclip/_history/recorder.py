@@ -18,6 +18,8 @@ from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Row
 from distclip._layout.table import ParameterTable
 
+_MOST_REWINDS = 100  # A loop that gives several calls one number would otherwise make a file for each.
+
 
 class Shard(NamedTuple):
     """What this rank holds of one of the model's tensors, and who holds the rest."""
@@ -57,11 +59,19 @@ def columns_note(columns: Sequence[Column], groups: Iterable[frozenset[int]], he
 
 
 class Recorder:
-    """Nothing is written before the first step, since the integrations make clippers that never take one."""
+    """Nothing is written before the first step, since the integrations make clippers that never take one.
+
+    Attributes:
+        next_step: The ring's, kept on the host. Assigning an earlier one begins a new record.
+    """
 
     def __init__(self, folder: Path, rule: str, by_rank: bool) -> None:
-        self.folder, self._rule, self._by_rank = folder, rule, by_rank
+        self.folder = folder
+        self.next_step = 0
+        self._header = {"kind": "clipper", "rule": rule, "by_rank": by_rank}
         self._file: RecordFile | None = None
+        self._last_step = -1
+        self._rewinds = 0
         self._note = self._written_note = b""
         self._places: list[int] = []  # of the columns that this rank writes, among the ring's
 
@@ -83,9 +93,13 @@ class Recorder:
         self._places, self._note = [places[column.name] for column in columns], columns_note(columns, groups, held)
 
     def append(self, call: Tensor, norms: Tensor) -> None:
-        if self._file is None or self._file.pid != os.getpid():
-            header = {"kind": "clipper", "rule": self._rule, "by_rank": self._by_rank}
-            self._file, self._written_note = RecordFile(self.folder, this_start(), **header), b""
+        is_rewound = self.next_step <= self._last_step and self._rewinds < _MOST_REWINDS
+        if self._file is None or self._file.pid != os.getpid() or is_rewound:
+            self._file = RecordFile(self.folder, this_start(), **self._header)
+            self._written_note = b""
+            self._rewinds += is_rewound
+        self._last_step = self.next_step
+        self.next_step += 1
         note = b"" if self._note == self._written_note else self._note
         places, self._written_note = self._places, self._note
         try:

@@ -35,43 +35,62 @@ class Start(NamedTuple):
 
 
 class RecordFile:
-    """A rank's file of one record. It is made with its first contents, and never over another file."""
+    """A rank's file of one record. It is made with its first contents, and never over another file.
+
+    A write that fails loses its rows. Its notes wait for the next write.
+    """
 
     def __init__(self, folder: Path, start: Start, **header: Any) -> None:
-        self._folder, self._start, self._exists = folder, start, False
-        self._header = {"start": start.name, "rank": start.rank, "world": start.world, "time": time.time()} | header
-        self._header["id"] = uuid.uuid4().hex[:8]
-        self._has_failed = False
+        identifier = uuid.uuid4().hex[:8]
+        common = {"start": start.name, "rank": start.rank, "world": start.world, "time": time.time(), "id": identifier}
+        self.folder = folder
         self.pid = os.getpid()
+        self.has_failed = False
+        self._path = folder / start.name / f"rank{start.rank}-{identifier}{format.SUFFIX}"
+        self._unwritten = format.note(**common | header)
+        self._size: int | None = None  # up to the end of the last write that succeeded. None: there is no file yet
 
     def append(self, encode: Callable[[], bytes], copies: Sequence[HostCopy] = ()) -> None:
         """Have the thread write what `encode` returns, once the `copies` have arrived."""
-        if not self._has_failed:
-            writer().submit(self, encode, copies)
+        writer().submit(self, encode, copies)
 
     def write(self, encoders: list[Callable[[], bytes]]) -> None:
-        if self._has_failed:
-            return
-        path = self._folder / self._start.name / f"rank{self._start.rank}-{self._header['id']}{format.SUFFIX}"
+        frames = [self._unwritten]
+        for encode in encoders:
+            try:
+                frames.append(encode())
+            except Exception as error:
+                self.fail(error)
+        data = b"".join(frames)
         try:
-            data = b"".join([encode() for encode in encoders])
-            if not self._exists:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                data = format.PREAMBLE + format.note(**self._header) + data
-            # Without O_CREAT a deleted file is a failure, and not the start of one that has no header.
-            flags = os.O_WRONLY | os.O_APPEND | (0 if self._exists else os.O_CREAT | os.O_EXCL)
-            with open(os.open(path, flags | getattr(os, "O_BINARY", 0), 0o666), "ab") as file:
-                self._exists = True
-                file.write(data)
-        except Exception as error:
+            self._append_to_disk(data)
+            self._unwritten = b""
+        except OSError as error:
+            self._unwritten = format.without_rows(data)
             self.fail(error)
 
+    def _append_to_disk(self, data: bytes) -> None:
+        if self._size is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch(exist_ok=False)
+            self._size = 0
+        if not self._size:
+            data = format.PREAMBLE + data
+        # In this mode a deleted file is a failure, and not the beginning of one that has no header.
+        with open(self._path, "r+b") as file:
+            if self.has_failed:
+                file.truncate(self._size)  # A part of a frame may have been written.
+            file.seek(self._size)
+            file.write(data)
+        self._size += len(data)
+
     def fail(self, error: Exception) -> None:
-        self._has_failed = True
-        if self._folder not in writer().failed_folders:
-            writer().failed_folders.add(self._folder)
+        self.has_failed = True
+        if self.folder not in writer().failed_folders:
+            writer().failed_folders.add(self.folder)
             warn_without_raising(
-                f"distclip cannot write its record in {self._folder} ({error}). Training goes on without it."
+                f"distclip cannot write its record in {self.folder} ({error}). Training goes on, and the record "
+                "lacks the steps until writing works again."
             )
 
 

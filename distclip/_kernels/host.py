@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -9,27 +11,58 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from distclip._kernels.devices import capturing
+from distclip._kernels.devices import capturing, vector
 
 _Label = TypeVar("_Label")
 
 
 class HostCopy:
-    """Tensors on their way to the host. Nothing else may write to them afterwards."""
+    """Tensors on their way to the host. Nothing else may write to them afterwards. Any thread may read them."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
-        self._events = [torch.accelerator.current_stream(device).record_event() for device in devices]
+        self._arrivals = [_Arrival(device) for device in devices]
+        if devices:
+            _PINNED.add(self)
 
     def has_arrived(self) -> bool:
-        return all(event.query() for event in self._events)
+        return all(arrival.has_happened() for arrival in self._arrivals)
 
     def lists(self) -> list[Any]:
         """The values. It waits for any that have not arrived."""
-        for event in self._events:
-            event.synchronize()
+        for arrival in self._arrivals:
+            arrival.wait()
         return [tensor.tolist() for tensor in self._copies]
+
+
+class _Arrival:
+    """The end of the copies that a device's stream has been given so far.
+
+    Querying a CUDA event from a second thread can break the first one's graph capture, and makes a context on GPU 0.
+    So the stream also sets a flag in the host's memory, which is read with no call to CUDA.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._flag: Tensor | None = None
+        if device.type == "cuda":
+            self._flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
+            self._flag.copy_(vector((1,), torch.int32, device), non_blocking=True)
+        self._event = torch.accelerator.current_stream(device).record_event()
+
+    def has_happened(self) -> bool:
+        return self._event.query() if self._flag is None else bool(self._flag.item())
+
+    def wait(self) -> None:
+        if not self.has_happened():
+            self._event.synchronize()
+
+
+# Freeing a pinned buffer calls CUDA, which aborts a forked process. So a child keeps all that it inherits.
+_PINNED: weakref.WeakSet[HostCopy] = weakref.WeakSet()
+_KEPT_OVER_A_FORK: list[list[HostCopy]] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _KEPT_OVER_A_FORK.append([*_PINNED]), after_in_parent=_KEPT_OVER_A_FORK.pop)
 
 
 class HostQueue(Generic[_Label]):
@@ -47,8 +80,11 @@ class HostQueue(Generic[_Label]):
     def take(self, wait: bool = False) -> Iterator[tuple[_Label, Sequence[HostCopy]]]:
         """Those that have arrived, or with `wait` all."""
         for _ in range(len(self._waiting)):
-            if not (wait or all(copy.has_arrived() for copy in self._waiting[0][1])):
-                return
+            try:
+                if not (wait or all(copy.has_arrived() for copy in self._waiting[0][1])):
+                    return
+            except RuntimeError:  # It must not hold up the later ones. Reading it raises again.
+                pass
             yield self._waiting.popleft()
 
 

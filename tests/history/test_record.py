@@ -5,8 +5,10 @@ import math
 import os
 import pickle
 import random
+import resource
+import signal
 import statistics
-import time
+import threading
 import warnings
 
 import pytest
@@ -73,14 +75,14 @@ def test_a_record_has_every_step_and_answers_as_the_ring_does(tmp_path):
     clipper = Clipper(model, Norm(0.1), history=3, by_rank=True, record=tmp_path / "below")
     assert not (tmp_path / "below").exists()
     seen = {}
-    for step in [*range(6), 4]:  # The last is a rollback.
+    for step in range(6):
         model.zero_grad()
         loss(model, batch(len(seen), 0)).backward()
         clipper.history.next_step = step
         clipper.clip()
         seen[step] = clipper.history.norms(), clipper.history.by_rank(-1), clipper.history.norms(depth=1)
     (history,) = read_records(tmp_path)
-    for step, expected in [*seen.items(), (-1, seen[4])]:
+    for step, expected in [*seen.items(), (-1, seen[5])]:
         found = history.norms(step), history.by_rank(step), history.norms(step, depth=1)
         assert found == tuple(map(pytest.approx, expected)) and list(found[0]) == list(expected[0])
     assert isinstance(history, distclip.History) and "Norm clipped it to 0.1." in history.explain()
@@ -102,16 +104,52 @@ def test_a_record_follows_a_model_that_changes_and_a_copy_makes_its_own(tmp_path
     assert [each.norms(2) for each in copies] == [{"a": 3, "b": 3}] * 2
 
 
-def test_a_step_reaches_the_file_within_a_second_with_no_further_call(tmp_path):
+def test_steps_reach_the_file_with_no_further_call(tmp_path):
     recorded([1, 2], record=tmp_path)
-    deadline = time.monotonic() + 30  # A busy machine may take longer than the promise.
-    while time.monotonic() < deadline:
-        for path in tmp_path.rglob("*.distclip"):
-            with open(path, "rb") as file:
-                if [kind for kind, *_ in format.frames(file, path.stat().st_size)].count(format.ROW) == 2:
-                    return
-        time.sleep(0.02)
-    pytest.fail("The thread wrote nothing.")
+    for thread in threading.enumerate():
+        if thread.name == "distclip record":
+            thread.join()  # It ends when it has nothing left to write.
+    (path,) = tmp_path.rglob("*.distclip")
+    with open(path, "rb") as file:
+        assert [kind for kind, *_ in format.frames(file, path.stat().st_size)].count(format.ROW) == 2
+
+
+@pytest.mark.parametrize("back_to", [12, 15])
+def test_the_steps_before_a_rewind_stay_as_a_record_of_their_own(back_to, tmp_path):
+    model = nn.Linear(4, 1, bias=False)
+    clipper = Clipper(model, Norm(1), record=tmp_path)
+    train(clipper, model, [1] * 15 + [50])
+    clipper.history.next_step = back_to
+    train(clipper, model, [2] * 5)
+    before, after = read_records(tmp_path)
+    assert [spike.step for spike in before.spikes()] == [15]
+    assert (after.norms(15), after.next_step) == ({"weight": 2}, back_to + 5)
+
+
+def _with_a_full_disk(folder, room, first):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    model = nn.ParameterDict({"a": torch.ones(1)})
+    clipper = Clipper(model, Norm(1), record=folder)
+    train(clipper, model, [1] * first)
+    writer().flush()
+    model["b"] = nn.Parameter(torch.ones(1))  # The later rows need the note on this, which is among the lost ones.
+    size = sum(path.stat().st_size for path in folder.rglob("*.distclip"))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(RuntimeWarning, match="cannot write"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size + room, limits[1]))
+        train(clipper, model, [2] * 3)
+        writer().flush()
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    train(clipper, model, [3] * 2)
+    writer().flush()
+
+
+@pytest.mark.parametrize(("room", "first"), [(0, 0), (30, 0), (30, 2)])
+def test_a_disk_that_fails_once_loses_only_those_steps(room, first, tmp_path):
+    run(1, _with_a_full_disk, tmp_path, room, first)
+    (history,) = read_records(tmp_path)
+    assert [history.norms(step) for step in range(first)] == [{"a": 1}] * first
+    assert [history.norms(first + step) for step in (3, 4)] == [{"a": 3, "b": 3}] * 2
 
 
 def test_a_torn_end_is_ignored_and_any_other_damage_is_named(tmp_path):
