@@ -45,3 +45,15 @@ use_environment() {
   fi
   export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }
+
+# `put_first NAME` installs the pins of launch/NAME.txt into a folder that comes first on the path. torch stays as it is.
+put_first() {
+  local pins=$root/launch/$1.txt folder=${DISTCLIP_VENV:-$root/.venv}/pinned/$1
+  if ! cmp -s "$pins" "$folder/installed.txt"; then
+    rm -rf "$folder"
+    python -m pip install --quiet --no-deps --no-compile --target "$folder" --requirement "$pins"
+    cp "$pins" "$folder/installed.txt"
+  fi
+  PYTHONPATH=$(cd "$folder" && pwd)${PYTHONPATH:+:$PYTHONPATH}
+  export PYTHONPATH
+}

@@ -64,6 +64,7 @@ class Origin(Enum):
 class Unscaling:
     """One clipping call's."""
 
+    scale: LossScale  # the scaler's at that time
     overflow: Tensor | None = None  # what its ranks have agreed on
 
 

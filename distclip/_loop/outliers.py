@@ -207,6 +207,7 @@ class OutlierFilter(Listener):
         if self._callers:
             self._is_replaced = True not in self._callers
             self._callers = set()
+            module.has_judged_pass &= not self._is_replaced
         has_room = first_leaf in module.usual or len(module.usual) < _MOST_KINDS
         if self._is_replaced or module.is_training not in (None, module.mode()) or not has_room:
             module.has_other_pass = True

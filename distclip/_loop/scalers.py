@@ -174,7 +174,7 @@ class ScalerState(Listener):
     def unscale_for_a_call_(self, params: list[Tensor], scaled: dict[LossScale, list[Tensor]]) -> Unscaling:
         """`scaled` is what `by_scale` says of the `params`."""
         every = [*chain.from_iterable(scaled.values())]
-        call = Unscaling()
+        call = Unscaling(self.gradients.scale)
         factors = [scale.inverse() for scale in scaled]
         batches = _unshared_batches([*scaled.values()])
         self.gradients.clipping(params, every, call)
@@ -243,7 +243,7 @@ def _standing_calls(params: list[Tensor], states: list[GradientState | None], re
     outdated: set[Unscaling] = set()
     for param, state in zip(params, states, strict=True):
         if state is not None and state.call is not None and state.call.overflow is not None:
-            is_used_up = state.status is Status.STEPPED and state.scale.has_ended
+            is_used_up = state.status is Status.STEPPED and state.scale.has_ended and state.call.scale.has_ended
             is_outdated = id(param) in renewed or state.status is Status.NEW or is_used_up
             (outdated if is_outdated else calls).add(state.call)
     return calls - outdated

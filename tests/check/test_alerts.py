@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -54,6 +55,7 @@ def spent_iterators(module):
 READERS = {name: call for name, (call, _) in CALLS.items() if name != "two halves"} | {
     "measure": distclip.total_grad_norm
 }
+CLIPPERS = ("Norm", "inf Norm", "Value", "AGC", "unit AGC", "ZClip", "AutoClip")
 WITHOUT_TOPOLOGY = {
     "scale": lambda given: distclip.clip_grads_with_norm_(given, 1, torch.tensor(2.0)),
     "tensors": distclip.get_total_norm,
@@ -61,19 +63,25 @@ WITHOUT_TOPOLOGY = {
 
 
 @pytest.mark.parametrize("name", READERS | WITHOUT_TOPOLOGY)
-def test_a_spent_iterator_gets_one_warning_from_every_call(name):
+def test_a_spent_iterator_gets_one_warning_from_a_function_and_an_error_from_a_clipper(name):
     def call(given):
         try:
             (READERS | WITHOUT_TOPOLOGY)[name](given)
         except RuntimeError:  # torch refuses to clamp nothing.
             assert name == "value"
 
-    for given in [*spent_iterators(nn.Linear(2, 2)), (param for param in ()), filter(None, ())]:
-        assert_warns("spent iterator", lambda: call(given))
+    for given in spent_iterators(nn.Linear(2, 2)):
+        if name in CLIPPERS:
+            with pytest.raises(ValueError, match="spent iterator"):
+                call(given)
+        else:
+            assert_warns("spent iterator", lambda: call(given))
+    for given in [(param for param in ()), filter(None, ())]:
+        assert_warns("ever had a gradient" if name in CLIPPERS else "spent iterator", lambda: call(given))
     assert not heard(lambda: call(iter([holder(torch.ones(2))])))
 
 
-def test_a_spent_list_of_exceptions_gets_a_warning_and_an_empty_one_does_not():
+def test_a_spent_list_of_exceptions_is_refused_and_an_empty_one_is_not():
     module = nn.ParameterList([holder(torch.ones(2))])
     for call in (
         lambda given: distclip.clip_grad_agc_(module, 1, exclude=given),
@@ -81,17 +89,17 @@ def test_a_spent_list_of_exceptions_gets_a_warning_and_an_empty_one_does_not():
         lambda given: distclip.total_grad_norm(module, topology=Topology(duplicates=given)),
     ):
         for given in spent_iterators(module):
-            assert_warns("spent iterator", lambda: call(given))
+            with pytest.raises(ValueError, match="spent iterator"):
+                call(given)
         for given in (nn.Tanh().parameters(), filter(lambda _: False, module.parameters()), iter([]), [], set()):
             assert not heard(lambda: call(given))
 
 
 def test_a_clipper_says_each_thing_once():
-    param = holder(torch.ones(2))
-    param.main_grad = torch.ones(2)
-    for given, text in [(read(iter([param])), "spent iterator"), (param, "main_grad")]:
-        clipper = Clipper(given, Norm(1))
-        assert_warns(text, lambda: [clipper.clip() for _ in range(3)])
+    unused = holder(None, torch.ones(2))
+    unused.last_grad = torch.ones(2)
+    clipper = Clipper([holder(torch.ones(2)), unused], Norm(1))
+    assert_warns("last_grad", lambda: [clipper.clip() for _ in range(3)])
 
 
 def test_a_function_warns_once_for_each_line_under_pythons_default_filter():
@@ -103,12 +111,14 @@ def test_a_function_warns_once_for_each_line_under_pythons_default_filter():
 
 
 @pytest.mark.parametrize("name", [*READERS, "scale"])
-def test_gradients_in_main_grad_get_a_warning_unless_grad_is_the_same_memory(name):
+def test_gradients_in_main_grad_are_refused_unless_grad_is_the_same_memory(name):
     call, kept = (READERS | WITHOUT_TOPOLOGY)[name], torch.ones(2, 2)
-    for grad, warns in [(None, True), (kept * 0, True), (kept.to_sparse(), True), (kept, False), (kept[:], False)]:
+    for grad, is_refused in [(None, True), (kept * 0, True), (kept.to_sparse(), True), (kept, False), (kept[:], False)]:
         params = [holder(torch.ones(2)), holder(grad, torch.ones(2, 2))]
         params[0].main_grad, params[1].main_grad = None, kept
-        assert ["main_grad" in message for message in heard(lambda: call(params))] == [True] * warns
+        with pytest.raises(RuntimeError, match="main_grad") if is_refused else nullcontext():
+            assert not heard(lambda: call(params))
+        assert not is_refused or params[0].grad.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("zero", [0, 0.0, "0", torch.tensor(0.0)], ids=repr)
@@ -176,7 +186,7 @@ def test_a_window_of_a_billion_is_refused_before_anything_is_allocated():
 
 
 @on_ranks(2)
-def test_fsdp2_gradients_that_await_their_reduction_get_a_warning_until_it_comes():
+def test_fsdp2_gradients_that_await_their_reduction_are_refused_until_it_comes():
     wide_sums = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
     cases = [
         (mesh(dp=2), {}, "set_requires_gradient_sync"),
@@ -200,7 +210,8 @@ def test_fsdp2_gradients_that_await_their_reduction_get_a_warning_until_it_comes
             getattr(model, switch)(synced)
             loss(model, batch(0, 0)).backward()
             for call in calls:
-                assert ["await their reduction" in message for message in heard(call)][:1] == [True] * (not synced)
+                with nullcontext() if synced else pytest.raises(RuntimeError, match="await their reduction"):
+                    assert not heard(call)
             assert not heard(lambda: distclip.total_grad_norm(bystander))
 
 
@@ -251,13 +262,10 @@ def test_ranks_that_have_nothing_get_no_warning_and_one_that_does_hangs_no_peer(
         assert total == 2
 
     layer = nn.ParameterList([holder(torch.ones(4))])
-    for call in READERS.values():
+    for call in [call for name, call in READERS.items() if name not in CLIPPERS]:
         given = layer.parameters() if rank else read(layer.parameters())
         only_rank_0_warns("spent iterator", lambda: call(given, topology=Topology(world)))
-        shard = holder(*(distribute(torch.ones(4, 2), mesh(dp=2), [Shard(1)]) for _ in range(2)))
-        shard.main_grad = shard.grad if rank else shard.grad.clone()
-        only_rank_0_warns("main_grad", lambda: call(shard))
-    shard.main_grad = None
+    shard = holder(*(distribute(torch.ones(4, 2), mesh(dp=2), [Shard(1)]) for _ in range(2)))
     only_rank_0_warns("erases", lambda: distclip.clip_grad_norm_(shard, math.inf if rank else 0))
-    topology = Topology(splits=[Split(read(layer.parameters()), world)])
-    assert_warns("`Split` is an empty generator", lambda: distclip.total_grad_norm(layer, topology=topology))
+    with pytest.raises(ValueError, match="Split's parameters is a spent iterator"):
+        Split(read(layer.parameters()), world)

@@ -1,6 +1,8 @@
 """Settings that would mean something else, and calls that would clip nothing, are refused or warned of."""
 
+import math
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -87,19 +89,21 @@ def test_outliers_that_are_not_in_a_row_never_use_up_zclips_patience():
         (Norm(1), "my_note", ""),
     ],
 )
-def test_a_setting_that_is_assigned_to_the_clipper_warns(rule, name, cure):
-    text = heard(lambda: setattr(Clipper([], rule), name, 0.1))
-    assert cure in text and bool(text) == bool(cure)
+def test_a_setting_that_is_assigned_to_the_clipper_is_refused(rule, name, cure):
+    clipper = Clipper([], rule)
+    with pytest.raises(AttributeError, match=cure) if cure else nullcontext():
+        setattr(clipper, name, 0.1)
+    assert hasattr(clipper, name) == (not cure)
 
 
-def test_so_does_one_of_a_gradient_clipper():
-    assert "set_max_gradients" in heard(lambda: setattr(GradientClipper(1.0), "max_gradient_norm", 0.1))
+def test_so_is_one_of_a_gradient_clipper():
+    with pytest.raises(AttributeError, match="set_max_gradients"):
+        GradientClipper(1.0).max_gradient_norm = 0.1
 
 
 @pytest.mark.parametrize(
     ("name", "has_grad", "warns"),
     [
-        ("decoupled_grad", True, True),
         ("fp32_grad", False, True),
         ("previous_grad", True, False),
         ("mask", False, False),
@@ -114,12 +118,16 @@ def test_a_gradient_in_another_attribute_warns(name, has_grad, warns):
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_an_optimizer_that_steps_copies_of_some_gradients_warns(requires_grad):
+def test_an_optimizer_that_steps_copies_of_some_gradients_is_refused(requires_grad):
     model = backpropagated()
     copy = model[0].weight.detach().clone().requires_grad_(requires_grad)
     copy.grad = model[0].weight.grad.clone()
     optimizer = torch.optim.SGD([copy, *list(model.parameters())[1:]], 0.1)
-    assert "copies of 1 of" in heard(lambda: Clipper(model, Norm(0.1)).step(optimizer))
+    clipper, before = Clipper(model, Norm(0.1)), model[0].weight.grad.clone()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="copies of 1 of"):
+            clipper.step(optimizer)
+    assert torch.equal(model[0].weight.grad, before) and torch.equal(copy, model[0].weight)
 
 
 def test_an_optimizer_that_also_steps_another_model_does_not():
@@ -130,7 +138,7 @@ def test_an_optimizer_that_also_steps_another_model_does_not():
 
 
 @on_ranks(2)
-def test_clipping_inside_no_sync_warns_and_measuring_does_not(backend):
+def test_clipping_inside_no_sync_is_refused_and_measuring_and_local_sgd_are_not(backend):
     model = wrapped("ddp")
     clips = [
         Clipper(model, Norm(1)).clip,
@@ -139,7 +147,12 @@ def test_clipping_inside_no_sync_warns_and_measuring_does_not(backend):
     ]
     with model.no_sync():
         loss(model, batch(0, dist.get_rank())).backward()
-        assert all("no_sync" in heard(clip) for clip in clips) and not heard(lambda: distclip.total_grad_norm(model))
+        norm = distclip.total_grad_norm(model)
+        for clip in clips:
+            with pytest.raises(RuntimeError, match=r"no_sync.*the module inside"):
+                clip()
+        assert Clipper(model, Norm(None)).clip().total_norm == pytest.approx(norm.item(), rel=1e-5)
+        assert distclip.clip_grad_norm_(model, math.inf) == distclip.clip_grad_norm_(model.module, 1) == norm
     loss(model, batch(1, dist.get_rank())).backward()
     with (other := wrapped("ddp")).no_sync():
         (within := Clipper([], Norm(1)))._set_parameters([model, other], [model])

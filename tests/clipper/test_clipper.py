@@ -59,9 +59,10 @@ def test_many_skips_in_a_row_get_one_warning(device):
     assert probe.clipper.skipped_steps == 145
 
 
-def test_a_number_is_not_a_rule():
+def test_a_number_means_what_its_text_does_and_a_flag_is_no_rule():
+    assert repr(Clipper([], 1).rule) == repr(Clipper([], 1.0).rule) == repr(Clipper([], "1.0").rule)
     with pytest.raises(TypeError, match=r"such as Norm\(1.0\)"):
-        Clipper([], 1.0)
+        Clipper([], True)
 
 
 def test_the_warning_comes_at_the_twentieth_skip_in_a_row_across_a_resume():

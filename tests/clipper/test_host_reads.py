@@ -80,6 +80,7 @@ def test_a_fused_optimizer_with_state_steps_without_a_read(scaled):
     param.grad = torch.empty_like(param)
     optimizer, clipper = Fused([param], momentum=0.9, fused=True), Clipper(param, ZClip())
     optimizer.flags, scaler = [], GradScaler("meta", enabled=scaled)
+    scaler.scale(param)
     scaler.update = lambda: None  # torch has no meta kernel for it.
     with pytest.raises(RuntimeError, match="meta"):
         clipper.step(optimizer, scaler)

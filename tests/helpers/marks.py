@@ -11,3 +11,6 @@ def torch_at_least(version, why):
 
 
 gloo_pipelines = torch_at_least("2.10", "its pipelines send an int64 into a float32 buffer, which aborts Gloo")
+
+
+compiles = torch_at_least("2.13", "its compiler cannot trace a clipping call")

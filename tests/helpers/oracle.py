@@ -203,7 +203,10 @@ class Model:
         dist.barrier()
 
     def _clip(self, rule, named=False):
-        given = nn.ParameterList(self.params) if named else self.params
+        given = self.params
+        if named:  # Stages and experts must not share a name.
+            names = {id(p): f"w{i}_{j}" for i, each in enumerate(self.weights) for j, (p, _) in enumerate(each.held)}
+            given = nn.ParameterDict([(names[id(param)], param) for param in self.params])
         with warnings.catch_warnings():
             if all(param.grad is None for param in self.params):
                 warnings.filterwarnings("ignore", "None of this Clipper's parameters")

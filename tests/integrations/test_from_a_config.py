@@ -107,8 +107,8 @@ def test_loading_drops_the_clippers_of_optimizers_that_the_checkpoint_lacks():
     assert len(callback.clippers) == len(callback.state_dict()["clippers"]) == 1
 
 
-def test_a_misplaced_setting_warns_and_a_bad_depth_is_refused():
-    with pytest.warns(UserWarning, match="its rule"):
+def test_a_misplaced_setting_and_a_bad_depth_are_refused():
+    with pytest.raises(AttributeError, match="its rule"):
         ClipCallback(Norm(1)).max_norm = 0.1
     for depth, error in [(0, ValueError), (True, TypeError), (math.pi, TypeError)]:
         with pytest.raises(error, match="log_depth"):

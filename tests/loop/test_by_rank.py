@@ -7,6 +7,7 @@ import gc
 import io
 import math
 import os
+import warnings
 import weakref
 
 import pytest
@@ -292,14 +293,17 @@ def test_the_hooks_go_with_their_clipper_and_keep_nothing_alive():
     clipper = Clipper(model, Norm(1), history=1, by_rank=True)
     _own_norm(model, clipper)
     torch.save(model, file)
+    assert b"distclip" not in file.getvalue()
     for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         loss(twin, batch(0, 0)).backward()
-        assert not twin._forward_hooks
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated.
+        assert torch.equal(torch.jit.script(model)(batch(0, 0)), model(batch(0, 0)))
     clipper.clip()
     history, alive = clipper.history, weakref.ref(clipper)
-    assert history.by_rank() == [0] and model._forward_hooks and model[0].weight._backward_hooks
+    assert history.by_rank() == [0] and model[0].weight._backward_hooks
     del clipper
-    assert alive() is None and not model._forward_hooks and not any(p._backward_hooks for p in model.parameters())
+    assert alive() is None and not any(p._backward_hooks for p in model.parameters())
     history, alive = Clipper(model, Norm(1), history=1, by_rank=True).history, weakref.ref(model)
     del model
     gc.collect()

@@ -139,6 +139,5 @@ def test_accelerates_integration_skips_in_a_closure_measures_under_inf_and_sees_
     assert layer.weight.grad.tolist() == [[1, torch.inf, 2, 3]]
     with pytest.warns(UserWarning, match="spent iterator"):
         clip_grad_norm_(accelerator, iter([]), 1)
-    with pytest.warns(UserWarning, match="spent iterator|holds none") as caught:
+    with pytest.raises(ValueError, match="holds none"):
         AcceleratorClipper(accelerator, iter([]), optimizer, Norm(1)).clip()
-    assert "spent iterator" in str(caught[0].message)

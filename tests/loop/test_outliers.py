@@ -8,6 +8,7 @@ import logging
 import math
 import pickle
 import random
+import statistics
 import weakref
 
 import pytest
@@ -22,10 +23,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import distclip
 from distclip import Clipper, Norm, Split, Topology, read_records
 from distclip._history.writer import writer
 from distclip._kernels import HostCopy
-from marks import gloo_pipelines, torch_at_least
+from marks import compiles, gloo_pipelines, torch_at_least
 from messages import collectives
 from models import WRAPPERS, batch, fsdp1, fsdp2, mesh, mlp
 from oracle import local
@@ -62,24 +64,166 @@ def warmed_up(model=None, run=lambda model: model([1, 0, 0]), **options):
     return model, clipper
 
 
+class Formula:
+    """The limit, as docs/debugging.md states it."""
+
+    def __init__(self, ratio):
+        self.ratio, self.first, self.limit = ratio, [], None
+
+    def keeps(self, norm):
+        return self.limit is None or (math.isfinite(norm) and norm <= self.limit)
+
+    def learn(self, norm):
+        if not 0 < norm < math.inf:
+            return
+        if self.limit is not None:
+            if self.keeps(norm):
+                self.variance += 0.02 * (
+                    min(abs(math.log(norm / self.usual)), math.log(self.width)) ** 2 - self.variance
+                )
+            self.usual += 0.05 * (min(norm, self.ratio * self.usual) - self.usual)
+        elif len(self.first) == 19:
+            self.usual = statistics.median([*self.first, norm])
+            self.variance = (1.5 * statistics.median(abs(math.log(n / self.usual)) for n in [*self.first, norm])) ** 2
+        else:
+            return self.first.append(norm)
+        self.width = max(self.ratio, math.exp(4 * math.sqrt(self.variance)))
+        self.limit = self.width * self.usual
+
+
 @pytest.mark.parametrize("kernels", ["auto", "foreach"])
 @pytest.mark.parametrize("setting", [True, 1.5, "10", math.inf])
 def test_random_passes_follow_the_formula(setting, kernels, monkeypatch):
     monkeypatch.setenv("DISTCLIP_KERNELS", kernels)
-    rng, ratio, model = random.Random(0), 3 if setting is True else float(setting), Scalars()
-    clipper, usual, entered, dropped = Clipper(model, Norm(None), drop_outliers=setting), None, 0, 0
-    for _ in range(200):
-        sizes = [rng.choices([1, 4, 40, math.nan, math.inf], [40, 3, 2, 1, 1])[0] * rng.random() for _ in range(3)]
+    rng, formula, model = random.Random(0), Formula(3 if setting is True else float(setting)), Scalars()
+    clipper, dropped = Clipper(model, Norm(None), drop_outliers=setting), 0
+    for _ in range(300):
+        sizes = [
+            rng.choices([1, 4, 40, math.nan, math.inf], [60, 3, 2, 1, 1])[0] * rng.uniform(0.7, 1) for _ in range(3)
+        ]
         sizes = [0.0] * 3 if rng.random() < 0.1 else sizes
-        so_far = [math.sqrt(sum(size**2 for size in sizes[: place + 1])) for place in range(3)]
-        kept = [entered < 20 or (math.isfinite(norm) and norm <= ratio * usual) for norm in so_far]
+        kept = [formula.keeps(math.hypot(*sizes[: place + 1])) for place in range(3)]
         expected = [size if keep else 0 for size, keep in zip(sizes, kept, strict=True)]
         assert model.gradients_of(sizes) == pytest.approx(expected, rel=0, abs=0, nan_ok=True)
-        if 0 < so_far[-1] < math.inf:
-            usual = so_far[-1] if usual is None else 0.95 * usual + 0.05 * min(so_far[-1], ratio * usual)
-            entered += 1
+        formula.learn(math.hypot(*sizes))
         dropped += not kept[-1]
     assert clipper.metrics()["dropped"] == dropped > 10 and clipper.metrics()["dropped"] == 0
+
+
+def dropped_of(sizes):
+    model = Scalars(1)
+    clipper = Clipper(model, Norm(None), drop_outliers=True)
+    kept = [model.gradients_of([size])[0] for size in sizes]
+    assert clipper.metrics()["dropped"] == kept.count(0)
+    return [place for place, size in enumerate(kept) if not size]
+
+
+def test_uneven_passes_widen_the_limit_and_no_first_pass_sets_it():
+    rng = random.Random(1)
+    assert dropped_of([rng.lognormvariate(0, 0.6) if place != 250 else 200 for place in range(300)]) == [250]
+    assert dropped_of([1e4] + [1] * 24 + [4]) == dropped_of([1e-4] + [1] * 24 + [4]) == [25]
+
+
+def test_each_kind_of_pass_has_its_own_limit_and_kinds_beyond_the_bound_are_not_judged():
+    model = Scalars(33)
+    clipper = Clipper(model, Norm(None), drop_outliers=True)
+    for factor in [1] * 21 + [10]:
+        model.zero_grad()
+        for place, weight in enumerate(model.weights):
+            (weight * factor * 2.0**place).backward()
+    assert [bool(weight.grad) for weight in model.weights] == [False] * 32 + [True]
+    assert clipper.metrics()["dropped"] == 32
+
+
+@pytest.mark.parametrize("trains_in", [True, False])
+def test_only_passes_in_the_mode_of_the_latest_call_are_judged(trains_in):
+    model, clipper = warmed_up(Scalars().train(trains_in))
+    assert model.train(not trains_in).gradients_of([100, 0, 0])[0] == 100
+    assert model.train(trains_in).gradients_of([100, 0, 0])[0] == 0 and clipper.metrics()["dropped"] == 1
+
+
+@pytest.mark.parametrize("other", ["a Clipper", "the function"])
+def test_a_later_phase_with_other_clipping_is_left_alone_until_the_next_call(other):
+    model, clipper = warmed_up()
+    clip = Clipper(model, Norm(None)).clip if other == "a Clipper" else lambda: distclip.clip_grad_norm_(model, 1e9)
+    model.gradients_of([1, 0, 0]), clip(), clipper.clip()
+    assert model.gradients_of([100, 0, 0])[0] == 0
+    clip()
+    assert model.gradients_of([100, 0, 0])[0] == 100
+    with pytest.warns(UserWarning, match="did not see"):
+        clipper.clip()
+    assert model.gradients_of([100, 0, 0])[0] == 0
+
+
+def test_a_drop_is_logged_without_a_call_and_a_slow_devices_when_the_clipper_goes(caplog, monkeypatch):
+    model, clipper = warmed_up()
+    model.gradients_of([500, 0, 0])
+    assert "number 21" in caplog.text
+    monkeypatch.setattr(HostCopy, "has_arrived", lambda copy: False)
+    model.gradients_of([500, 0, 0])
+    assert "number 22" not in caplog.text
+    del clipper
+    assert "number 22" in caplog.text
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Rank 0 has dropped")
+def test_a_step_with_nothing_left_is_skipped_and_starts_no_row_of_skips():
+    model, clipper = warmed_up()
+    optimizer = torch.optim.AdamW(model.parameters(), 1)
+    for _ in range(25):
+        model.gradients_of([math.nan, 0, 0])
+        report = clipper.step(optimizer)
+        assert report.skipped and report.finite
+    assert not optimizer.state and clipper.skipped_steps == 25
+    assert not Clipper(model, Norm(None)).clip().skipped
+
+
+@pytest.mark.parametrize("how", ["unscale_", "handed on", "given up"])
+def test_a_pass_has_its_loss_scale_however_the_script_unscales(how):
+    model, scaler = Scalars(1), GradScaler("cpu", init_scale=1024, growth_factor=4, growth_interval=1)
+    clipper, optimizer = Clipper(model, Norm(None), drop_outliers=True), torch.optim.SGD(model.parameters(), 0)
+    for step, size in enumerate([1] * 23 + [10]):
+        optimizer.zero_grad()
+        if how == "given up" and step > 15:
+            model([size]).backward()
+            clipper.step(optimizer)
+        elif how == "handed on":
+            model([size]).backward(scaler.scale(torch.ones((), dtype=torch.float64)))
+            clipper.step(optimizer, scaler)
+        else:
+            scaler.scale(model([size])).backward()
+            scaler.unscale_(optimizer), clipper.clip(optimizer), scaler.step(optimizer), scaler.update()
+        assert model.weights[0].grad == (size == 1)
+
+
+@pytest.mark.long
+@compiles
+@pytest.mark.parametrize("with_autograd", [False, True])
+def test_a_compiled_function_may_hold_the_backward_pass(with_autograd, fresh_compiler):
+    layer = nn.Linear(4, 1)
+    clipper = Clipper(layer, Norm(None), drop_outliers=True)
+    with torch._dynamo.config.patch(compiled_autograd=with_autograd):
+        compiled = torch.compile(lambda inputs: layer(inputs).square().sum().backward(), backend="aot_eager")
+        for size in [1] * 22 + [1e3]:
+            layer.zero_grad()
+            compiled(torch.full((4,), float(size)))
+            assert bool(clipper.clip().total_norm) == (size == 1)
+
+
+def test_a_hook_on_another_stream_waits_for_the_one_before(monkeypatch):
+    """Autograd runs each hook on its operation's stream. These stand in for CUDA's."""
+
+    class Stream:
+        def wait_stream(self, other):
+            waits.append((self, other))
+
+    monkeypatch.setenv("DISTCLIP_KERNELS", "foreach")
+    model, _clipper = warmed_up()
+    waits, main, side = [], Stream(), Stream()
+    streams = iter([main, main, side, side, main])  # at the start, at each leaf, and at the end
+    monkeypatch.setattr("distclip._loop.outliers.current_stream", lambda device: next(streams))
+    model.gradients_of([1, 0, 0])
+    assert waits == [(side, main), (main, side)]
 
 
 def test_the_option_is_off_by_default_and_checked():
@@ -128,7 +272,7 @@ def test_twenty_drops_in_a_row_warn_and_nineteen_do_not():
     model, clipper = warmed_up()
     for size in [math.nan] * 19 + [1] + [math.nan] * 19:
         model.gradients_of([size, 0, 0]), clipper.clip()
-    with pytest.warns(UserWarning, match="Rank 0 has dropped 20 backward passes in a row.*give the scaler"):
+    with pytest.warns(UserWarning, match="Rank 0 has dropped 20 backward passes in a row.*Look for NaN"):
         model.gradients_of([math.nan, 0, 0]), clipper.clip()
 
 
@@ -231,7 +375,7 @@ def test_checkpointed_parts_belong_to_one_pass(reentrant):
 
     model = Scalars()
     clipper = Clipper(model, Norm(None), drop_outliers=True)
-    for sizes, expected in [([1, 1, 1],) * 2] * 19 + [([9, 0, 0],) * 2, ([4, 4, 4], [4, 4, 0]), ([9, 1, 1], [0] * 3)]:
+    for sizes, expected in [([1, 1, 1],) * 2] * 19 + [([9, 0, 0],) * 2, ([3, 3, 4], [3, 3, 0]), ([9, 1, 1], [0] * 3)]:
         model.zero_grad()
         nested(model, sizes).backward()
         assert [weight.grad for weight in model.weights] == expected
@@ -270,6 +414,7 @@ def test_a_device_is_not_read_and_gets_five_operations_for_each_tensor(scaled):
     def operations(tensors, **options):
         model, scaler = nn.ParameterList(torch.empty(4, device="meta") for _ in range(tensors)), GradScaler("meta")
         clipper = Clipper(model, Norm(1), history=2, **options)
+        scaler.scale(model[0])
         for _ in range(2):
             model.zero_grad()
             with Counter() as counter:

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import warnings
 import weakref
 
 import pytest
@@ -11,6 +10,7 @@ from torch import nn
 from torch.amp import GradScaler
 
 from distclip import Clipper, Norm, SkipSpikes
+from marks import compiles
 from optimizers import NANS, ONES, Hookless, Masters, fail_once, weight, zero_layer
 
 KINDS = {
@@ -49,7 +49,7 @@ def test_a_skip_leaves_weights_and_gradients_and_ends_with_its_step(kind, how, k
         assert weight(layer) == -1.5
 
 
-def test_a_skip_ends_at_the_next_clipping_call_and_a_bare_clip_guards_nothing():
+def test_a_skip_ends_at_the_next_clipping_call_and_a_bare_clip_skips_too():
     (layer, optimizer), other = zero_layer(), zero_layer()[1]
     clipper = Clipper(layer, Norm(1))
     backward(layer, NANS)
@@ -61,7 +61,7 @@ def test_a_skip_ends_at_the_next_clipping_call_and_a_bare_clip_guards_nothing():
     backward(layer, NANS)
     assert clipper.clip().skipped
     optimizer.step()
-    assert layer.weight.isnan().all()
+    assert weight(layer) == -1
 
 
 def test_a_skip_outlasts_an_exception_in_its_step(monkeypatch):
@@ -139,17 +139,18 @@ def test_nothing_keeps_an_optimizer_or_a_gradient_alive():
         gc.enable()
 
 
-def test_a_step_on_other_gradients_than_the_clipped_ones_warns_once():
+def test_a_step_on_other_gradients_than_the_clipped_ones_is_refused():
     (layer, own), (master, optimizer) = zero_layer(), zero_layer()
     backward(layer, ONES), backward(master, ONES)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Clipper(layer, Norm(1)).step([own, optimizer])
-        Clipper(layer, Norm(1)).step(Masters(layer.parameters()))
-        assert not caught
-        clipper = Clipper(layer, Norm(1))
-        clipper.step(optimizer), clipper.step(optimizer)
-    assert [("holds none" in str(each.message), each.filename) for each in caught] == [(True, __file__)]
+    with pytest.raises(ValueError, match="holds none"):
+        Clipper(layer, Norm(1)).step(optimizer)
+    assert weight(master) == 0 and layer.weight.grad.norm() == 2
+    Clipper(layer, Norm(1)).step([own, optimizer])
+    clipper, masters = Clipper(layer, Norm(1)), Masters(layer.parameters())
+    for _ in range(2):
+        backward(layer, ONES)
+        clipper.step(masters)
+    assert weight(layer) == -1.5
 
 
 @pytest.mark.parametrize("place", ["a later closure of the first step", "a step hook"])
@@ -224,8 +225,7 @@ def test_another_clipper_cannot_lift_a_skip_on_the_same_gradients(between, call,
         (parts[0](ONES) + parts[1](ONES)).sum().backward()
     Clipper(parts[1], Norm(9)).clip(optimizer)
     optimizer.step() if call == "clip" else Clipper(parts[1], Norm(9)).step(optimizer)
-    # Where the flag stays on the device there is no hook, so gradients that were zeroed in place look edited.
-    is_skipped = between in ("nothing", "an edit") or (between, kernels) == ("zeroing and a pass", "foreach")
+    is_skipped = between in ("nothing", "an edit")
     assert [weight(part) for part in parts] == [0 if is_skipped else -1] * 2
 
 
@@ -267,3 +267,75 @@ def test_a_flag_on_a_device_is_read_before_a_fused_optimizer_steps_cpu_parameter
     with pytest.raises(RuntimeError, match="meta"):
         optimizer.step()
     assert not seen
+
+
+@pytest.mark.parametrize("kernels", ["auto", "foreach"])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=[pytest.mark.long, compiles])])
+def test_a_bare_clip_skips_the_optimizers_of_its_parameters_and_no_other(kernels, compiled, monkeypatch):
+    monkeypatch.setenv("DISTCLIP_KERNELS", kernels)
+    torch.compiler.reset()
+    (layer, optimizer), (other, its_optimizer) = zero_layer(), zero_layer()
+    clipper = Clipper(layer, Norm(9))
+    clip = torch.compile(clipper.clip, fullgraph=True, backend="aot_eager") if compiled else clipper.clip
+    for inputs in (ONES, NANS, ONES):
+        backward(layer, inputs)
+        clip()
+        backward(other, ONES)
+        its_optimizer.step(), optimizer.step()
+    assert (weight(layer), weight(other)) == (-2, -3)
+
+
+@pytest.mark.parametrize("way", ["an optimizer that has never stepped", "an earlier reference"])
+def test_a_step_that_comes_around_the_guard_raises_and_can_be_retried(way):
+    layer, optimizer = zero_layer()
+    step, clipper = optimizer.step, Clipper(layer, Norm(9))
+    backward(layer, NANS)
+    clipper.clip(optimizer if "reference" in way else ())
+    with pytest.raises(RuntimeError, match="cannot stop"):
+        step()
+    optimizer.step()
+    backward(layer, ONES)
+    step()
+    assert weight(layer) == -1
+
+
+@pytest.mark.parametrize("kernels", ["auto", "foreach"])
+@pytest.mark.parametrize("zeroing", ["to None", "in place", "through data", "none"])
+def test_an_unused_skip_lasts_as_long_as_its_gradients(zeroing, kernels, monkeypatch):
+    monkeypatch.setenv("DISTCLIP_KERNELS", kernels)
+    layer, optimizer = zero_layer()
+    backward(layer, 50 * ONES)
+    assert Clipper(layer, SkipSpikes(above=10)).clip(optimizer).skipped
+    if zeroing == "through data":
+        layer.weight.grad.data.zero_()
+    elif zeroing != "none":
+        optimizer.zero_grad(set_to_none=zeroing == "to None")
+    layer(ONES).sum().backward()
+    optimizer.step()
+    assert weight(layer) == (0 if zeroing == "none" else -1)
+
+
+def test_a_skip_reaches_an_optimizer_that_step_was_not_given():
+    (a, first), (b, second) = zero_layer(), zero_layer()
+    clipper = Clipper([a, b], Norm(9))
+    for inputs in (ONES, NANS):
+        backward(a, inputs), backward(b, ONES)
+        clipper.step(first), second.step()
+    assert weight(a) == weight(b) == -1
+
+
+def test_a_rules_skip_holds_when_only_the_scaler_is_given_and_keeps_the_scale():
+    (layer, optimizer), scaler = zero_layer(), GradScaler("cpu", init_scale=8)
+    backward(layer, 50 * ONES, scaler)
+    Clipper(layer, SkipSpikes(above=10)).clip(scaler=scaler)
+    scaler.step(optimizer), scaler.update()
+    assert (weight(layer), scaler.get_scale()) == (0, 8)
+
+
+def test_a_spent_iterator_of_optimizers_is_refused():
+    layer, optimizer = zero_layer()
+    clipper, optimizers = Clipper(layer, Norm(9)), filter(None, [optimizer, None])
+    backward(layer, ONES)
+    clipper.step(optimizers)
+    with pytest.raises(ValueError, match="read before"):
+        clipper.step(optimizers)

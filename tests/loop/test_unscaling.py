@@ -4,7 +4,7 @@ import copy
 import gc
 import math
 import pickle
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -34,12 +34,10 @@ def two_layers(scaler):
     return a, b, first, second
 
 
-@pytest.mark.parametrize("holds_both", [True, False])
-@pytest.mark.filterwarnings("ignore:The optimizers step on gradients")
-def test_optimizers_may_step_one_by_one(holds_both):
+def test_optimizers_may_step_one_by_one():
     scaler = growing()
     a, b, first, second = two_layers(scaler)
-    clipper = Clipper([a, b] if holds_both else a, Norm(9))
+    clipper = Clipper([a, b], Norm(9))
     for expected in (-1, -2):
         for optimizer in (first, second):
             clipper.step(optimizer, scaler)
@@ -76,8 +74,9 @@ def test_the_user_may_unscale_an_optimizer_that_the_call_is_not_given(by_the_use
     a, b, first, second = two_layers(scaler)
     c = zero_layer()[0]
     scaler.scale(c(ONES).sum()).backward()
+    clipper = Clipper([a, b, c], Norm(9))
     scaler.unscale_([first, second][by_the_user])
-    assert Clipper([a, b, c], Norm(9)).step(first, scaler).total_norm.item() == pytest.approx(12**0.5)
+    assert clipper.step(first, scaler).total_norm.item() == pytest.approx(12**0.5)
 
 
 def test_an_unclipped_step_after_a_dropped_one_is_unscaled():
@@ -209,18 +208,13 @@ def test_a_scaler_and_an_optimizer_can_still_be_copied_and_pickled():
 
 @pytest.mark.parametrize("sharded", [False, True])
 @on_ranks(1)
-def test_float16_weights_get_one_warning_unless_the_scaler_is_made_for_them(sharded):
-    import warnings
-
+def test_float16_weights_are_refused_unless_the_scaler_is_made_for_them(sharded):
     layer, scaler = nn.Linear(4, 1).half(), (ShardedGradScaler if sharded else GradScaler)("cpu", init_scale=8)
     clipper, optimizer = Clipper(layer, Norm(9)), torch.optim.SGD(layer.parameters(), 0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            optimizer.zero_grad()
-            scaler.scale(layer(ONES.half()).float().sum()).backward()
-            assert clipper.step(optimizer, scaler).total_norm.item() == pytest.approx(5**0.5)
-    assert ["float16" in str(warning.message) for warning in caught] == [True] * (not sharded)
+    scaler.scale(layer(ONES.half()).float().sum()).backward()
+    with nullcontext() if sharded else pytest.raises(ValueError, match="float16"):
+        clipper.step(optimizer, scaler)
+    assert layer.bias.grad == (1 if sharded else 8)
 
 
 @on_ranks(1)
@@ -373,8 +367,9 @@ def test_the_user_may_replace_gradients_after_their_own_unscaling():
 def test_the_users_own_unscaling_outlasts_another_optimizers_update():
     scaler = growing()
     a, b, first, second = two_layers(scaler)
+    clipper = Clipper(a, Norm(9))
     scaler.unscale_(second)
-    Clipper(a, Norm(9)).step(first, scaler)
+    clipper.step(first, scaler)
     assert Clipper(b, Norm(9)).step(second, scaler).total_norm == 2
 
 
@@ -439,7 +434,7 @@ def test_a_scaler_asks_for_no_float64_on_a_device_that_lacks_it():
 
 
 @pytest.mark.parametrize("scaled", [False, True])
-def test_an_ordinary_step_runs_no_pass_scans_no_heap_and_hooks_only_under_a_scaler(scaled, monkeypatch):
+def test_an_ordinary_step_runs_no_pass_scans_no_heap_and_puts_on_no_hook(scaled, monkeypatch):
     (layer, optimizer), scaler = zero_layer(), GradScaler("cpu", enabled=scaled)
     clipper = Clipper(layer, Norm(9))
     for call in ("step", "clip", "step"):
@@ -448,6 +443,4 @@ def test_an_ordinary_step_runs_no_pass_scans_no_heap_and_hooks_only_under_a_scal
         with monkeypatch.context() as patch:
             patch.setattr(gc, "get_objects", None), patch.setattr(torch.autograd, "backward", None)
             getattr(clipper, call)(optimizer, scaler)
-        assert len(layer.weight._backward_hooks or ()) == scaled
-    del scaler
     assert weight(layer) == -2 and not layer.weight._backward_hooks

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.amp import GradScaler
 
+import distclip
 from distclip import AGC, AdaGC, AutoClip, Chain, Clipper, Groups, Norm, SkipSpikes, Value, ZClip
 from layouts import LAYOUTS
 from messages import collectives
@@ -148,8 +149,11 @@ def test_state_keeps_to_its_group_whatever_the_order_of_the_dict():
         (lambda m: Chain([Norm(1)]), TypeError, "Each argument of Chain"),
         (lambda m: Chain(SkipSpikes(), Norm(1, "inf")), ValueError, "share one L2 norm"),
         (lambda m: Groups({"a": (m, Norm(1, 1))}), ValueError, "share one L2 norm"),
-        (lambda m: Groups({"a": (m, Chain(Groups({})))}), ValueError, "inside Groups"),
-        (lambda m: Groups({}, rest=Groups({})), ValueError, "inside Groups"),
+        (lambda m: Groups({"a": (m, Chain(Groups({}, rest=Norm(1))))}), ValueError, "inside Groups"),
+        (lambda m: Groups({}, rest=Groups({}, rest=Norm(1))), ValueError, "inside Groups"),
+        (lambda m: Groups({}), ValueError, "would clip nothing"),
+        (lambda m: Groups({"a": ("[" * 1001, Norm(1))}), ValueError, "the limit is 1,000"),
+        (lambda m: distclip.AdaGC(0.99), ValueError, "1 or more"),
         (lambda m: Groups({"a": Norm(1)}), TypeError, "must be a pair"),
         (lambda m: Groups({"a": (Norm(1), m)}), TypeError, "The rule of the group 'a'"),
         (lambda m: Groups({0: (m, Norm(1))}), TypeError, "must be a string"),

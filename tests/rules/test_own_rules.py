@@ -202,7 +202,7 @@ def test_checking_mode_catches_a_result_that_depends_on_the_stage(backend):
         with pytest.raises(RuntimeError, match=f"rule's {what} is .* own vectors"):
             Clipper(model, rule_of(decide, ("norms",), {"n": 0.0}), topology=stages).clip()
     torch.testing.assert_close(named_grad_norms(model), before, rtol=0, atol=0)
-    assert Clipper(model, Damp(), topology=stages).clip().clipped
+    assert Clipper(nn.ModuleDict({f"stage{dist.get_rank()}": model}), Damp(), topology=stages).clip().clipped
 
     rule = Damp()
     rule.strength = dist.get_rank()

@@ -68,7 +68,7 @@ def test_a_pickled_clipper_steps():
     param, clipper = unpickled("clipper_zclip")
     optimizer, scaler = torch.optim.SGD([param], 1), torch.amp.GradScaler("cpu", init_scale=8)
     for norm in (math.inf, 40.0):
-        param.grad = torch.full_like(param, norm / 2 * scaler.get_scale())
+        param.grad = scaler.scale(torch.full_like(param, norm / 2))
         clipper.step(optimizer, scaler)
     assert (1 - param).norm().item() == pytest.approx(resumed_thresholds("zclip", [40.0])[0], rel=1e-6)
     assert clipper.skipped_steps == 3 and "ZClip" in clipper.describe()

@@ -28,7 +28,8 @@ from distclip import (
     ZClip,
 )
 from layouts import LAYOUTS
-from marks import torch_at_least
+from marks import compiles, torch_at_least
+from messages import collectives
 from models import backpropagated, batch, fsdp1, loss, mlp, wrapped
 from oracle import Model, local
 from own_rules import CapIfNeeded, Damp, Reference, SkipLarge, Times
@@ -163,12 +164,17 @@ def test_a_skip_that_only_one_rank_knows_of_reaches_shards_and_replicas(backend)
             assert not any(window.any() for window in clipper.state_dict()["state"].values())
 
 
-@on_ranks(2, DISTCLIP_CHECK="1")
-def test_checking_mode_catches_such_a_skip_under_ddp(backend):
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=[pytest.mark.long, compiles])])
+@on_ranks(2)
+def test_such_a_skip_reaches_every_replica_under_ddp_and_join_sends_nothing(backend, compiled):
     model = wrapped("ddp")
     loss(model, batch(0, 0)).backward()
-    with pytest.raises(RuntimeError, match=r"rule's skip is 0 on rank 0, but 1 on rank 1. Under plain DDP"):
-        Clipper(model, SkipOnLastRank()).clip()
+    clipper = Clipper(model, SkipOnLastRank())
+    clip = torch.compile(clipper.clip, fullgraph=True, backend="aot_eager") if compiled else clipper.clip
+    assert clip().skipped and len(collectives(clipper.clip)) == 1
+    assert not collectives(Clipper(model, Norm(1)).clip)
+    with model.join():
+        assert not collectives(clipper.clip)
 
 
 @on_ranks(2)

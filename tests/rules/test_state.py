@@ -88,3 +88,18 @@ def test_state_saved_on_four_ranks_resumes_on_two(tmp_path, backend):
         for resumed in run(2, _resumable_run, tmp_path, rest, False, load, backend=backend):
             for name in RULES:
                 assert resumed[name] == pytest.approx(unbroken[name][3 * len(start) :], rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_another_rule_gives_its_count_of_skips(tmp_path):
+    """Both have a key `0/history`, of different lengths."""
+    param = torch.nn.Parameter(torch.zeros(1))
+    param.grad = torch.full((1,), math.nan)
+    old, new = (Clipper(param, f"Chain({first}, Norm(1))") for first in ("SkipSpikes", "AutoClip"))
+    old.clip()
+    dcp.save({"clipper": old}, checkpoint_id=tmp_path)
+    state = {key: new.state_dict()[key] for key in ("format", "rule", "skipped")}
+    dcp.load({"clipper": state}, checkpoint_id=tmp_path)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        new.load_state_dict(state, strict=False)
+    assert new.skipped_steps == 1
