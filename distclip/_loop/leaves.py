@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from distclip._layout.adapters.adapter import Leaf, Spans
+from distclip._loop.events import Pass, current_pass
 from distclip._torch import hooks
 
 _KEY = "distclip"  # among a leaf's hooks
 
 
 class LeafListener(Protocol):
-    def leaf_reached(self, key: int, spans: Spans | None, grad: Tensor) -> Tensor | None:
+    def leaf_reached(self, key: int, spans: Spans | None, grad: Tensor, backward: Pass | None) -> Tensor | None:
         """`key` is the leaf's id. Return a gradient to use instead, or `None`."""
 
 
@@ -71,12 +72,14 @@ def _new_hook(key: int) -> Callable[[Tensor | None], Tensor | None]:
     listeners: dict[int, tuple[weakref.ref[LeafListener], Spans | None]] = {}
 
     def hook(grad: Tensor | None) -> Tensor | None:
-        if grad is None or hooks.is_batched(grad):
+        backward = current_pass()
+        may_be_batched = backward is None or not backward.accumulates
+        if grad is None or (may_be_batched and hooks.is_batched(grad)):
             return None
         result = None
         for reference, spans in [*listeners.values()]:
             listener = reference()
-            if listener is not None and (changed := listener.leaf_reached(key, spans, grad)) is not None:
+            if listener is not None and (changed := listener.leaf_reached(key, spans, grad, backward)) is not None:
                 result = changed
         return result
 

@@ -34,7 +34,7 @@ from distclip._loop.scalers import state_of
 from distclip._loop.snapshots import GradientId, gradient_id
 from distclip._loop.usual_norm import UsualNorm
 from distclip._reduce.exchange import any_of
-from distclip._torch import hooks
+from distclip._torch import hooks, modules
 from distclip._torch.hooks import never_compiled
 from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors
@@ -132,7 +132,7 @@ class _Module:
     def mode(self) -> bool:
         """Of the module inside any wrappers, which is the one that scripts switch."""
         module = cast(nn.Module, self.root())
-        while inner := [name for name, _ in module.named_children() if name in wrapped_children(type(module))]:
+        while inner := [name for name in wrapped_children(type(module)) if name in modules.children([module])[0]]:
             module = module.get_submodule(inner[0])
         return module.training
 
@@ -156,7 +156,7 @@ class OutlierFilter(Listener):
         self._modules: dict[int, _Module] = {}  # by the id of the root
         self._module_of: dict[int, int] = {}  # by the id of a leaf
         self._holders: dict[int, int] = {}  # the same, by the id of a parameter
-        self._running: dict[Pass, dict[int, _RunningNorm | None]] = {}  # by the module. None: it is not judged
+        self._running: dict[tuple[Pass, int], _RunningNorm | None] = {}  # for each module. None: it is not judged
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self._scaler: GradScaler | None = None  # of the latest call
         self._unscaler: GradScaler | None = None  # that the script has unscaled with since
@@ -194,10 +194,9 @@ class OutlierFilter(Listener):
             self._modules[key].has_other_pass = True
             return None
         with self._lock:
-            by_module = self._running.setdefault(backward, {})
-            if key not in by_module:
-                by_module[key] = self._begin(self._modules[key], leaf, norm, backward)
-            running = by_module[key]
+            if (backward, key) not in self._running:
+                self._running[backward, key] = self._begin(self._modules[key], leaf, norm, backward)
+            running = self._running[backward, key]
             is_dropped = running is not None and running.add_(norm)
         if is_dropped is False:
             return None
@@ -238,7 +237,8 @@ class OutlierFilter(Listener):
         return torch.where(condition, self._zeros[key], grad)
 
     def pass_ended(self, backward: Pass, failed: bool) -> None:
-        judged = {key: running for key, running in self._running.pop(backward, {}).items() if running is not None}
+        ended = {key: self._running.pop((backward, key), None) for key in self._modules}
+        judged = {key: running for key, running in ended.items() if running is not None}
         if failed or not judged:
             return
         with lasting_tensors(), without_autocast():

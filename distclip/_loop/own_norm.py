@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -64,11 +63,15 @@ class GradientNorms(Listener):
         with suppress(Exception):  # A pass of another model must not fail for it. The clipper's own call will raise.
             self.follow(self._parameters())
 
-    def leaf_reached(self, key: int, spans: Spans | None, grad: Tensor) -> Tensor | None:
-        backward = events.current_pass()
+    def leaf_reached(self, key: int, spans: Spans | None, grad: Tensor, backward: Pass | None) -> Tensor | None:
         if self._late:
             self._late.discard(key)
-        norm = self._norm(grad, spans)
+        norm: LeafNorm = math.inf
+        is_small = self._reads_on_host and spans is None and type(grad) is Tensor and grad.numel() <= _SMALL
+        if is_small and grad.is_cpu and grad.dtype is torch.float32 and grad.layout is torch.strided:
+            norm = vector_norm(grad).item()
+        if not norm < math.inf:  # Of a small one, only the squares may have overflowed.
+            norm = self._wide_norm(grad, spans)
         if self._sum is not None:
             self._sum.add_(key, norm, backward)
         return None if self._outliers is None else self._outliers.judge(key, grad, norm, backward)
@@ -90,18 +93,13 @@ class GradientNorms(Listener):
         self._late.clear()
         return None if has_missed else norm
 
-    def _norm(self, grad: Tensor, spans: Spans | None) -> LeafNorm:
+    def _wide_norm(self, grad: Tensor, spans: Spans | None) -> LeafNorm:
         """The L2 norm. On an accelerator it takes one launch."""
         values = grad.detach() if grad.requires_grad else grad
         if type(values) is not Tensor or values.layout is not torch.strided:
             values = dense_values(local_tensor(values.coalesce() if values.is_sparse else values))
         is_on_host = self._reads_on_host and type(values) is Tensor and values.is_cpu
-        size = values.numel()
-        if is_on_host and spans is None and size <= _SMALL and values.dtype is torch.float32:
-            number: float = vector_norm(values).item()
-            if number < math.inf:  # Otherwise only its squares may have overflowed.
-                return number
-        if spans is not None or (is_on_host and size > _MEDIUM):
+        if spans is not None or (is_on_host and values.numel() > _MEDIUM):
             parts = [values] if spans is None else [values[start:end] for start, end in spans]
             # Triton's launches are planned for lists that come back, and these tensors are new in every pass.
             norm = Batch(parts, None if values.is_cpu else True).power(2.0, wide(values.device))[0].sqrt()
@@ -115,7 +113,7 @@ class _SumOfSquares:
     """Of the leaves' norms. They are summed when their pass ends, which saves a launch for each."""
 
     def __init__(self) -> None:
-        self._waiting: dict[int, list[LeafNorm]] = {}  # by the leaf
+        self._waiting: list[LeafNorm] = []
         # For each device: without the loss scale, and from passes whose scale is unknown. They change in place, so that
         # a CUDA graph's replay adds to them.
         self._sums: dict[torch.device, Tensor] = {}
@@ -124,18 +122,17 @@ class _SumOfSquares:
         self._accumulated: set[int] = set()
 
     def add_(self, leaf: int, norm: LeafNorm, backward: Pass | None) -> None:
-        norms = self._waiting if backward is None or backward.accumulates else self._returned
-        if leaf in norms:
-            norms[leaf].append(norm)
+        if backward is None or backward.accumulates:
+            self._waiting.append(norm)
+            self._accumulated.add(leaf)
         else:
-            norms[leaf] = [norm]
+            self._returned.setdefault(leaf, []).append(norm)
 
     def sum_up_(self, backward: Pass | None) -> None:
-        waiting, self._waiting = self._waiting, {}
-        self._accumulated.update(waiting)
+        waiting, self._waiting = self._waiting, []
         scale = None if backward is None else backward.loss_scale
         with lasting_tensors(), without_autocast():
-            for square in _squares([*chain.from_iterable(waiting.values())]):
+            for square in _squares(waiting):
                 if square.device not in self._sums:
                     self._sums[square.device] = square.new_zeros(2)
                 sums = self._sums[square.device]
@@ -150,7 +147,7 @@ class _SumOfSquares:
     def take_(self, presumed_scale: LossScale | None, device: torch.device) -> Tensor:
         for leaf, norms in self._returned.items():
             if leaf not in self._accumulated:
-                self._waiting.setdefault(leaf, norms)
+                self._waiting += norms
         self._returned = {}
         self.sum_up_(None)
         self._accumulated = set()
