@@ -207,7 +207,8 @@ class Clipper:
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Continue from a saved state. The rule's settings stay as configured.
 
-        With `strict=False`, another rule's state gives a warning and a fresh rule, and only `skipped_steps` goes on.
+        With a shorter `window`, the newest norms are kept. A parameter that the state lacks starts afresh, with a
+        warning. With `strict=False`, so does a rule whose state is another's, and only `skipped_steps` goes on.
         """
         state = saved.load(self._rule, state_dict, flag("strict", strict))
         self._name_tensors_(state)
@@ -216,7 +217,7 @@ class Clipper:
         self._state = state
 
     def describe(self) -> str:
-        """The layouts that this rank finds, the kernels that serve, and the collectives of a step. It sends nothing."""
+        """The layouts that this rank finds, the kernels in use, and the collectives of a step. It sends nothing."""
         return describe(f"Clipper with {self._rule}", self._execution([]))
 
     @property

@@ -25,7 +25,8 @@ class ClipReport:
         finite: Whether that norm is finite. If not, the step is skipped.
         clipped: Whether the rule changed any gradient of the model.
         scale: The factor that all gradients got. `None` where there is no one factor, as under `Value` and `AGC`.
-        threshold: The norm above which the rule acts in this step. `None` where there is none for all gradients.
+        threshold: The norm above which the rule acts in this step. In a `Chain` it is the least one, which may be
+            a limit for skipping. It is inf if there is none yet, and `None` if there is none for all gradients.
         skipped: Whether the step is skipped, because the norm is not finite or by the rule's choice.
         groups: Under `Groups`, each group's own report.
     """

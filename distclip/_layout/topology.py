@@ -37,6 +37,8 @@ class _OnAGroup:
 class Split(_OnAGroup):
     """Parameters that the ranks of a group share out among themselves.
 
+    Without `use_orig_params`, an FSDP1 flat parameter is declared whole or not at all.
+
     Args:
         parameters: This rank's tensors or modules.
         group: A `ProcessGroup` or a 1-D `DeviceMesh` that holds this rank.

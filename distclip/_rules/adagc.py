@@ -16,7 +16,8 @@ from distclip._rules.rule import BuiltIn, zeros
 class AdaGC(BuiltIn):
     """Clip each tensor to `ratio` times a moving average of its own clipped norms (Wang et al., 2025).
 
-    It keeps that average under each parameter's name, so it needs modules.
+    After each step, `average = decay * average + (1 - decay) * clipped norm`. A tensor that has no average yet takes
+    the warm-up's factor and starts one. The averages are kept under the parameters' names, so it needs modules.
 
     Args:
         ratio: How far a tensor's norm may rise above its average: 1 or more.

@@ -21,6 +21,7 @@ class Groups(Combination):
     """Give each named part of the model its own norm, rule and state. All of them travel in the same messages.
 
     Every rank lists the same names, with empty parameters where it has none. A skip in any group skips the step.
+    `Groups` may hold a `Chain` and the reverse, but not other `Groups`. Both take only L2 norms.
 
     Args:
         groups: For each name, a pair of parameters and their rule. The parameters are tensors, modules, or `fnmatch`

@@ -20,8 +20,15 @@ _STREAK = ("outliers", "outlier_mean", "outlier_variance")  # of the raw norms t
 class ZClip(BuiltIn):
     """Pull back a norm whose z-score, against moving averages of earlier norms, is too high (Kumar et al., 2025).
 
-    With `z = (norm - mean) / (std + eps)` above `z_threshold`, the norm is clipped to
-    `mean + z_threshold**2 * std / z`. The averages learn from that clipped value.
+    The warm-up ends with the mean and the population variance of its norms. From then on:
+
+        z = (norm - mean) / (std + eps)
+        allowed = mean + z_threshold**2 * std / z   if z > z_threshold, else norm
+        clip to min(allowed, max_norm)
+        mean = alpha * mean + (1 - alpha) * allowed
+        variance = alpha * variance + (1 - alpha) * (allowed - mean)**2
+
+    A norm that is zero or not finite is not learned from. An ordinary step reports its own norm as the threshold.
 
     Args:
         alpha: The averages' decay.
