@@ -350,7 +350,8 @@ class Clipper:
 
     def _warn_and_raise(self, report: ClipReport, execution: Execution, step: Step) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
-        table, in_a_row = execution.table, self._current_state().counters["skipped_in_a_row"]
+        table = execution.table
+        in_a_row = self._current_state().counters["skipped_in_a_row"]
         self._watchdog.see(table, in_a_row)
         drop_repeats(self._warned)
         if self._on_nonfinite == "raise" and not report.finite:

@@ -62,7 +62,8 @@ def report_on(execution: Execution, groups: list[str]) -> ClipReport:
     for outcome in execution.outcomes:
         if outcome.rule.scope is not None:
             by_group[outcome.rule.scope.name].append(outcome)
-    skipped, dtype = execution.skipped, execution.table.result_dtype()
+    skipped = execution.skipped
+    dtype = execution.table.result_dtype()
 
     def report(
         outcomes: list[RuleOutcome], scope: Scope, norm: Tensor, finite: Tensor, inner: dict[str, ClipReport]

@@ -43,18 +43,19 @@ def product(scopes: Scopes, effects: list[Effect]) -> Tensor | None:
     by_group: dict[int, tuple[Group, dict[int, Tensor]]] = {}
     factors = []
     for effect in effects:
-        factor, scope = effect.scale, effect.scope
+        factor = effect.scale
+        scope = effect.scope
         if factor is None or effect.by_unit:
             continue
         if scope is None or factor.ndim:
             factors.append(factor)
         else:
-            _, own = by_group.setdefault(id(scope.partition), (scope, {}))
-            own[scope.place] = own[scope.place] * factor if scope.place in own else factor
-    for scope, own in by_group.values():
-        one = torch.ones_like(own[scope.place])
-        by_place = torch.stack([own.get(place, one) for place in range(len(scope.partition) + 1)])
-        factors.append(by_place.index_select(0, scopes.indices(scopes.places(scope.partition))))
+            _, of_groups = by_group.setdefault(id(scope.partition), (scope, {}))
+            of_groups[scope.position] = of_groups[scope.position] * factor if scope.position in of_groups else factor
+    for scope, of_groups in by_group.values():
+        one = torch.ones_like(of_groups[scope.position])
+        by_position = torch.stack([of_groups.get(position, one) for position in range(len(scope.partition) + 1)])
+        factors.append(by_position.index_select(0, scopes.indices(scopes.places(scope.partition))))
     return functools.reduce(torch.mul, factors) if factors else None
 
 
@@ -65,8 +66,8 @@ def _rows_by_groups(scopes: Scopes, effects: list[Effect]) -> tuple[tuple[int, .
 
 
 @memoised
-def _rows_alike(places_in_each: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+def _rows_alike(positions_in_each: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
     alike: dict[tuple[int, ...], list[int]] = {}
-    for row, places in enumerate(zip(*places_in_each, strict=True)):
-        alike.setdefault(places, []).append(row)
+    for row, positions in enumerate(zip(*positions_in_each, strict=True)):
+        alike.setdefault(positions, []).append(row)
     return tuple(map(tuple, alike.values()))

@@ -35,8 +35,12 @@ class Gradients:
         unshare: bool = False,
         tensors_are_grads: bool = False,
     ) -> None:
-        self._table, self.foreach, self._exact, self.tensors_are_grads = table, foreach, exact, tensors_are_grads
-        self._params, self._count = table.params_by_bucket + table.stepped_only, len(table.params_by_bucket)
+        self._table = table
+        self.foreach = foreach
+        self._exact = exact
+        self.tensors_are_grads = tensors_are_grads
+        self._params = table.params_by_bucket + table.stepped_only
+        self._count = len(table.params_by_bucket)
         self._by_row: list[Tensor | None] | None = None
         self._batch: Batch | None = None
         self._units: dict[bool, Units] = {}
@@ -48,7 +52,8 @@ class Gradients:
         self._stored = self._stored_in(self._each)
         if unshare and (table.stepped_only or self.all().overlaps()) and unshare_(self._params, self._stored):
             self._settle()
-            self._stored, self._batch = self._stored_in(self._each), None
+            self._stored = self._stored_in(self._each)
+            self._batch = None
 
     def _settle(self) -> None:
         ready = dtensor.ready_gradients(self._params)
@@ -56,7 +61,8 @@ class Gradients:
             if len(misplaced) > 1:
                 self._table.require_order("its Partial gradients must be summed in one order")
             put_in_place_(misplaced)
-        self._each, self._dense = each_gradient(self._params) if ready is None else ready, ready is not None
+        self._each = each_gradient(self._params) if ready is None else ready
+        self._dense = ready is not None
 
     def _stored_in(self, grads: list[Tensor | None]) -> list[Tensor]:
         present = [grad for grad in grads if grad is not None]
@@ -75,7 +81,8 @@ class Gradients:
         if len(table.buckets) == 1 and not table.duplicates:
             return [self.all()], []
         duplicates: list[Tensor | None] = []
-        counted, start = [], 0
+        counted = []
+        start = 0
         for params in table.buckets.values():
             grads = self._each[start : start + len(params)]
             start += len(params)

@@ -41,8 +41,11 @@ class Meter:
     """Making one is local, and checks the needs against the table."""
 
     def __init__(self, table: ParameterTable, needs: Needs, partitions: tuple[Partition, ...] = ()) -> None:
-        self.table, self.needs, self.device = table, needs, table.result_device()
-        self.scopes, self.bins = Scopes(table, needs, self.device), Bins(partitions)
+        self.table = table
+        self.needs = needs
+        self.device = table.result_device()
+        self.scopes = Scopes(table, needs, self.device)
+        self.bins = Bins(partitions)
         self.messages = Messages(table, needs)
 
     @property
@@ -56,7 +59,8 @@ class Meter:
 
     def read(self, grads: Gradients) -> dict[str, Tensor]:
         """This rank's powers of each row or unit, as far as they are needed."""
-        needs, local = self.needs, {}
+        needs = self.needs
+        local = {}
         sides = [("norms", "units", grads.units(needs.units))] if self._reads_by_tensor else []
         if needs.weight_norms or needs.units:
             sides.append(("weight_norms", "weight_units", self._weights(grads)))
@@ -78,7 +82,9 @@ class Meter:
         flags: Sequence[Tensor] = (),
     ) -> Measured:
         """Join all ranks' `local` powers. A plain total is read only now, in one pass over each bucket."""
-        needs, device, bins = self.needs, self.device, self.bins.count
+        needs = self.needs
+        device = self.device
+        bins = self.bins.count
         counted, uncounted, clips = self._local_total(grads, local) if needs.total else ([], [], None)
         if needs.unit_factors is not None and messages.plan.messages:
             clips = self._clips_a_local_unit(local)
@@ -86,14 +92,15 @@ class Meter:
         if self.table.stepped_only:
             overflows.append(grads.stepped_only().power(math.inf, device))
         uncounted += [nn.functional.pad(value, (bins - 1, 0)) if bins > 1 else value for value in overflows]
-        if needs.total and (missing := max(len(messages.shares), 1) - len(counted)) > 0:
+        missing = max(len(messages.shares), 1) - len(counted)
+        if needs.total and missing > 0:
             counted += [self._zeros(bins)] * missing
 
-        sums, whole = self._send(
-            messages, Shares(counted, uncounted, (), flags if clips is None else [*flags, clips]), local
-        )
+        sent_flags = flags if clips is None else [*flags, clips]
+        sums, whole = self._send(messages, Shares(counted, uncounted, flags=sent_flags), local)
         vectors = {name: each.round() if name == "numels" else _root(each, needs.order) for name, each in whole.items()}
-        return Measured(sums.total, vectors, sums.flags[: len(flags)], None if clips is None else sums.flags[-1], clips)
+        clips_anywhere = None if clips is None else sums.flags[-1]
+        return Measured(sums.total, vectors, flags=sums.flags[: len(flags)], clips=clips_anywhere, clips_here=clips)
 
     def add_up(self, norms: Tensor, flags: Sequence[Tensor]) -> exchange.Sums:
         """The total again, from whole tensors' norms. Only other stages and private groups need be asked."""
@@ -111,7 +118,8 @@ class Meter:
     def numels(self) -> Tensor:
         """Each row's elements. For a tensor that is cut by hand they are only this rank's, to be summed."""
         found: list[int] = []
-        rows, slices = iter(self.table.rows), self.messages.slices.get("numels")
+        rows = iter(self.table.rows)
+        slices = self.messages.slices.get("numels")
         for index, run in enumerate(self.table.runs):
             summed = slices is not None and slices[index].slot is not None
             members = [next(rows) for _ in range(run.rows)]
@@ -121,13 +129,14 @@ class Meter:
     def _weights(self, grads: Gradients) -> Units:
         """A built-in rule needs a weight's norm only where some rank may hold a gradient for it."""
         values: list[Tensor | None] = []
-        table, for_users_rule = self.table, self.needs.for_users_rule
+        table = self.table
+        for_users_rule = self.needs.for_users_rule
         is_cut = [bool(sharding.cuts) for sharding, params in table.buckets.items() for _ in params]
         with dtensor.quick_attributes():
             for param, grad, cut in zip(table.params_by_bucket, grads.each(), is_cut, strict=True):
-                wanted = grad is not None or (
-                    (for_users_rule or (cut and param.requires_grad)) and self._has_values(param)
-                )
+                may_have_gradient_elsewhere = cut and param.requires_grad
+                is_needed_anyway = for_users_rule or may_have_gradient_elsewhere
+                wanted = grad is not None or (is_needed_anyway and self._has_values(param))
                 values.append(local_tensor(param) if wanted else None)
         return Units(table.for_each_row(values), table.forms(self.needs.units), grads.foreach)
 
@@ -142,7 +151,8 @@ class Meter:
         self, grads: Gradients, local: dict[str, Tensor]
     ) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
         """Each bucket's share of the total, the duplicates', and whether a clamp would change an element."""
-        needs, device = self.needs, self.device
+        needs = self.needs
+        device = self.device
         if self._reads_by_tensor:
             buckets = {sharding: index for index, sharding in enumerate(self.table.buckets)}
             share_of = [buckets[run.sharding] for run in self.table.runs]
@@ -150,10 +160,12 @@ class Meter:
             return *self._into_bins(local["norms"], share_of, len(buckets)), clips
         counted, duplicates = grads.by_bucket()
         if needs.bound is None:
-            powers, clips = [batch.power(needs.order, device) for batch in counted + duplicates], None
+            powers = [batch.power(needs.order, device) for batch in counted + duplicates]
+            clips = None
         else:
             pairs = [batch.square_and_excess(needs.bound, device) for batch in counted + duplicates or [grads.all()]]
-            powers, clips = [pair[0] for pair in pairs], exchange.any_of([pair[1] for pair in pairs])
+            powers = [pair[0] for pair in pairs]
+            clips = exchange.any_of([pair[1] for pair in pairs])
         return powers[: len(counted)], powers[len(counted) :], clips
 
     def _into_bins(self, powers: Tensor, share_of_run: list[int], shares: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -185,10 +197,8 @@ class Meter:
         """Whether the rule clips a unit that lies whole on this rank."""
         assert self.needs.unit_factors is not None
         factors = self.needs.unit_factors(local["units"].sqrt(), local["weight_units"].sqrt())
-        factors, slices = (
-            self.scopes.confine(factors, True, None, self.needs.excludes[0]),
-            self.messages.slices["units"],
-        )
+        factors = self.scopes.confine(factors, True, None, self.needs.excludes[0])
+        slices = self.messages.slices["units"]
         parts = factors.split([each.length for each in slices]) if slices else ()
         whole = [part for part, each in zip(parts, slices, strict=True) if each.slot is None]
         return (torch.cat([factors[:0], *whole]) < 1).any()
@@ -197,22 +207,25 @@ class Meter:
         self, messages: Messages, shares: Shares, local: dict[str, Tensor]
     ) -> tuple[exchange.Sums, dict[str, Tensor]]:
         op: exchange.Op = "max" if self.needs.order == math.inf else "sum"
-        plan, slices = messages.plan, messages.slices
+        plan = messages.plan
+        slices = messages.slices
         whole = {name: local[name] for name in slices}
         parts = {
             name: list(whole[name].split([each.length for each in slices[name]]))
             for name in slices
             if plan.messages and any(each.slot is not None for each in slices[name])
         }
-        sent = [(name, place) for name in parts for place, each in enumerate(slices[name]) if each.slot is not None]
-        vectors = [parts[name][place] for name, place in sent]
+        sent = [
+            (name, position) for name in parts for position, each in enumerate(slices[name]) if each.slot is not None
+        ]
+        vectors = [parts[name][position] for name, position in sent]
         if self.needs.total:
             shares = Shares(shares.counted, shares.uncounted, vectors, shares.flags)
             sums = exchange.reduce(plan, len(messages.shares), shares, op, messages.widths)
         else:
             sums = exchange.Sums(self._zeros(0), exchange.reduce_each(plan, vectors, op, messages.widths), ())
-        for (name, place), summed in zip(sent, sums.vectors, strict=True):
-            parts[name][place] = summed
+        for (name, position), summed in zip(sent, sums.vectors, strict=True):
+            parts[name][position] = summed
         return sums, whole | {name: some[0] if len(some) == 1 else torch.cat(some) for name, some in parts.items()}
 
     def _zeros(self, length: int) -> Tensor:
@@ -224,7 +237,9 @@ def total_norm(total: Tensor, order: float) -> Tensor:
 
 
 def _root(power: Tensor, order: float) -> Tensor:
-    return power.clone() if order == math.inf else power.sqrt() if order == 2 else power.pow(1 / order)
+    if order == math.inf:
+        return power.clone()
+    return power.sqrt() if order == 2 else power.pow(1 / order)
 
 
 @memoised

@@ -58,7 +58,7 @@ def shares_of(table: ParameterTable, reach: Reach) -> list[Slot]:
 
 
 def plan_of_total(table: ParameterTable, shares: list[Slot]) -> Plan:
-    return exchange.plan_for(tuple(shares), table.private, table.pipeline, True, True)
+    return exchange.plan_for(tuple(shares), table.private, table.pipeline, total=True, may_merge=True)
 
 
 def stage_sees_all_units(table: ParameterTable, needs: Needs) -> bool:
@@ -99,20 +99,19 @@ def _is_cut_by_hand(sharding: Sharding) -> bool:
 
 
 def _tensor_slot(run: Run, same_on_replicas: bool) -> Slot | None:
-    summed, private, home, *_ = _slot_of(run.sharding)
-    return (
-        Slot(summed, private, home, (), "tensors" if same_on_replicas else "units")
-        if summed or same_on_replicas
-        else None
-    )
+    slot = _slot_of(run.sharding)
+    if not slot.summed and not same_on_replicas:
+        return None
+    return Slot(slot.summed, slot.private, slot.home, kind="tensors" if same_on_replicas else "units")
 
 
 def _groups_of_units(run: Run) -> Slot:
     """A cut along the first dimension leaves units whole. Only the other cuts call for a sum."""
-    firsts, sharding = (0, -run.ndim) if run.ndim else (), run.sharding
+    firsts = (0, -run.ndim) if run.ndim else ()
+    sharding = run.sharding
     apart = tuple([cut.axis for cut in sharding.cuts if cut.dim in firsts])
     summed = tuple([cut.axis for cut in sharding.cuts if cut.dim not in firsts])
-    return Slot(summed, sharding.private, sharding.home, apart, "units")
+    return Slot(summed, sharding.private, sharding.home, apart=apart, kind="units")
 
 
 def _unit_slot(run: Run) -> Slot | None:

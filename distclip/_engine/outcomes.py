@@ -58,7 +58,7 @@ def next_state(stages: list[Stage], outcomes: list[RuleOutcome]) -> State:
         for_all, by_group = _skips_before(stage, outcomes)
         for outcome in learners:
             scope = outcome.rule.scope
-            skips = for_all if scope is None else for_all + by_group.get(scope.place, [])
+            skips = for_all if scope is None else for_all + by_group.get(scope.position, [])
             skip = any_of(skips) if skips else None
             for key, new in outcome.state_after.items():
                 state[outcome.rule.prefix + key] = (
@@ -77,7 +77,7 @@ def _skips_before(stage: Stage, outcomes: list[RuleOutcome]) -> tuple[list[Tenso
         if outcome.skip is None:
             continue
         if scope is not None and here is not None and scope.partition is here.partition:
-            by_group.setdefault(scope.place, []).append(outcome.skip)
+            by_group.setdefault(scope.position, []).append(outcome.skip)
         else:
             for_all.append(outcome.skip)
     return for_all, by_group

@@ -20,7 +20,7 @@ Partition: TypeAlias = dict[str, Selection]  # named groups. What none of them l
 
 class Group(NamedTuple):
     partition: Partition
-    place: int
+    position: int  # in the partition
     name: str
 
 
@@ -168,5 +168,5 @@ class Effect(Decision):
 
 
 def newest(norms: Tensor, length: int) -> Tensor:
-    """A window of norms, oldest first, at another length. No norm of zero enters one, so zero marks an empty place."""
+    """A window of norms, oldest first, at another length. No norm of zero enters one, so zero marks an empty entry."""
     return norms if len(norms) == length else torch.nn.functional.pad(norms, (length - len(norms), 0))

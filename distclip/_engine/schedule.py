@@ -67,14 +67,14 @@ Stages: TypeAlias = list[list[ScheduledRule]]
 class Agreement(NamedTuple):
     """Flags that travel in one round of messages."""
 
-    rules: tuple[int, ...] = ()  # places in `Schedule.rules`
+    rules: tuple[int, ...] = ()  # indices in `Schedule.rules`
     reach: Reach = Reach.NONE
 
 
 class Stage(NamedTuple):
     """One rule for all parameters, or rules for disjoint groups, which decide from the same measurement."""
 
-    rules: range  # places in `Schedule.rules`
+    rules: range  # indices in `Schedule.rules`
     due: tuple[int, ...]  # the earlier rules whose effects it must see
     refresh: Refresh
     agreement: Agreement  # rides in the messages of the refresh
@@ -99,23 +99,25 @@ def schedule(stages: Stages, needs: Needs) -> Schedule:
     unagreed: list[int] = []
     for stage, partitions in zip(stages, _partitions_by_stage(stages), strict=True):
         due = _reaching_into(stage, unseen, rules)
-        refresh = max([Refresh.RESCALE, *[rules[place].refresh for place in due]])
+        refresh = max([Refresh.RESCALE, *[rules[position].refresh for position in due]])
         if planned and partitions is not planned[-1].partitions:
             refresh = max(refresh, Refresh.ADD_UP)
         agreement = Agreement()
         if refresh == Refresh.MEASURE:
-            due, agreement = unseen, _agreement(unagreed, rules, at_least=Reach.SHARDS)
+            due = unseen
+            agreement = _agreement(unagreed, rules, at_least=Reach.SHARDS)
             needs = needs._replace(by_tensor=needs.by_tensor or agreement.reach == Reach.REPLICAS)
         elif refresh == Refresh.ADD_UP:
-            riders = [place for place in unagreed if rules[place].reach == Reach.STAGES]
-            agreement, needs = Agreement(tuple(riders), Reach.STAGES), needs._replace(norms=True)
+            riders = [position for position in unagreed if rules[position].reach == Reach.STAGES]
+            agreement = Agreement(tuple(riders), Reach.STAGES)
+            needs = needs._replace(norms=True)
         first = planned[-1].rules.stop if planned else 0
-        places = range(first, first + len(stage))
-        planned.append(Stage(places, tuple(due), refresh, agreement, partitions))
-        unseen = [*_without(unseen, due), *places]
+        positions = range(first, first + len(stage))
+        planned.append(Stage(positions, tuple(due), refresh, agreement, partitions))
+        unseen = [*_without(unseen, due), *positions]
         unagreed = [
             *_without(unagreed, agreement.rules),
-            *[place for place in places if rules[place].reach != Reach.NONE],
+            *[position for position in positions if rules[position].reach != Reach.NONE],
         ]
     # Whether a lone clamp clips has travelled with the norm.
     return Schedule(needs, rules, planned, _agreement(unagreed if needs.bound is None else [], rules))
@@ -123,27 +125,28 @@ def schedule(stages: Stages, needs: Needs) -> Schedule:
 
 def _reaching_into(stage: list[ScheduledRule], earlier: list[int], rules: list[ScheduledRule]) -> list[int]:
     """A stage is one rule for all parameters, or rules for some groups of one `Groups`."""
-    here, places = stage[0].scope, {rule.scope.place for rule in stage if rule.scope is not None}
+    here = stage[0].scope
+    positions = {rule.scope.position for rule in stage if rule.scope is not None}
 
     def reaches(scope: Scope) -> bool:
-        return here is None or scope is None or scope.partition is not here.partition or scope.place in places
+        return here is None or scope is None or scope.partition is not here.partition or scope.position in positions
 
-    return [place for place in earlier if reaches(rules[place].scope)]
-
-
-def _agreement(places: list[int], rules: list[ScheduledRule], at_least: Reach = Reach.NONE) -> Agreement:
-    return Agreement(tuple(places), max([at_least, *[rules[place].reach for place in places]]))
+    return [position for position in earlier if reaches(rules[position].scope)]
 
 
-def _without(places: list[int], gone: Collection[int]) -> list[int]:
+def _agreement(positions: list[int], rules: list[ScheduledRule], at_least: Reach = Reach.NONE) -> Agreement:
+    return Agreement(tuple(positions), max([at_least, *[rules[position].reach for position in positions]]))
+
+
+def _without(positions: list[int], gone: Collection[int]) -> list[int]:
     left_out = set(gone)
-    return [place for place in places if place not in left_out]
+    return [position for position in positions if position not in left_out]
 
 
 def _partitions_by_stage(stages: Stages) -> list[tuple[Partition, ...]]:
     """Stages share one division of the total for as long as the combinations of their groups stay few."""
     shared: list[tuple[Partition, ...]] = [()]
-    places = []
+    positions = []
     for stage in stages:
         scope = stage[0].scope
         if scope is not None and not any(scope.partition is known for known in shared[-1]):
@@ -152,5 +155,5 @@ def _partitions_by_stage(stages: Stages) -> list[tuple[Partition, ...]]:
                 shared.append((scope.partition,))
             else:
                 shared[-1] = partitions
-        places.append(len(shared) - 1)
-    return [shared[place] for place in places]
+        positions.append(len(shared) - 1)
+    return [shared[position] for position in positions]

@@ -19,28 +19,29 @@ class Scopes:
     """Making one checks the rule's parameters against the table, so it comes before the first collective."""
 
     def __init__(self, table: ParameterTable, needs: Needs, device: torch.device) -> None:
-        self._table, self._device = table, device
+        self._table = table
+        self._device = device
         self._excluded = {id(entries): table.select("exclude", entries) for entries in needs.excludes}
-        self._places = {id(partition): self._places_in(partition) for partition in needs.partitions}
+        self._positions = {id(partition): self._places_in(partition) for partition in needs.partitions}
         self._model_order: tuple[int, ...] | None = None
         self._members: dict[int, list[tuple[int, ...]]] = {}
         for scope in needs.clamps:
             require_real(table, None if scope is None else self.members(scope))
 
     def _places_in(self, partition: Partition) -> tuple[int, ...]:
-        places: dict[Key, int] = {}
-        for place, (name, entries) in enumerate(partition.items()):
+        positions: dict[Key, int] = {}
+        for position, (name, entries) in enumerate(partition.items()):
             keys = self._table.select(f"The group {name!r}", entries)
-            for key in keys & places.keys():
+            for key in keys & positions.keys():
                 what = self._table.names().get(key, "A parameter")
-                raise ValueError(f"{what} is in the groups {[*partition][places[key]]!r} and {name!r}; pick one.")
-            places |= dict.fromkeys(keys, place)
+                raise ValueError(f"{what} is in the groups {[*partition][positions[key]]!r} and {name!r}; pick one.")
+            positions |= dict.fromkeys(keys, position)
         rest = len(partition)
-        return tuple([places.get(key, rest) for key in self._table.row_keys])
+        return tuple([positions.get(key, rest) for key in self._table.row_keys])
 
     def places(self, partition: Partition) -> tuple[int, ...]:
-        """The place of each row's group."""
-        return self._places[id(partition)]
+        """The position of each row's group."""
+        return self._positions[id(partition)]
 
     def members(self, scope: Scope) -> tuple[int, ...]:
         """The rows in a scope, in the model's order."""
@@ -49,12 +50,12 @@ class Scopes:
         if scope is None:
             return self._model_order
         if id(scope.partition) not in self._members:
-            places = self.places(scope.partition)
+            positions = self.places(scope.partition)
             groups: list[list[int]] = [[] for _ in range(len(scope.partition) + 1)]
             for row in self._model_order:
-                groups[places[row]].append(row)
+                groups[positions[row]].append(row)
             self._members[id(scope.partition)] = [tuple(rows) for rows in groups]
-        return self._members[id(scope.partition)][scope.place]
+        return self._members[id(scope.partition)][scope.position]
 
     def pick(self, values: Tensor, scope: Scope) -> Tensor:
         """From a value for each row to a new vector of a scope's, as a rule sees them."""
@@ -76,7 +77,8 @@ class Scopes:
         """Set to 1 the factors of the rows, or of their units, that are excluded or lie outside the scope."""
         if scope is None and not exclude:
             return factors
-        table, mask = self._table, torch.zeros(self._table.row_count, dtype=torch.bool, device=self._device)
+        table = self._table
+        mask = torch.zeros(self._table.row_count, dtype=torch.bool, device=self._device)
         if exclude:
             keys = self._excluded[id(exclude)] if id(exclude) in self._excluded else table.select("exclude", exclude)
             mask = vector(tuple([key in keys for key in table.row_keys]), torch.bool, self._device)
@@ -96,7 +98,8 @@ class Bins:
     """
 
     def __init__(self, partitions: tuple[Partition, ...] = ()) -> None:
-        self.partitions, self._sizes = partitions, [len(partition) + 1 for partition in partitions]
+        self.partitions = partitions
+        self._sizes = [len(partition) + 1 for partition in partitions]
         self.count = math.prod(self._sizes) + 1 if partitions else 1
 
     def of_rows(self, scopes: Scopes, rows: int) -> tuple[int, ...]:
@@ -104,13 +107,13 @@ class Bins:
             return scopes.places(self.partitions[0])
         bins = [0] * rows
         for size, partition in zip(self._sizes, self.partitions, strict=True):
-            bins = [before * size + place for before, place in zip(bins, scopes.places(partition), strict=True)]
+            bins = [before * size + position for before, position in zip(bins, scopes.places(partition), strict=True)]
         return tuple(bins)
 
     def of_group(self, total: Tensor, group: Group) -> Tensor:
         """A view of the group's bins."""
         index = next(index for index, partition in enumerate(self.partitions) if partition is group.partition)
-        return total[:-1].view(math.prod(self._sizes[:index]), self._sizes[index], -1).select(1, group.place)
+        return total[:-1].view(math.prod(self._sizes[:index]), self._sizes[index], -1).select(1, group.position)
 
 
 def require_real(table: ParameterTable, rows: Sequence[int] | None = None) -> None:

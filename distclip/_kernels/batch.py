@@ -22,7 +22,8 @@ class Batch:
     """
 
     def __init__(self, tensors: list[Tensor], foreach: bool | None = None) -> None:
-        self._tensors, self._foreach = tensors, foreach
+        self._tensors = tensors
+        self._foreach = foreach
         self._chosen: list[BackEnd] | None = None
 
     def part(self, tensors: list[Tensor]) -> Batch:
@@ -33,7 +34,7 @@ class Batch:
         return part
 
     def only_back_end(self) -> BackEnd | None:
-        """The one that serves all the tensors, if there is one. Sorting them by device and dtype is slow."""
+        """The one that handles all the tensors, if there is one. Sorting them by device and dtype is slow."""
         back_ends = self._back_ends()
         return back_ends[0] if len(back_ends) == 1 else None
 
@@ -65,7 +66,7 @@ class Batch:
                 self._clamp_(back_end, bound)
 
     def has_fused_writes(self) -> bool:
-        """Whether one launch serves many tensors, even if each has a factor of its own."""
+        """Whether one launch covers many tensors, even if each has a factor of its own."""
         return all(back_end.has_fused_writes() for back_end in self._back_ends())
 
     def overlaps(self) -> bool:

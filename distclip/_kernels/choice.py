@@ -51,7 +51,7 @@ def on_host(tensor: Tensor) -> bool:
 
 def reads_on_host() -> bool:
     """Whether `on_host` holds for ordinary CPU tensors."""
-    return not tracing() and _cpu_serves(_switch())
+    return not tracing() and _uses_cpu_kernels(_switch())
 
 
 def back_ends(
@@ -67,7 +67,7 @@ def back_ends(
 
 
 def serving(tensors: list[Tensor]) -> str:
-    """One line on which back ends serve these tensors, and why."""
+    """One line on which back ends are used for these tensors, and why."""
     answers = set()
     for chosen, _ in back_ends(tensors, None):
         own = f"{chosen.name} ({_choose(chosen.device, chosen.dtype, None, chosen.ordinary)[1]})"
@@ -88,15 +88,16 @@ def _choose(
     """A back end, and the reason for it."""
     if tracing():
         return ForeachBackEnd, "the call is being traced"
-    setting, kind = _switch(), device.type
+    setting = _switch()
+    kind = device.type
     if setting == "foreach":
         return ForeachBackEnd, f"{_SWITCH}=foreach"
-    if kind == "cpu" and _cpu_serves(setting):
+    if kind == "cpu" and _uses_cpu_kernels(setting):
         return (CpuBackEnd, "tensors in host memory") if ordinary else (ForeachBackEnd, "a tensor subclass")
     if kind not in ("cpu", "cuda"):
         return ForeachBackEnd, f"no Triton kernels for {kind}"
     if not _wants_triton(setting):
-        return ForeachBackEnd, f"Triton serves only with {_SWITCH}=triton"
+        return ForeachBackEnd, f"Triton is used only with {_SWITCH}=triton"
     if dtype not in launcher.DTYPES:
         return ForeachBackEnd, f"no Triton kernels for {dtype}"
     if foreach is not None:
@@ -120,7 +121,7 @@ def _wants_triton(setting: str) -> bool:
     return setting == "triton" or (setting == "auto" and AUTO_CHOOSES_TRITON and torch.version.cuda is not None)
 
 
-def _cpu_serves(setting: str) -> bool:
+def _uses_cpu_kernels(setting: str) -> bool:
     return setting == "auto" or (setting == "triton" and not _interpreted())
 
 
@@ -134,7 +135,7 @@ def _interpreted() -> bool:
 
 
 def _failure(device: torch.device, dtype: torch.dtype, setting: str) -> str | None:
-    """Why Triton cannot serve on this device. The first question about each dtype runs the trial."""
+    """Why Triton cannot be used on this device. The first question about each dtype runs the trial."""
     if device not in _failures and (device, dtype) not in _passed:
         try:
             if launcher.kernels().INTERPRETED and device != CPU:

@@ -60,7 +60,8 @@ class CpuBackEnd(ForeachBackEnd):
             return cpu_sums.rows_squares(self.tensors)
 
     def scale_rows_(self, factors: Tensor) -> None:
-        factors, rows = self._as_factors(factors), [tensor.shape[0] for tensor in self.tensors]
+        factors = self._as_factors(factors)
+        rows = [tensor.shape[0] for tensor in self.tensors]
         lengths = torch.tensor(rows, device=self.device)
         due = torch.segment_reduce((factors != 1).float(), "max", lengths=lengths, unsafe=True).tolist()
         columns = factors.unsqueeze(1).split_with_sizes(rows)
@@ -132,8 +133,10 @@ def _scale_narrow_rows_(tensor: Tensor, column: Tensor) -> None:
     """Multiply 16-bit rows by float32 factors. `mul_` on mixed dtypes would first copy the whole tensor."""
     if tensor.is_contiguous():
         # Batch norm does it in one pass: (x - 0) / sqrt(1) * factor + bias, where a bias of -0 keeps a zero's sign.
-        x, factors = tensor.view(1, len(tensor), -1), column.flatten().contiguous()
-        mean, variance = torch.zeros_like(factors), torch.ones_like(factors)
+        x = tensor.view(1, len(tensor), -1)
+        factors = column.flatten().contiguous()
+        mean = torch.zeros_like(factors)
+        variance = torch.ones_like(factors)
         outputs = x, factors.new_empty(0), factors.new_empty(0)
         torch.native_batch_norm(x, factors, -mean, mean, variance, False, 0.0, 0.0, out=outputs)
     elif rows := CHUNK // tensor[0].numel():

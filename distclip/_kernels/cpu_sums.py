@@ -46,7 +46,8 @@ def packing(shapes: tuple[torch.Size, ...]) -> Packing:
     for index, shape in enumerate(shapes):
         if 0 < sizes[index] <= SMALL:
             by_row_shape.setdefault(tuple(shape)[1:] if shape else None, []).append(index)
-    alike, mixed = [], by_row_shape.pop(None, [])
+    alike = []
+    mixed = by_row_shape.pop(None, [])
     for indices in by_row_shape.values():
         for batch in _batches([sizes[index] for index in indices]):
             if len(members := indices[batch]) >= _MANY:
@@ -82,8 +83,10 @@ def powers(tensors: list[Tensor], sizes: Sequence[int], order: float) -> Tensor:
 
 def rows_squares(tensors: list[Tensor]) -> Tensor:
     """The squared L2 norm of each index of the first dimension, tensor after tensor, in float64. None is empty."""
-    sizes, rows = list(map(Tensor.numel, tensors)), [tensor.shape[0] for tensor in tensors]
-    parts, start = [], 0
+    sizes = list(map(Tensor.numel, tensors))
+    rows = [tensor.shape[0] for tensor in tensors]
+    parts = []
+    start = 0
     for end in [*(index for index, size in enumerate(sizes) if size > SMALL), len(tensors)]:
         if start < end:
             parts.append(_small_powers(tensors[start:end], sizes[start:end], rows[start:end], 2.0))
@@ -104,7 +107,8 @@ def row_squares(tensor: Tensor) -> Tensor:
         return sums.double() if pieces == 1 else sums.view(-1, pieces).sum(1, dtype=torch.float64)
     if width > CHUNK:
         return torch.tensor([_power(_flattened(row), 2.0) for row in tensor], dtype=torch.float64, device="cpu")
-    squares, rows = tensor.new_zeros(len(tensor), dtype=torch.float64), CHUNK // width
+    squares = tensor.new_zeros(len(tensor), dtype=torch.float64)
+    rows = CHUNK // width
     for block, part in zip(tensor.split(rows), squares.split(rows), strict=True):
         for columns in in_scratch(block, wide).view(-1, width).split(ROW, dim=1):
             part += vector_norm(columns, dim=1).double().square_()
@@ -144,7 +148,8 @@ def _vector_power(vector: Tensor, order: float) -> float:
         wide = torch.promote_types(vector.dtype, torch.float32 if order == 1 else torch.float64)
         copies = (in_scratch(chunk, wide).abs_() for chunk in vector.split(CHUNK))
         return sum((sizes if order == 1 else sizes.pow_(order)).sum().item() for sizes in copies)
-    total, (rows, rest) = 0.0, divmod(vector.numel(), ROW)
+    total = 0.0
+    (rows, rest) = divmod(vector.numel(), ROW)
     if rows:
         total += _sums_of_squares((vector[:-rest] if rest else vector).view(rows, ROW)).sum(dtype=torch.float64).item()
     if rest:
@@ -158,7 +163,8 @@ def _small_powers(tensors: list[Tensor], sizes: Sequence[int], rows: list[int] |
     """The power of each small tensor, or of each of its rows, from a few copies that hold many of them."""
     parts = []
     for batch in _batches(sizes):
-        values, lengths = concatenate(tensors[batch]), _integers(sizes[batch])
+        values = concatenate(tensors[batch])
+        lengths = _integers(sizes[batch])
         values = in_scratch(values.abs() if values.is_complex() else values, torch.float64)
         if order != 2:
             values.abs_()
@@ -189,8 +195,10 @@ def _sums_of_squares(rows: Tensor) -> Tensor:
     if rows.element_size() > 2:
         norms: Tensor = vector_norm(rows, dim=1)
         return norms.square_()
-    x, ones = rows.unsqueeze(0), rows.new_ones(len(rows), dtype=torch.float32)
-    mean, only_weight = torch.zeros_like(ones), [False, True, False]
+    x = rows.unsqueeze(0)
+    ones = rows.new_ones(len(rows), dtype=torch.float32)
+    mean = torch.zeros_like(ones)
+    only_weight = [False, True, False]
     sums: Tensor = torch.ops.aten.native_batch_norm_backward(
         x, x, ones, None, None, mean, ones, True, 0.0, only_weight
     )[1]
@@ -199,7 +207,8 @@ def _sums_of_squares(rows: Tensor) -> Tensor:
 
 def _batches(sizes: Sequence[int]) -> Iterator[slice]:
     """Runs of small tensors that have at most `CHUNK` elements."""
-    ends, start = list(accumulate(sizes)), 0
+    ends = list(accumulate(sizes))
+    start = 0
     while start < len(sizes):
         stop = bisect_right(ends, ends[start] - sizes[start] + CHUNK)
         yield slice(start, stop)

@@ -1,4 +1,4 @@
-"""The back end made of torch's own operations. It serves any tensor, and the others leave to it what they cannot do."""
+"""The back end made of torch's own operations. It takes any tensor, and the others leave to it what they cannot do."""
 
 from __future__ import annotations
 
@@ -114,7 +114,8 @@ class ForeachBackEnd(BackEnd):
         return type(self)(views, self.foreach, self.ordinary)
 
     def _powers(self, tensors: list[Tensor], order: float) -> Tensor:
-        dtype, device = self._accumulator(order), wide(self.device)
+        dtype = self._accumulator(order)
+        device = wide(self.device)
         if device != self.device and dtype.to_real() == torch.float64:
             norms = [vector_norm(tensor.to(device), order, dtype=dtype) for tensor in tensors]
         elif self.foreach and not torch.compiler.is_compiling():
@@ -142,7 +143,8 @@ class ForeachBackEnd(BackEnd):
         return [torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) for tensor in tensors]
 
     def _scale_(self, tensors: list[Tensor], factor: Tensor) -> None:
-        tensors, factor = self._real(tensors), self._as_factors(factor)
+        tensors = self._real(tensors)
+        factor = self._as_factors(factor)
         if self.device.type == "cpu" or torch.compiler.is_compiling():
             multiply_(tensors, factor, self.foreach)
         elif self.dtype == torch.float16:  # `_foreach_mul_` would round the factor to float16.

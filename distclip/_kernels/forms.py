@@ -53,7 +53,8 @@ class UnitViews:
         """The unit of each row of `matrices`, one matrix after another."""
         counts = [matrix.shape[0] for matrix in self.matrices]
         before = list(accumulate([0, *counts]))
-        total, device = before.pop(), wide(self.matrices[0].device)
+        total = before.pop()
+        device = wide(self.matrices[0].device)
         shifts = tuple([first - done for first, done in zip(self._first_rows, before, strict=True)])
         lengths = vector(tuple(counts), torch.int64, device)
         repeated = vector(shifts, torch.int64, device).repeat_interleave(lengths, output_size=total)
@@ -61,13 +62,15 @@ class UnitViews:
 
     def _add_stretch(self, elements: Tensor, stretch: Stretch, first: int) -> None:
         """Add up to three matrices: the end of a row, whole rows, and the start of a row."""
-        start, width = stretch.start, stretch.width
+        start = stretch.start
+        width = stretch.width
         head = min(-start % width, len(elements))
         body = (len(elements) - head) // width * width
         for part in elements.split([head, body, len(elements) - head - body]):
             if not len(part):
                 continue
-            matrix, row = part.view(-1, min(width, len(part))), start // width % stretch.rows
+            matrix = part.view(-1, min(width, len(part)))
+            row = start // width % stretch.rows
             if row + len(matrix) <= stretch.rows:
                 self.matrices.append(matrix)
                 self._first_rows.append(first + row)

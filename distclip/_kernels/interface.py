@@ -1,6 +1,6 @@
 """What a back end must do. A new one implements `BackEnd` in a file of its own, and is named in `choice`.
 
-The quickest way to start is to subclass `ForeachBackEnd`, which serves any tensor, and override what can be done
+The quickest way to start is to subclass `ForeachBackEnd`, which takes any tensor, and override what can be done
 better.
 """
 
@@ -41,7 +41,9 @@ class BackEnd(ABC):
     on_host: ClassVar[bool] = False  # Whether values may be read on the host. Otherwise no method waits for the device.
 
     def __init__(self, tensors: list[Tensor], foreach: bool | None, ordinary: bool) -> None:
-        self.tensors, self.device, self.dtype = tensors, tensors[0].device, tensors[0].dtype
+        self.tensors = tensors
+        self.device = tensors[0].device
+        self.dtype = tensors[0].dtype
         self.ordinary = ordinary
         self.foreach = ordinary and has_foreach(self.device) if foreach is None else foreach
 
@@ -91,7 +93,7 @@ class BackEnd(ABC):
 
     @abstractmethod
     def takes(self, tensor: Tensor) -> bool:
-        """Whether this back end serves one of its tensors itself, and does not leave it to foreach."""
+        """Whether this back end handles one of its tensors itself, and does not leave it to foreach."""
 
     @abstractmethod
     def has_fused_writes(self) -> bool:

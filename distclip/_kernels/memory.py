@@ -31,7 +31,9 @@ def all_ordinary(tensors: list[Tensor]) -> bool:
 @functools.lru_cache(maxsize=1024)
 def footprint(shape: tuple[int, ...], strides: tuple[int, ...]) -> Footprint:
     """For a tensor that is not empty."""
-    span, may_repeat, dense = 1, False, True
+    span = 1
+    may_repeat = False
+    dense = True
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1:
             may_repeat |= stride < span
@@ -63,32 +65,37 @@ def overlapping(tensors: list[Tensor], sizes: tuple[int, ...] | None = None) -> 
                 return []
         except RuntimeError:  # Inside `torch.func`, a tensor has no address.
             return []
-    found, extents = [], []
-    for place, tensor in enumerate(tensors):
+    found = []
+    extents = []
+    for position, tensor in enumerate(tensors):
         if not tensor.numel() or (space := _address_space(tensor)) is None:
             continue
         span, may_repeat, _ = footprint(tensor.shape, tensor.stride())
         if may_repeat:
-            found.append(place)
+            found.append(position)
         else:
-            extents.append((space, tensor.data_ptr(), place, span * tensor.element_size()))
+            extents.append((space, tensor.data_ptr(), position, span * tensor.element_size()))
     clusters: list[list[int]] = []  # of tensors whose spans meet
-    last, end = None, 0
-    for space, start, place, length in sorted(extents):
+    last = None
+    end = 0
+    for space, start, position, length in sorted(extents):
         if space != last or start >= end:
             clusters.append([])
-            last, end = space, start
-        clusters[-1].append(place)
+            last = space
+            end = start
+        clusters[-1].append(position)
         end = max(end, start + length)
-    for places in clusters:
-        if len(places) > 1 and not _are_columns_apart([tensors[place] for place in places]):
-            found += places[1:]
+    for positions in clusters:
+        if len(positions) > 1 and not _are_columns_apart([tensors[position] for position in positions]):
+            found += positions[1:]
     return sorted(found)
 
 
 def _are_columns_apart(tensors: list[Tensor]) -> bool:
     """Whether tensors interleave without touching, as slices of one matrix's columns do. The first starts first."""
-    periods, starts, lengths = set(), [], []
+    periods = set()
+    starts = []
+    lengths = []
     for tensor in tensors:
         *inner, (stride, _) = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1) or [
             (1, 1)
@@ -108,11 +115,13 @@ def joined_neighbours(tensors: list[Tensor]) -> list[Tensor]:
     # Where gradients are views at all, these two nearly always are. Otherwise, spare the loop.
     if all(base is None for base in view_bases([tensors[0], tensors[-1]])):
         return tensors
-    addresses, lengths = tuple(map(Tensor.data_ptr, tensors)), tuple(map(_NBYTES, tensors))
+    addresses = tuple(map(Tensor.data_ptr, tensors))
+    lengths = tuple(map(_NBYTES, tensors))
     runs = _runs(addresses, lengths, tuple(map(Tensor.is_contiguous, tensors)))
     firsts = view_bases([tensors[start] for start, _ in runs])
     lasts = view_bases([tensors[stop - 1] for _, stop in runs])
-    joined, dtype = [], tensors[0].dtype
+    joined = []
+    dtype = tensors[0].dtype
     for (start, stop), first, last in zip(runs, firsts, lasts, strict=True):
         if stop - start == 1:
             joined.append(tensors[start])
@@ -133,9 +142,14 @@ def joined_neighbours(tensors: list[Tensor]) -> list[Tensor]:
 def _runs(addresses: tuple[int, ...], lengths: tuple[int, ...], dense: tuple[bool, ...]) -> list[tuple[int, int]]:
     """The ranges of tensors that follow one another in memory. It is all in the numbers, so they are the key."""
     starts = [
-        place
-        for place, address in enumerate(addresses)
-        if not (place and dense[place] and dense[place - 1] and address == addresses[place - 1] + lengths[place - 1])
+        position
+        for position, address in enumerate(addresses)
+        if not (
+            position
+            and dense[position]
+            and dense[position - 1]
+            and address == addresses[position - 1] + lengths[position - 1]
+        )
     ]
     return list(pairwise([*starts, len(addresses)]))
 

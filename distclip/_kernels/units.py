@@ -17,7 +17,7 @@ class Units:
     """Local tensors, divided as `forms` say; by default each is one unit. It lasts for one call.
 
     A `None` has zeros and is not written. A sparse tensor must be coalesced. If the caller has a `batch` of the
-    same tensors, its back end serves these too.
+    same tensors, its back end handles these too.
     """
 
     def __init__(
@@ -79,12 +79,15 @@ class Units:
         if self._chosen is None:
             chosen: list[UnitKernels] = []
             for back_end, indices in choice.back_ends(self._tensors, self._foreach, with_indices=True):
-                forms, firsts = self._forms, self._firsts
+                forms = self._forms
+                firsts = self._firsts
                 if len(indices) < len(firsts):
-                    forms, firsts = [forms[index] for index in indices], [firsts[index] for index in indices]
+                    forms = [forms[index] for index in indices]
+                    firsts = [firsts[index] for index in indices]
                 chosen += back_end.by_units(None if self._whole else forms, firsts)
             for tensor, _, first in self._sparse:
-                rows, values = tensor.to_sparse_coo().coalesce().indices()[0], tensor.values().unsqueeze(-1)
+                rows = tensor.to_sparse_coo().coalesce().indices()[0]
+                values = tensor.values().unsqueeze(-1)
                 for back_end, _ in choice.back_ends([values] if values.numel() else [], self._foreach):
                     chosen.append(back_end.by_rows(rows + first))
             self._chosen = chosen

@@ -22,7 +22,8 @@ from distclip._kernels.triton.launcher import DTYPES, ORDERS
 from distclip._kernels.triton.tiling import BLOCK, CHUNK, MEDIUM, NARROW, WIDE
 from distclip._torch.kernels import without_autocast
 
-_GUARD, _BAND = 768.0, 64  # The value around the tensors, which would spoil any sum, and the least length of a band.
+_GUARD = 768.0  # the value around the tensors, which would spoil any sum
+_BAND = 64  # the least length of a band of it
 _BOUND = 0.75
 _TOLERANCE = 1e-5
 # Rows of several chunks, a full and a partial tile of each height, an odd length, and a shard that starts in a row.
@@ -43,7 +44,8 @@ class GuardedTensors:
 
     def __init__(self, dtype: torch.dtype, device: torch.device, rows: bool = False) -> None:
         shapes = 2 * [*_MATRICES, (_SHARD.offset + _SHARD.length + 8,)]
-        spans, end = [], 0
+        spans = []
+        end = 0
         for index, shape in enumerate(shapes):
             start = (end // _BAND + 2) * _BAND + (index >= len(shapes) // 2)
             end = start + math.prod(shape)
@@ -52,7 +54,8 @@ class GuardedTensors:
         self.units = torch.full_like(self.values, -1, dtype=torch.int64)
         self.forms: list[Form] = []
         self.firsts: list[int] = []
-        self.count, generator = 0, torch.Generator().manual_seed(0)
+        self.count = 0
+        generator = torch.Generator().manual_seed(0)
         for shape, span in zip(shapes, spans, strict=True):
             self.values[span] = torch.randn(math.prod(shape), generator=generator, device=CPU).to(dtype)
             self._number_units(span, 1 if not rows else shape[0] if len(shape) == 2 else _SHARD)
@@ -75,7 +78,8 @@ class GuardedTensors:
 
     def powers(self, order: float) -> Tensor:
         """The right power of each unit."""
-        sizes, units = self.values[self.units >= 0].abs(), self.units[self.units >= 0]
+        sizes = self.values[self.units >= 0].abs()
+        units = self.units[self.units >= 0]
         powers = sizes.new_zeros(self.count)
         if order == math.inf:
             return powers.scatter_reduce_(0, units, sizes, "amax")
@@ -132,7 +136,8 @@ class _Subject(GuardedTensors):
 
     def __init__(self, kind: type[BackEnd], dtype: torch.dtype, device: torch.device, rows: bool) -> None:
         super().__init__(dtype, device, rows)
-        self.back_end, self.device = kind(self.tensors, None, True), device
+        self.back_end = kind(self.tensors, None, True)
+        self.device = device
 
     def unit_kernels(self) -> list[UnitKernels]:
         return self.back_end.by_units(self.forms, self.firsts)

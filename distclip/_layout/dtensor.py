@@ -33,7 +33,8 @@ def shard_of(placement: Placement) -> tuple[int, int] | None:
 def sharding_of(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Sharding:
     facts = mesh_facts(mesh)
     if placements not in facts.shardings:
-        cuts, copies = [], []
+        cuts = []
+        copies = []
         for axis, placement in zip(facts.axes, placements, strict=True):
             shard = shard_of(placement)
             if shard is None and not isinstance(placement, Replicate):
@@ -84,15 +85,16 @@ def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
         if kinds == set(map(type, grads)) == {DTensor} and all(map(is_, map(_SPEC, params), map(_SPEC, grads))):
             grads = list(map(_LOCAL, grads))
         elif DTensor in kinds:
-            for place, (param, grad) in enumerate(zip(cast(list[Any], params), grads, strict=True)):
+            for index, (param, grad) in enumerate(zip(cast(list[Any], params), grads, strict=True)):
                 if type(param) is not DTensor or grad is None:
                     continue
                 if type(grad) is not DTensor:
                     return None
-                ours, theirs = grad._spec, param._spec
+                ours = grad._spec
+                theirs = param._spec
                 if ours is not theirs and (ours.mesh is not theirs.mesh or ours.placements != theirs.placements):
                     return None
-                grads[place] = grad._local_tensor
+                grads[index] = grad._local_tensor
     if not _ORDINARY.issuperset(map(type, grads)):
         return None
     is_dense = kinds == {DTensor} or {grad.layout for grad in grads if grad is not None} <= {torch.strided}

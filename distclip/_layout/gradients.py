@@ -52,8 +52,8 @@ def unshare_(params: list[Tensor], stored: list[Tensor]) -> bool:
     if shared:
         owners = [param for param in params if param.grad is not None]
         with lasting_tensors():
-            for place in shared:
-                grad = owners[place].grad
+            for index in shared:
+                grad = owners[index].grad
                 assert grad is not None
-                owners[place].grad = grad.clone()
+                owners[index].grad = grad.clone()
     return bool(shared)

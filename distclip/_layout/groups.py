@@ -186,12 +186,13 @@ def _shared(axis: Axis) -> Axis:
 @functools.lru_cache(maxsize=64)
 def _tile(order: tuple[int, ...], row: tuple[int, ...]) -> frozenset[frozenset[int]] | None:
     """All groups along an axis, from one of them. A sub-mesh is a strided view of its root, so they repeat."""
-    place = {rank: index for index, rank in enumerate(order)}
-    if not place.keys() >= set(row):
+    position = {rank: index for index, rank in enumerate(order)}
+    if not position.keys() >= set(row):
         return None
-    first = min(place[rank] for rank in row)
-    steps = [place[rank] - first for rank in row]
-    free, tiles = set(range(len(order))), []
+    first = min(position[rank] for rank in row)
+    steps = [position[rank] - first for rank in row]
+    free = set(range(len(order)))
+    tiles = []
     for start in range(len(order)):
         if start in free:
             tile = {start + step for step in steps}

@@ -52,7 +52,8 @@ def _kept_elsewhere(name: str) -> RuntimeError:
 
 
 def _keeps_gradient_in(param: Tensor, name: str) -> bool:
-    kept, grad = vars(param).get(name), param.grad
+    kept = vars(param).get(name)
+    grad = param.grad
     if not isinstance(kept, Tensor) or kept is grad:
         return False
     if name not in MEGATRONS:  # Beside a `.grad`, any other may well be a copy, such as the last step's.

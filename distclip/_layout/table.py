@@ -114,7 +114,8 @@ class ParameterTable(LocalParameters):
     @property
     def rows(self) -> list[Row]:
         if self._rows is None:
-            self._rows, self._runs = [], []
+            self._rows = []
+            self._runs = []
             with dtensor.quick_attributes():
                 for sharding, params in self.buckets.items():
                     for run, rows, counts in cut_into_runs(sharding, [*self.rows_of(params)], self._unitwise):
@@ -148,8 +149,8 @@ class ParameterTable(LocalParameters):
         """From an item for each of `params_by_bucket` to one for each row."""
         if not self._has_own_order:
             return items
-        places = {id(param): place for place, param in enumerate(self.params_by_bucket)}
-        return [items[places[id(row.param)]] for row in self.rows]
+        positions = {id(param): position for position, param in enumerate(self.params_by_bucket)}
+        return [items[positions[id(row.param)]] for row in self.rows]
 
     def forms(self, unitwise: bool) -> list[int | Stretch] | None:
         """For the kernels, how each row lies in its parameter: as one unit, or as all of its units."""
@@ -166,8 +167,8 @@ class ParameterTable(LocalParameters):
         if not self._has_own_order and len(self.buckets) < 2:
             return range(self.row_count)
         listed = self.names() if self.joins_parameters else [id(param) for param in self.params]
-        places = {key: place for place, key in enumerate(listed)}
-        order = [places.get(key, len(places)) for key in self.row_keys]
+        positions = {key: position for position, key in enumerate(listed)}
+        order = [positions.get(key, len(positions)) for key in self.row_keys]
         return sorted(range(len(order)), key=order.__getitem__)
 
     def select(self, label: str, entries: Sequence[Source | str]) -> set[Key]:

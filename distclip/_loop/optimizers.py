@@ -22,7 +22,9 @@ from distclip._torch.hooks import never_compiled
 
 Optimizers: TypeAlias = Optimizer | Iterable[Optimizer]
 
-_ACCELERATE, _FABRIC, _LIGHTNING = "AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer"
+_ACCELERATE = "AcceleratedOptimizer"
+_FABRIC = "_FabricOptimizer"
+_LIGHTNING = "LightningOptimizer"
 _CLIPS_ITSELF = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
 
 
@@ -106,7 +108,9 @@ def active(scaler: GradScaler | None) -> GradScaler | None:
 def refuse_engine(engine: Any) -> None:
     """`engine` is accelerate's `distributed_type`, or a strategy of Lightning's or Fabric's."""
     kinds = "".join(kind.__name__ for kind in engine.__class__.__mro__)
-    name = _CLIPS_ITSELF.get(engine) if isinstance(engine, str) else "DeepSpeed" * ("DeepSpeed" in kinds)
+    name = _CLIPS_ITSELF.get(engine) if isinstance(engine, str) else None
+    if "DeepSpeed" in kinds:
+        name = "DeepSpeed"
     if name:
         raise ValueError(
             f"{name} keeps gradients out of .grad and clips them itself, so distclip cannot; "
@@ -136,7 +140,10 @@ class _Interception:
     def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         shadowed = vars(owner).get(name)
         vars(self).update(getattr(shadowed, "__dict__", {}))  # A scheduler looks for its mark on `optimizer.step`.
-        self._owner, self._name, self._around, self._shadowed = weakref.ref(owner), name, around, shadowed
+        self._owner = weakref.ref(owner)
+        self._name = name
+        self._around = around
+        self._shadowed = shadowed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner = self._owner()

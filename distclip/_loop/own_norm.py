@@ -129,7 +129,8 @@ class _SumOfSquares:
             self._returned.setdefault(leaf, []).append(norm)
 
     def sum_up_(self, backward: Pass | None) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         scale = None if backward is None else backward.loss_scale
         with lasting_tensors(), without_autocast():
             for square in _squares(waiting):

@@ -96,7 +96,8 @@ class ScalerState(Listener):
             self._rescale_([params[key] for key in params if key in ids])
         scaled = scale(*args, **kwargs)
         self.gradients.loss_scaled()
-        for loss in [scaled] if isinstance(scaled, Tensor) else scaled if isinstance(scaled, (list, tuple)) else ():
+        losses = scaled if isinstance(scaled, (list, tuple)) else [scaled]
+        for loss in losses:
             if isinstance(loss, Tensor) and loss.grad_fn is not None:
                 cast(Any, loss.grad_fn).metadata[_MARK] = self.gradients.scale
         events.tell(Listener.loss_scaled, self.scaler)
@@ -121,8 +122,9 @@ class ScalerState(Listener):
             else:
                 result = self._step_after_a_call(optimizer, overflow, lambda: step(optimizer, *args, **kwargs))
         except BaseException:
-            for name in ("found_inf", "grad_scale") if self.is_in_use else ():
-                vars(optimizer).pop(name, None)  # The scaler leaves them behind, for later steps to obey.
+            if self.is_in_use:
+                for name in ("found_inf", "grad_scale"):
+                    vars(optimizer).pop(name, None)  # The scaler leaves them behind, for later steps to obey.
             raise
         self._note_step(inner)
         events.tell(Listener.scaler_stepped, self.scaler, optimizer)
@@ -164,11 +166,12 @@ class ScalerState(Listener):
         news = {
             key for key, each in statuses.items() if not each.is_ours and self._unscalings.get(key) is not each.token
         }
-        for optimizer in [*optimizers, *watched.OPTIMIZERS] if news else ():
-            if id(optimizer) in news:
-                news.remove(id(optimizer))
-                self._unscalings[id(optimizer)] = statuses[id(optimizer)].token
-                self.gradients.unscaled_by_the_scaler(parameters_of(optimizer))
+        if news:
+            for optimizer in [*optimizers, *watched.OPTIMIZERS]:
+                if id(optimizer) in news:
+                    news.remove(id(optimizer))
+                    self._unscalings[id(optimizer)] = statuses[id(optimizer)].token
+                    self.gradients.unscaled_by_the_scaler(parameters_of(optimizer))
         return not news
 
     def unscale_for_a_call_(self, params: list[Tensor], scaled: dict[LossScale, list[Tensor]]) -> Unscaling:
@@ -312,7 +315,8 @@ def holding_updates(scaler: GradScaler | None, then_update: bool = False) -> Ite
         yield
         return
     state = state_of(scaler)
-    owed_before, state.holds = state.owes_update, state.holds + 1
+    owed_before = state.owes_update
+    state.holds = state.holds + 1
     try:
         yield
     except BaseException:
@@ -334,7 +338,8 @@ def largest(params: list[Tensor], device: torch.device) -> Tensor:
 
 def overflow_found_by_the_user(scaler: GradScaler, optimizers: Sequence[Any], device: torch.device) -> Tensor | None:
     """A value that is not finite if the user's own `unscale_` met an overflow on this rank."""
-    statuses, found = amp.statuses(scaler), None
+    statuses = amp.statuses(scaler)
+    found = None
     for status in [statuses[id(each)] for each in optimizers if id(each) in statuses]:
         for overflow in () if status.is_ours else status.overflows:
             found = torch.zeros(1, dtype=torch.float64, device=wide(device)) if found is None else found

@@ -132,7 +132,8 @@ class Skips(Listener):
 
     def _take_traced_skips(self) -> None:
         for sources in [each for each in watched.CLIPPED if each.traced_skip is not None]:
-            flag, sources.traced_skip = cast(Tensor, sources.traced_skip), None
+            flag = cast(Tensor, sources.traced_skip)
+            sources.traced_skip = None
             params = sources.parameters().params
             self.begin_call(sources, params, [])
             self._pending.append(_Skip(weakref.ref(sources), flag, set(map(id, params)), weakref.WeakSet(), None))
@@ -247,7 +248,8 @@ def _would_be_stale(flag: Tensor, optimizer: Optimizer) -> bool:
 @contextmanager
 def _flagging(optimizer: Optimizer) -> Iterator[Callable[[Tensor | None], bool]]:
     """Gives a function that passes a skip to the fused kernel, or else tells whether the host must stop the step."""
-    flagged, theirs = False, vars(optimizer).get("found_inf")  # from a scaler, or from a guard around this one
+    flagged = False
+    theirs = vars(optimizer).get("found_inf")  # from a scaler, or from a guard around this one
     if theirs is not None and _would_be_stale(theirs, optimizer):
         theirs = vars(optimizer)["found_inf"] = dtensor.local(theirs).cpu()
 
@@ -255,7 +257,8 @@ def _flagging(optimizer: Optimizer) -> Iterator[Callable[[Tensor | None], bool]]
         nonlocal flagged
         if skip is not None and skips_by_itself(optimizer, skip):
             either = skip if theirs is None else skip | (dtensor.local(theirs).to(skip.device) > 0).any()
-            vars(optimizer)["found_inf"], flagged = either.float(), True
+            vars(optimizer)["found_inf"] = either.float()
+            flagged = True
         elif skip is not None and capturing():
             raise RuntimeError(
                 "Only a fused optimizer can skip a step inside a CUDA graph, and only once it has its state. "
@@ -298,7 +301,8 @@ def _with_closure(optimizer: Optimizer, closure: Callable[..., Any], step: Calla
     with _flagging(optimizer) as must_stop:
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            was_in_closure, guard.is_in_closure = guard.is_in_closure, True
+            was_in_closure = guard.is_in_closure
+            guard.is_in_closure = True
             try:
                 loss = losses.pop() if losses else closure(*args, **kwargs)
             finally:

@@ -76,8 +76,9 @@ class Step:
         self._seen: list[Tensor] = []  # the parameters whose gradients the scaler's state has seen in this call
         self._unscaling: Unscaling | None = None
         self._stepped: set[int] = set()
-        for inner in self._inners if will_step else ():
-            refuse_required_closure(inner)
+        if will_step:
+            for inner in self._inners:
+                refuse_required_closure(inner)
         scalers = {id(each): each for one in self.held for each in one.scalers()}
         if (given := active(scaler)) is not None:
             scalers[id(given)] = given
@@ -228,7 +229,8 @@ class Step:
     def _tell_the_scaler(self, finite: Tensor, stepped: bool) -> None:
         if self.scaler is None:
             return
-        state, overflow = state_of(self.scaler), ~finite
+        state = state_of(self.scaler)
+        overflow = ~finite
         # The owner's own entry lets a stage that has no optimizer update its scale like the others.
         keys: list[Hashable] = [("distclip", id(self._owner)), *map(id, self._inners)]
         for key in keys:
@@ -280,7 +282,8 @@ def _framework_step(wrapper: Any, step: Callable[..., Any], *args: Any, **kwargs
     one = held(wrapper)
     if one.is_accumulating():
         return step(*args, **kwargs)
-    guard, scalers = guard_of(one.inner), one.scalers()
+    guard = guard_of(one.inner)
+    scalers = one.scalers()
     guard.last_skip = None
     with holding_updates(scalers[0] if scalers else None):
         result = step(*args, **kwargs)

@@ -91,27 +91,31 @@ def _run(messages: Sequence[Message], values: dict[int, Tensor], op: Op, widths:
         return
     with phase("reduce"):
         for axis, cells in messages:
-            own = [fold([values.pop(slot) for slot in cell.slots], op) for cell in cells]
-            replies = _largest(own, axis) if op == "max" else _sums(own, cells, axis, widths or {})
+            local = [fold([values.pop(slot) for slot in cell.slots], op) for cell in cells]
+            replies = _largest(local, axis) if op == "max" else _sums(local, cells, axis, widths or {})
             for cell, reply in zip(cells, replies, strict=True):
                 values[cell.slots[0]] = reply
 
 
-def _largest(own: list[Tensor], axis: Axis) -> Sequence[Tensor]:
+def _largest(local: list[Tensor], axis: Axis) -> Sequence[Tensor]:
     """A maximum counts nothing twice, so every rank may contribute."""
-    sent = torch.cat(own)
+    sent = torch.cat(local)
     # MAX drops NaN, so a flag travels beside each value.
     nan = sent.isnan()
     largest, nan = _all_reduce(torch.cat([sent.masked_fill(nan, 0), nan.double()]), "max", axis).chunk(2)
-    return largest.masked_fill(nan > 0, torch.nan).split_with_sizes([len(value) for value in own])
+    return largest.masked_fill(nan > 0, torch.nan).split_with_sizes([len(value) for value in local])
 
 
-def _sums(own: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Mapping[int, int]) -> list[Tensor]:
-    parts, starts, length = [], [], 0
-    for value, cell in zip(own, cells, strict=True):
-        part, before = value if cell.contributes else nonfinite_part(value), 0
+def _sums(local: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Mapping[int, int]) -> list[Tensor]:
+    parts = []
+    starts = []
+    length = 0
+    for value, cell in zip(local, cells, strict=True):
+        part = value if cell.contributes else nonfinite_part(value)
+        before = 0
         if cell.block is not None and cell.slots[0] in widths:
-            (block, blocks), width = cell.block, widths[cell.slots[0]]
+            block, blocks = cell.block
+            width = widths[cell.slots[0]]
             before = block * width
             part = torch.nn.functional.pad(part, (before, blocks * width - before - len(part)))
         if cell.use != "take":
@@ -121,7 +125,7 @@ def _sums(own: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Mapping[
         length += len(part)
     total = _all_reduce(torch.cat(parts), "sum", axis)
     replies = []
-    for value, cell, (start, tag) in zip(own, cells, starts, strict=True):
+    for value, cell, (start, tag) in zip(local, cells, starts, strict=True):
         reply = total[start : start + len(value)]
         if cell.use == "mean":
             reply = torch.where(total[tag] > 0, reply / total[tag], reply)
@@ -132,16 +136,16 @@ def _sums(own: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Mapping[
 
 
 def _all_reduce(message: Tensor, op: Op, axis: Axis) -> Tensor:
-    home = message.device
-    if not message.is_meta and (kind := message_device_type(axis.name, axis.device_type)) not in (None, home.type):
+    device = message.device
+    if not message.is_meta and (kind := message_device_type(axis.name, axis.device_type)) not in (None, device.type):
         message = message.to(kind)
     if torch.compiler.is_compiling():
         traceable = torch.ops._c10d_functional
-        return cast(Tensor, traceable.wait_tensor(traceable.all_reduce(message, op, axis.name))).to(home)
+        return cast(Tensor, traceable.wait_tensor(traceable.all_reduce(message, op, axis.name))).to(device)
     dist.all_reduce(
         message, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, process_groups.group_named(axis.name)
     )
-    return message.to(home)
+    return message.to(device)
 
 
 def gather_objects(item: Any, axis: Axis) -> list[Any]:

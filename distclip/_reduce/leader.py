@@ -18,7 +18,8 @@ def ask_leader(item: _Item, answer: Callable[[list[_Item]], _Answer], axis: Axis
     """Return `answer` of all ranks' items. If it raises, all ranks do."""
     if axis is None or axis.size == 1:
         return answer([item])
-    group, leader = process_groups.group_named(axis.name), min(axis.members)
+    group = process_groups.group_named(axis.name)
+    leader = min(axis.members)
     items: list[Any] | None = [None] * axis.size if dist.get_rank() == leader else None
     dist.gather_object(item, items, leader, group)
     reply: list[Any] = [None]

@@ -27,7 +27,7 @@ class Slot(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """One slot's place in a message.
+    """One slot's part of a message.
 
     `use` says what this rank does with the sum: `take` it; take its `mean` over the replicas, which the tags count;
     take it if the contributor's tag is a `match` for this rank's, so that both hold the same piece; or `ignore` it.
@@ -60,16 +60,20 @@ def plan(
     # A rank cannot know what its peers hold privately, so it offers one subtotal for each set of private groups.
     spare = [Slot(private=scope) for scope in _scopes(private) if total and (scope or pipeline)]
     route = _Route([*slots, *spare], private, rank, first_subtotal=len(slots))
-    if private or pipeline or not may_merge or not (messages := route.merged()):
+    can_plan_together = not private and not pipeline
+    messages = route.merged() if can_plan_together and may_merge else []
+    if not messages:
         messages = [route.over(axis) for axis in route.axes]
     if total:
         route.leave_vectors_behind()
         messages += [route.over(axis) for axis in route.private]
         if pipeline is not None:
-            messages.append(Message(pipeline, (Cell(tuple(route.pending)),)))
-        nonfinite_flag = Cell((len(slots) + len(spare),))  # All ranks add to it.
+            stage_total = Cell(slots=tuple(route.pending))
+            messages.append(Message(pipeline, (stage_total,)))
+        nonfinite_flag = Cell(slots=(len(slots) + len(spare),))  # All ranks add to it, so NaN reaches them all.
         messages = [Message(axis, (*cells, nonfinite_flag)) for axis, cells in messages]
-    return Plan(tuple(message for message in messages if message.axis.members), len(spare))
+    with_this_rank = tuple(message for message in messages if message.axis.members)
+    return Plan(with_this_rank, spare=len(spare))
 
 
 def visiting_order(slots: Sequence[Slot], private: tuple[Axis, ...], rank: int) -> list[Axis]:
@@ -86,26 +90,32 @@ class _Route:
     """Tracks, message by message, over which groups each slot has yet to be summed."""
 
     def __init__(self, slots: Sequence[Slot], private: tuple[Axis, ...], rank: int, first_subtotal: int) -> None:
-        self.rank, self.private, self.first_subtotal = rank, private, first_subtotal
+        self.rank = rank
+        self.private = private
+        self.first_subtotal = first_subtotal
         scopes = _scopes(private)
         # Shared slots lead, because only their order is the same on ranks whose private lists differ.
         order = sorted(range(len(slots)), key=lambda index: scopes.index(slots[index].private))
         self.distinct: list[Axis] = []
         self.slots: dict[int, Slot] = {}
-        turn: dict[Axis, tuple[bool, int, float, int]] = {}
+        sort_keys: dict[Axis, tuple[bool, int, float, int]] = {}
         for index in order:
             slot = self.slots[index] = slots[index]
-            reach = math.inf if slot.home is None else len(slot.home)
+            mesh_size = math.inf if slot.home is None else len(slot.home)
             for axis in slot.summed:
                 # From the inside out: private tensors' groups, meshes that leave ranks out, small groups.
-                turn.setdefault(self._first(axis), (not slot.private, scopes.index(slot.private), reach, axis.size))
-        self.axes = sorted(turn, key=turn.__getitem__)
+                sort_keys.setdefault(
+                    self._representative(axis), (not slot.private, scopes.index(slot.private), mesh_size, axis.size)
+                )
+        self.axes = sorted(sort_keys, key=sort_keys.__getitem__)
         # A slot keeps its own axes, since two meshes may number the ranks of one group differently.
-        self.pending = {index: {self._first(axis): axis for axis in slot.summed} for index, slot in self.slots.items()}
+        self.pending = {
+            index: {self._representative(axis): axis for axis in slot.summed} for index, slot in self.slots.items()
+        }
         self.pending_private = {index: {axis: axis for axis in slot.private} for index, slot in self.slots.items()}
         self.held = {index for index, slot in self.slots.items() if slot.home is None or rank in slot.home}
 
-    def _first(self, axis: Axis) -> Axis:
+    def _representative(self, axis: Axis) -> Axis:
         """The first of several groups with the same ranks carries the messages of them all."""
         if not any(_same(axis, other) for other in self.distinct):
             self.distinct.append(axis)
@@ -123,10 +133,11 @@ class _Route:
             block = (_position_in(slot.apart), math.prod(axis.size for axis in slot.apart))
             contributes = _holds_first_replica(axes, span, self.rank) if _covers(slot.home, span) else None
             if contributes is None:
+                # No rank can tell which replica is the first, so all contribute, and the tags count the replicas.
                 share = 1 / math.prod(axis.size for axis in axes)
-                cells.append(Cell((index,), index in self.held, "mean", share, block))
+                cells.append(Cell((index,), contributes=index in self.held, use="mean", tag=share, block=block))
             else:
-                cells.append(Cell((index,), contributes, block=block))
+                cells.append(Cell((index,), contributes=contributes, block=block))
         return [Message(span, tuple(cells))]
 
     def leave_vectors_behind(self) -> None:
@@ -159,18 +170,22 @@ class _Route:
         return folded
 
     def _replica_cell(self, slots: tuple[int, ...], axis: Axis) -> Cell:
+        """For a group that does not split this slot. Its ranks take one replica's sum, so that their bits agree."""
         index = slots[0]
-        home, pending = self.slots[index].home, [*self.pending[index].values(), *self.pending_private[index]]
-        leads = self.rank == min(axis.members, default=None)
+        home = self.slots[index].home
+        pending = [*self.pending[index].values(), *self.pending_private[index]]
+        is_first = self.rank == min(axis.members, default=None)
         if pending:
+            # The sum is still partial, so only a rank that holds the first rank's piece may take it.
             comparable = _covers(home, axis) and not any(axis.overlaps(other) for other in pending)
-            return Cell(slots, leads, "match" if comparable else "ignore", _position_in(pending))
+            return Cell(slots, contributes=is_first, use="match" if comparable else "ignore", tag=_position_in(pending))
         if _covers(home, axis):
-            return Cell(slots, leads)
+            return Cell(slots, contributes=is_first)
+        # The slot's mesh leaves out some of the group, perhaps its first rank. So all that hold the sum contribute.
         holds = index in self.held
         if home is not None and home & axis.members:
             self.held.add(index)
-        return Cell(slots, holds, "mean", 1.0)
+        return Cell(slots, contributes=holds, use="mean", tag=1.0)
 
 
 def _scopes(private: tuple[Axis, ...]) -> list[tuple[Axis, ...]]:
@@ -188,9 +203,10 @@ def _same(one: Axis, other: Axis) -> bool:
     )
 
 
-def _reach(start: int, axes: Sequence[Axis]) -> frozenset[int] | None:
+def _connected_ranks(start: int, axes: Sequence[Axis]) -> frozenset[int] | None:
     """The ranks that these axes join to `start`, or None where no mesh tells the other ranks' groups."""
-    reached, size = {start}, 0
+    reached = {start}
+    size = 0
     while size < len(reached):
         size = len(reached)
         for axis in axes:
@@ -204,7 +220,7 @@ def _reach(start: int, axes: Sequence[Axis]) -> frozenset[int] | None:
 def _spanning_group(axes: list[Axis], rank: int) -> Axis | None:
     if world := next((axis for axis in axes if axis.is_world), None):
         return world
-    involved = _reach(rank, axes)
+    involved = _connected_ranks(rank, axes)
     candidates = itertools.chain(axes, *(axis.wider for axis in axes))
     return next((axis for axis in candidates if axis.members == involved), None)
 
@@ -215,4 +231,4 @@ def _holds_first_replica(axes: tuple[Axis, ...], span: Axis, rank: int) -> bool 
         return min(span.members) in axes[0].members
     if any(axis.siblings is None or not span.members <= frozenset().union(*axis.siblings) for axis in axes):
         return None
-    return rank in (_reach(min(span.members), axes) or ())
+    return rank in (_connected_ranks(min(span.members), axes) or ())

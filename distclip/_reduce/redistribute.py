@@ -66,6 +66,7 @@ def check_gradient(param: Tensor) -> None:
 
 
 def _check_placements(tensor: Tensor) -> None:
-    for placement in tensor.placements if isinstance(tensor, DTensor) else ():
-        if not isinstance(placement, (Replicate, Partial)) and dtensor.shard_of(placement) is None:
-            raise dtensor.unknown_placement("gradient", placement)
+    if isinstance(tensor, DTensor):
+        for placement in tensor.placements:
+            if not isinstance(placement, (Replicate, Partial)) and dtensor.shard_of(placement) is None:
+                raise dtensor.unknown_placement("gradient", placement)

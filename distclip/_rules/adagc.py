@@ -55,7 +55,9 @@ class AdaGC(BuiltIn):
         )
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
-        norms, count, average = stats.norms, state["count"], state["average"]
+        norms = stats.norms
+        count = state["count"]
+        average = state["average"]
         adapts = (count >= self.warmup_steps) & (average > 0)
         limits = self.ratio * average
         overall = factor_to(torch.full_like(stats.total_norm, self.max_norm or math.inf), stats.total_norm)

@@ -25,7 +25,8 @@ def checked_answer(rule: Rule, stats: Stats, state: State) -> tuple[Effect, Stat
     name = type(rule).__name__
     if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[0], Decision)):
         raise TypeError(f"{name}.decide returned {_kind(answer)}; return a pair, as in `return Decision(...), state`.")
-    effect, learned = Effect.of(answer[0]), _checked_state(name, answer[1], state)
+    effect = Effect.of(answer[0])
+    learned = _checked_state(name, answer[1], state)
     if effect.bound is not None or effect.by_unit:  # It has handed on a built-in rule's answer.
         return replace(effect, skip=_checked_decision(name, Decision(skip=effect.skip), stats).skip), learned
     checked = _without_nonfinite_factors(_checked_decision(name, effect, stats), norm, stats)
@@ -40,7 +41,9 @@ def _checked_decision(name: str, decision: Decision, stats: MeasuredStats) -> Ef
     }
     for key, value in fields.items():
         if value.ndim and (key != "scale" or value.shape != stats.numels.shape):
-            vector = f", or a vector like stats.numels, which has {len(stats.numels)} entries" * (key == "scale")
+            vector = ""
+            if key == "scale":
+                vector = f", or a vector like stats.numels, which has {len(stats.numels)} entries"
             raise ValueError(f"{name}.decide returned a {key} of shape {tuple(value.shape)}; make it 0-dim{vector}.")
         if (value.dtype == torch.bool) != (key == "skip"):
             cure = "a comparison, which gives a bool" if key == "skip" else "a number"
@@ -55,7 +58,8 @@ def _without_nonfinite_factors(decision: Effect, norm: Tensor, stats: MeasuredSt
     """A zero gradient gets 1, which mends a division by its norm. Any other such factor skips the step."""
     if decision.scale is None:
         return decision
-    broken, zero = ~(decision.scale.abs() < math.inf), norm == 0
+    broken = ~(decision.scale.abs() < math.inf)
+    zero = norm == 0
     if decision.scale.ndim and "norms" in stats._rule.needs.vectors:
         zero = stats._unedited("norms") == 0
     skip = (broken & ~zero).any()

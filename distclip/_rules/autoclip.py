@@ -41,8 +41,8 @@ class AutoClip(BuiltIn):
         history = pushed(newest(state["history"], self.window), stats.total_norm)
         # Interpolated by hand, because `quantile` may read a value on the host.
         count = (history > 0).sum(dtype=torch.float64)
-        place = (count - 1).clamp(min=0) * (self.percentile / 100)
-        around = torch.stack([place.floor(), place.ceil()]) + self.window - count.clamp(min=1)
+        position = (count - 1).clamp(min=0) * (self.percentile / 100)
+        around = torch.stack([position.floor(), position.ceil()]) + self.window - count.clamp(min=1)
         below, above = history.sort().values.index_select(0, around.long())
-        threshold = below.lerp(above, place.frac()).masked_fill(count == 0, math.inf)
+        threshold = below.lerp(above, position.frac()).masked_fill(count == 0, math.inf)
         return clip_to(threshold, stats.total_norm), {"history": history}

@@ -10,7 +10,7 @@ from distclip._rules.rule import BuiltIn, PlacedRule, Rule, leaves, needs_of
 
 
 class Combination(BuiltIn):
-    """The state of the rule in place `i` is kept under keys that begin with `i/`."""
+    """The state of the rule in index `i` is kept under keys that begin with `i/`."""
 
     def initial_state(self) -> State:
         return {
@@ -37,9 +37,9 @@ class Combination(BuiltIn):
         return [name for rule in self._inner() if isinstance(rule, Combination) for name in rule._group_names()]
 
     def _leaves(self) -> Iterator[PlacedRule]:
-        for place, (rule, group) in enumerate(zip(self._inner(), self._scopes(), strict=True)):
+        for index, (rule, group) in enumerate(zip(self._inner(), self._scopes(), strict=True)):
             for prefix, leaf, scope in leaves(rule):
-                yield PlacedRule(f"{place}/{prefix}", leaf, scope or group)
+                yield PlacedRule(f"{index}/{prefix}", leaf, scope or group)
 
     def _needs_of_each(self, rules: Sequence[Rule]) -> list[Needs]:
         found = [needs_of(rule) for rule in rules]

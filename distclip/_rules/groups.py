@@ -52,7 +52,8 @@ class Groups(Combination):
         return others | {"groups": groups, "rest": None if _REST in groups else self._rules.get(_REST)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        groups, rest = state.pop("groups"), state.pop("rest")
+        groups = state.pop("groups")
+        rest = state.pop("rest")
         rules = {name: rule for name, (_, rule) in groups.items()}
         if rest is not None:
             rules[_REST] = rest
@@ -72,7 +73,7 @@ class Groups(Combination):
         return [self._rules[name] for name in self._names()]
 
     def _scopes(self) -> Sequence[Scope]:
-        return [Group(self._partition, place, name) for place, name in enumerate(self._names())]
+        return [Group(self._partition, position, name) for position, name in enumerate(self._names())]
 
     def _stages(self, of_each: list[Stages]) -> Stages:
         """The groups are disjoint, so their first rules share a stage, their second rules the next, and so on."""

@@ -40,23 +40,28 @@ def save(rule: Rule, state: RuleState) -> dict[str, Any]:
 
 
 def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> RuleState:
-    extras, name, blank = _format(saved), signature(rule), RuleState.initial(rule)
+    extras = _format(saved)
+    name = signature(rule)
+    blank = RuleState.initial(rule)
     if "rule" in saved and saved["rule"] != name:
         mismatch = f"This state was saved with {saved['rule']}, not {name}"
         if strict:
             raise ValueError(f"{mismatch}; use that rule, or pass strict=False to start this one afresh.")
         with lasting_tensors():
             blank.counters["skipped"] = _checked("skipped", saved.get("skipped"), blank.counters["skipped"], ours=True)
-        blank.is_loaded, blank.is_blank = True, True
+        blank.is_loaded = True
+        blank.is_blank = True
         warn(f"{mismatch}, so the rule starts afresh. Only the count of skipped steps was loaded.")
         return blank
     expected = save(rule, blank)
     saved = _with_empty_dicts(saved, expected)
     _require_keys(name, saved, expected)
     if (riders := _riders(rule)) is None:
-        shared, by_tensor = saved["state"], saved["tensors"]
+        shared = saved["state"]
+        by_tensor = saved["tensors"]
     else:
-        shared, by_tensor = _flat_values(saved, blank, riders, extras), {}
+        shared = _flat_values(saved, blank, riders, extras)
+        by_tensor = {}
     _require_keys(name, shared, blank.shared)
     by_tensor = (
         _with_empty_dicts(by_tensor, expected.get("tensors", {})) if isinstance(by_tensor, Mapping) else by_tensor
@@ -134,7 +139,8 @@ def _checked(key: str, value: Any, like: Tensor, ours: bool) -> Tensor:
 
 
 def _vectors(by_tensor: Mapping[str, Any]) -> tuple[Names, State]:
-    one, vectors = torch.zeros((), dtype=torch.float64, device="cpu"), {}
+    one = torch.zeros((), dtype=torch.float64, device="cpu")
+    vectors = {}
     for key, named in by_tensor.items():
         _require_keys(f"the state {key!r}", named, named)
         values = [_checked(f"{key} of {name}", value, one, ours=False) for name, value in named.items()]

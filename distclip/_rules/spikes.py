@@ -51,7 +51,9 @@ class SkipSpikes(BuiltIn):
         return True
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
-        norm, history, cap = stats.total_norm, newest(state["history"], self.window), self.above or math.inf
+        norm = stats.total_norm
+        history = newest(state["history"], self.window)
+        cap = self.above or math.inf
         if self.sigmas is None:
             threshold = torch.full_like(norm, cap)
         else:

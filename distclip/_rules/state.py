@@ -52,14 +52,18 @@ class RuleState:
         before = self.owners
         if len(owners) == len(before) and all(before.get(prefix) is leaf for prefix, leaf in owners.items()):
             return
-        fresh, places = RuleState.initial(rule), {id(leaf): prefix for prefix, leaf in before.items()}
+        fresh = RuleState.initial(rule)
+        prefixes = {id(leaf): prefix for prefix, leaf in before.items()}
         staying = {id(leaf) for leaf in owners.values()}
         for prefix, leaf in owners.items():
-            old = prefix if before.get(prefix) is leaf else places.get(id(leaf), prefix)
+            old = prefix if before.get(prefix) is leaf else prefixes.get(id(leaf), prefix)
             owner = before.get(old)
             if owner is leaf or (type(owner) is type(leaf) and id(owner) not in staying):
                 fresh._copy_(self, old, prefix, [*leaf.initial_state(), *leaf.initial_tensor_state()])
-        self.shared, self.by_tensor, self.names, self.owners = fresh.shared, fresh.by_tensor, fresh.names, owners
+        self.shared = fresh.shared
+        self.by_tensor = fresh.by_tensor
+        self.names = fresh.names
+        self.owners = owners
 
     def _copy_(self, other: RuleState, its_prefix: str, prefix: str, keys: list[str]) -> None:
         for key, its_key in [(prefix + key, its_prefix + key) for key in keys]:
@@ -89,18 +93,19 @@ class RuleState:
         if names == self.names:
             return
         refuse_capture()
-        places = {key: {name: place for place, name in enumerate(self.names.get(key, ()))} for key in names}
-        missing = [*dict.fromkeys(name for key in names for name in names[key] if name not in places[key])]
+        positions = {key: {name: position for position, name in enumerate(self.names.get(key, ()))} for key in names}
+        missing = [*dict.fromkeys(name for key in names for name in names[key] if name not in positions[key])]
         lack = f"The saved state has nothing for {len(missing)} parameters, such as {missing[0]}" if missing else ""
         is_lacking = bool(missing) and self.is_loaded and not self.is_blank
-        if is_lacking and not any(name in places[key] for key in names for name in names[key]):
+        if is_lacking and not any(name in positions[key] for key in names for name in names[key]):
             raise ValueError(
                 f"{lack}, and nothing for any other. Load one that was saved with this model; stages that saved apart "
                 "are joined by torch.distributed.checkpoint."
             )
         with lasting_tensors():
             for key, first in rule.initial_tensor_state().items():
-                old, chosen = self.by_tensor[key], [places[key].get(name, len(places[key])) for name in names[key]]
+                old = self.by_tensor[key]
+                chosen = [positions[key].get(name, len(positions[key])) for name in names[key]]
                 indices = torch.tensor(chosen, dtype=torch.int64, device=old.device)
                 self.by_tensor[key] = torch.cat([old, old.new_full((1,), first)])[indices]
         self.names = names
@@ -150,7 +155,8 @@ def tensor_names(rule: Rule, table: ParameterTable, scopes: Scopes) -> Names:
     for prefix, leaf, scope in leaves(rule):
         if not (keys := leaf.initial_tensor_state()):
             continue
-        why, rows = f"{type(leaf).__name__} keeps state for each tensor under its name", scopes.members(scope)
+        why = f"{type(leaf).__name__} keeps state for each tensor under its name"
+        rows = scopes.members(scope)
         names = tuple([name for name in [each[row] for row in rows] if name is not None])
         if len(names) < len(rows):
             raise ValueError(f"{why}, and a bare tensor has none; pass modules in place of their parameters.")
@@ -171,7 +177,9 @@ def capture_device(sources: list[Source]) -> torch.device | None:
 
 
 def _check_declarations(rule: Rule) -> None:
-    name, shared, by_tensor = type(rule).__name__, rule.initial_state(), rule.initial_tensor_state()
+    name = type(rule).__name__
+    shared = rule.initial_state()
+    by_tensor = rule.initial_tensor_state()
     for method, declared, kinds, wanted in (
         ("initial_state", shared, (Tensor, Real), "tensors"),
         ("initial_tensor_state", by_tensor, (Real,), "numbers, each the first value for every parameter"),

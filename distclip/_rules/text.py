@@ -102,7 +102,8 @@ class _TextReader:
             raise self._error(ValueError, node, f"A rule's text may be {DEEPEST} calls deep; flatten the Chains.")
         kind = self._kind(node.func)
         read = self.rule if kind.__name__ == "Chain" else self._value
-        positional, settings = [read(item, depth) for item in node.args], dict[str, Any]()
+        positional = [read(item, depth) for item in node.args]
+        settings = dict[str, Any]()
         known = [name for name, each in self._signatures[kind].parameters.items() if each.kind != each.VAR_POSITIONAL]
         for keyword in node.keywords:
             name = keyword.arg or "**"
@@ -166,6 +167,7 @@ def _near(name: str, known: list[str]) -> str:
 
 def _excerpt(text: str, line: int, column: int) -> str:
     """Two lines that point at a place in the text."""
-    whole, start = "".join(text.split("\n")[line - 1 : line]), max(column - _AROUND, 0)
+    whole = "".join(text.split("\n")[line - 1 : line])
+    start = max(column - _AROUND, 0)
     shown = "".join(letter if letter.isprintable() else " " for letter in whole[start : column + _AROUND])
     return f"\n  {shown}\n  {' ' * (column - start)}^"

@@ -75,8 +75,12 @@ class ZClip(BuiltIn):
         return self.z_threshold == math.inf and self.max_norm in (None, math.inf)
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
-        norm, count, mean, variance = stats.total_norm, state["count"], state["mean"], state["variance"]
-        warm, counts = count >= self.warmup_steps, informative(norm)
+        norm = stats.total_norm
+        count = state["count"]
+        mean = state["mean"]
+        variance = state["variance"]
+        warm = count >= self.warmup_steps
+        counts = informative(norm)
         std = variance.sqrt()
         z = (norm - mean) / (std + self.eps)
         is_outlier = warm & (z > self.z_threshold)
@@ -99,6 +103,7 @@ class ZClip(BuiltIn):
 def _with_one_more(moments: Tensor, norm: Tensor) -> Tensor:
     """Welford's update of a count, a mean and a population variance."""
     count, mean, variance = moments
-    count, distance = count + 1, norm - mean
+    count = count + 1
+    distance = norm - mean
     mean = mean + distance / count
     return torch.stack([count, mean, variance + (distance * (norm - mean) - variance) / count])

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 def components(links: Sequence[Iterable[Hashable]]) -> list[int]:
     """For each item, the first of those that its links lead to, directly or through others."""
-    parents, firsts = list(range(len(links))), dict[Hashable, int]()
+    parents = list(range(len(links)))
+    firsts = dict[Hashable, int]()
 
     def root(index: int) -> int:
         while parents[index] != index:
@@ -17,6 +18,7 @@ def components(links: Sequence[Iterable[Hashable]]) -> list[int]:
 
     for index, own in enumerate(links):
         for link in own:
-            one, other = root(index), root(firsts.setdefault(link, index))
+            one = root(index)
+            other = root(firsts.setdefault(link, index))
             parents[max(one, other)] = min(one, other)
     return [root(index) for index in range(len(links))]

@@ -1,4 +1,4 @@
-"""What distclip needs from inside an `Accelerator`. Its other private names are in `_step/wrappers.py`."""
+"""What distclip needs from inside an `Accelerator`. Its other private names are in `_loop/optimizers.py`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from distclip._loop.step import expect_closure, share_scaler
 from distclip.integrations._releases import require_supported
 
 
-def require_served(accelerator: Any) -> None:
+def refuse_unsupported(accelerator: Any) -> None:
     require_supported("accelerate")
     refuse_engine(accelerator.distributed_type)
 

@@ -30,8 +30,8 @@ class _Adoption:
         accelerator.register_load_state_pre_hook(self._withdraw)
 
     def _put_back(self, *_: object) -> None:
-        for place, clipper in self._withdrawn:
-            self._registered.insert(place, clipper)
+        for index, clipper in self._withdrawn:
+            self._registered.insert(index, clipper)
         self._withdrawn = []
 
     def _withdraw(self, models: object, folder: str) -> None:
@@ -39,13 +39,13 @@ class _Adoption:
         files = list(Path(folder).glob("custom_checkpoint_*.pkl"))
         if len(files) >= len(self._registered):
             return
-        ours = [(place, each) for place, each in enumerate(self._registered) if any(each is c for c in self.clippers)]
+        ours = [(index, each) for index, each in enumerate(self._registered) if any(each is c for c in self.clippers)]
         lacking = ours[sum(map(_holds_a_clipper, files)) :]
         if len(files) + len(lacking) == len(self._registered):  # Otherwise accelerate's own error is right.
             warn(f"{folder} holds no distclip state, so the rule starts afresh.")
             self._withdrawn = lacking
-            for place, _ in reversed(lacking):
-                del self._registered[place]
+            for index, _ in reversed(lacking):
+                del self._registered[index]
 
 
 def _holds_a_clipper(path: Path) -> bool:

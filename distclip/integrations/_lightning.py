@@ -12,7 +12,8 @@ __all__ = ["Callback", "logged_step", "logs_this_batch", "package_of"]
 
 
 def _installed() -> list[ModuleType]:
-    found, errors = [], []
+    found = []
+    errors = []
     for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
             found.append(importlib.import_module(name))

@@ -27,17 +27,20 @@ def with_wrappers(models: Iterable[nn.Module], parameters: Parameters) -> list[S
     """Add each wrapped model whose trainable parameters are all there: only the wrapper knows its shards."""
     sources = as_sources("parameters", parameters)
     shards = {id(source) for source in sources if any(kind.mark in vars(source) for kind in ADAPTERS)}
-    given, wrappers = set(map(id, sources)), []
-    for model in models if shards else ():
-        params = LocalParameters([model]).params
-        if any(id(p) in shards for p in params) and all(id(p) in given or not p.requires_grad for p in params):
-            wrappers.append(model)
+    given = set(map(id, sources))
+    wrappers = []
+    if shards:
+        for model in models:
+            params = LocalParameters([model]).params
+            if any(id(p) in shards for p in params) and all(id(p) in given or not p.requires_grad for p in params):
+                wrappers.append(model)
     return [*wrappers, *sources] if wrappers else sources
 
 
 def clipped_part(model: nn.Module, optimizer: Optimizer) -> list[Source]:
     """An optimizer's parameters, behind the model if they are all of it: wrappers know things that tensors do not."""
-    params, whole = parameters_of(optimizer), LocalParameters([model])
+    params = parameters_of(optimizer)
+    whole = LocalParameters([model])
     ours = set(map(id, params))
     others = [param for param in whole.params if id(param) not in ours]
     if whole.joins_parameters and any(param.requires_grad or param.grad is not None for param in others):

@@ -58,11 +58,9 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping. In the middle of accumulation nothing is measured or changed, and it is zero.
     """
-    _accelerator.require_served(accelerator)
-    sources, limit = (
-        with_wrappers(_accelerator.prepared_models(accelerator), parameters),
-        arguments.limit("max_norm", max_norm),
-    )
+    _accelerator.refuse_unsupported(accelerator)
+    sources = with_wrappers(_accelerator.prepared_models(accelerator), parameters)
+    limit = arguments.limit("max_norm", max_norm)
     refuse_optimizers_in_backward(_accelerator.prepared_optimizers(accelerator))
     refuse_hidden_tensor_parallelism(_accelerator.prepared_models(accelerator), None)
     if not accelerator.sync_gradients:
@@ -91,7 +89,8 @@ def _clip(sources: list[Source], limit: float, norm_type: float | str) -> Tensor
 
 
 def _optimizers_of(accelerator: Accelerator, params: list[Tensor]) -> list[Optimizer]:
-    ours, prepared = set(map(id, params)), _accelerator.prepared_optimizers(accelerator)
+    ours = set(map(id, params))
+    prepared = _accelerator.prepared_optimizers(accelerator)
     return [optimizer for optimizer in prepared if not ours.isdisjoint(map(id, parameters_of(optimizer)))]
 
 
@@ -127,8 +126,9 @@ class AcceleratorClipper:
         rule: Rule | str | float,
         **options: Any,
     ) -> None:
-        _accelerator.require_served(accelerator)
-        self._accelerator, self._optimizers = accelerator, _accelerator.as_prepared(accelerator, optimizers)
+        _accelerator.refuse_unsupported(accelerator)
+        self._accelerator = accelerator
+        self._optimizers = _accelerator.as_prepared(accelerator, optimizers)
         models = _accelerator.prepared_models(accelerator)
         sources = with_wrappers(_accelerator.prepared_models(accelerator), parameters)
         self.clipper = new_clipper(rule, options)

@@ -122,7 +122,8 @@ class ClipCallback(_lightning.Callback):
         clipper = self._readied(trainer, index, optimizer)
         if self._ran_backward:
             refuse_hooks_that_step(clipper._sources)
-        report, self._has_clipped = clipper.clip(optimizer, scaler), True
+        report = clipper.clip(optimizer, scaler)
+        self._has_clipped = True
         values = {f"clip/{name}": value.float() for name, value in tensors_of(report).items() if name != "skipped"}
         _log(pl_module, index, values | {"grad_norm": report.total_norm.float()})
 
@@ -158,7 +159,8 @@ class ClipCallback(_lightning.Callback):
 
     def _readied(self, trainer: Trainer, index: int, optimizer: Optimizer) -> Clipper:
         """Called for each step too, since fine-tuning adds parameters to an optimizer as it goes."""
-        clipper, model = self._clipper(index), _wrapped(trainer)
+        clipper = self._clipper(index)
+        model = _wrapped(trainer)
         clipper._set_parameters([model], clipped_part(model, optimizer))
         number_next_step(clipper, _lightning.logged_step(trainer))
         return clipper

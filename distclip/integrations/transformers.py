@@ -63,8 +63,9 @@ def attach(trainer: Trainer, rule: Rule | str | float, *, log_depth: int | None 
     if not isinstance(trainer, Trainer):
         raise TypeError(f"attach takes a transformers.Trainer, not {type(trainer).__name__}.")
     require_supported("transformers")
-    _accelerator.require_served(trainer.accelerator)
-    rule, kind = as_rule(rule), _HooksInTheLoop if release_of("transformers") < (5, 3) else _HooksOnTheNorm
+    _accelerator.refuse_unsupported(trainer.accelerator)
+    rule = as_rule(rule)
+    kind = _HooksInTheLoop if release_of("transformers") < (5, 3) else _HooksOnTheNorm
     hooks = kind(trainer, rule, *with_history_for(log_depth, options))
     if isinstance(getattr(vars(trainer).get("_inner_training_loop"), "__self__", None), _Hooks):
         raise ValueError(
@@ -112,7 +113,8 @@ class _Hooks(TrainerCallback):
                 f"{requirement('transformers')} and was run up to 5.27; install that, or a newer distclip."
             )
         self.trainer: Any = trainer
-        self.options, self.clipper = options, new_clipper(rule, options)
+        self.options = options
+        self.clipper = new_clipper(rule, options)
         self.log_depth = log_depth
         self.report: ClipReport | None = None
         self.original = {name: getattr(trainer, name) for name in self.REPLACED}
@@ -230,7 +232,8 @@ class _HooksInTheLoop(_Hooks):
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         settings = self.trainer.args
-        limit, settings.max_grad_norm = settings.max_grad_norm, 0.0
+        limit = settings.max_grad_norm
+        settings.max_grad_norm = 0.0
         try:
             return super()._inner_training_loop(batch_size, *args, **kwargs)
         finally:

@@ -227,7 +227,7 @@ def test_auto_falls_back_and_warns_once(device, first_use, monkeypatch):
     monkeypatch.setattr(choice, "AUTO_CHOOSES_TRITON", True)
     if device.type == "cpu":  # It stands in for a GPU.
         monkeypatch.setattr(torch.version, "cuda", "13.0")
-        monkeypatch.setattr(choice, "_cpu_serves", lambda setting: False)
+        monkeypatch.setattr(choice, "_uses_cpu_kernels", lambda setting: False)
     break_kernel(monkeypatch, "read", raises=True)
     tensors = [torch.ones(3, dtype=dtype, device=device) for dtype in NARROW]
     for count in (1, 0):

@@ -27,11 +27,13 @@ class AddressTable(NamedTuple):
 class _BoundedCache(Generic[_Item]):
     """The items used last. They hold numbers only, so they keep no gradient alive."""
 
-    BYTES, LEAST = 2**22, 16  # A step of a large model may need several tables that each exceed the budget.
+    BYTES = 2**22
+    LEAST = 16  # A step of a large model may need several tables that each exceed the budget.
 
     def __init__(self) -> None:
         self._items: OrderedDict[Hashable, tuple[_Item, int]] = OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
+        self._bytes = 0
+        self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> _Item | None:
         with self._lock:
@@ -68,8 +70,11 @@ def table_of(
         addresses = tuple(map(Tensor.data_ptr, tensors))
     except RuntimeError:  # Inside `torch.func`, a tensor has no address.
         return None
-    device, itemsize, sizes = tensors[0].device, tensors[0].element_size(), tuple(map(Tensor.numel, tensors))
-    forms, firsts = None if forms is None else tuple(forms), None if firsts is None else tuple(firsts)
+    device = tensors[0].device
+    itemsize = tensors[0].element_size()
+    sizes = tuple(map(Tensor.numel, tensors))
+    forms = None if forms is None else tuple(forms)
+    firsts = None if firsts is None else tuple(firsts)
     tiling_key = (sizes, forms, firsts, device, current_stream(device))
     key = (tiling_key, itemsize, addresses)
     if (table := _tables.get(key)) is not None:

@@ -104,7 +104,7 @@ class TritonBackEnd(ForeachBackEnd):
 
 
 class _LaunchedUnits(NamedTuple):
-    """Tensors that one launch serves, whatever their forms."""
+    """Tensors that one launch covers, whatever their forms."""
 
     launcher: Launcher
     forms: list[Form] | None

@@ -27,9 +27,13 @@ class Launcher:
     """Tensors of one device and dtype, with their table."""
 
     def __init__(self, tensors: list[Tensor], table: AddressTable) -> None:
-        self.tensors, self._table, self._tiling = tensors, table, table.tiling
-        self.device, self._dtype = tensors[0].device, tensors[0].dtype
-        self.overlaps, self.has_rows = table.overlaps, table.tiling.has_rows
+        self.tensors = tensors
+        self._table = table
+        self._tiling = table.tiling
+        self.device = tensors[0].device
+        self._dtype = tensors[0].dtype
+        self.overlaps = table.overlaps
+        self.has_rows = table.tiling.has_rows
 
     def power(self, order: float) -> Tensor:
         if not self._tiling.programs:
@@ -77,7 +81,8 @@ class Launcher:
         torch.autograd.graph.increment_version(self.tensors)
 
     def _launch(self, name: str, *arguments: Any) -> None:
-        tiling, module = self._tiling, kernels()
+        tiling = self._tiling
+        module = kernels()
         if tiling.programs:
             everything = self._table.addresses, tiling.segments, tiling.owners, *arguments, module.TYPES[self._dtype]
             self._run(name, tiling.programs, everything, module.WARPS)

@@ -18,7 +18,9 @@ from distclip._kernels.forms import Form, Stretch
 
 CHUNK = 16384
 BLOCK = 4096  # Elements that a program loads at once, as 1, 4, 32 or 256 rows.
-WIDE, MEDIUM, NARROW = 4, 32, 256  # Those heights, for rows of at least 1024, at least 65 and fewer columns.
+WIDE = 4  # that height, for rows of at least 1024 columns
+MEDIUM = 32  # of at least 65
+NARROW = 256  # of fewer
 
 
 class SegmentField(IntEnum):
@@ -80,16 +82,19 @@ def tile(
     if forms is None:
         length = _on_host(sizes)
         offset = skip = torch.zeros_like(length)
-        width, unit = length.clamp(min=1), torch.arange(len(sizes), device=CPU) if firsts is None else _on_host(firsts)
+        width = length.clamp(min=1)
+        unit = torch.arange(len(sizes), device=CPU) if firsts is None else _on_host(firsts)
     else:
         segments = list(map(segment, sizes, forms, firsts or ()))
         if None in segments:
             return None
         offset, length, width, skip, unit = _on_host(segments).unbind(1)
-    rows, parts = _ceil(skip + length, width), _ceil(width, CHUNK)
+    rows = _ceil(skip + length, width)
+    parts = _ceil(width, CHUNK)
     height = torch.where(width >= BLOCK // WIDE, WIDE, torch.where(width > BLOCK // MEDIUM // 2, MEDIUM, NARROW))
     height = height.masked_fill((skip == 0) & (length <= width), 1)
-    programs, folds = _ceil(rows, height) * parts, rows * (parts > 1)
+    programs = _ceil(rows, height) * parts
+    folds = rows * (parts > 1)
     counts = torch.stack([programs, folds * parts, folds], 1)
     table = torch.cat([torch.stack([length, width, skip, unit, height, parts], 1), counts.cumsum(0) - counts], 1)
     totals = counts.sum(0).tolist()

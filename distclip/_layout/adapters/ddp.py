@@ -72,15 +72,16 @@ class Ddp(Adapter):
 
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """Measuring a rank's own gradients is a sound thing to want."""
-        for wrapper in self._wrappers() if clips else ():
-            if wrapper.require_backward_grad_sync or wrapper.process_group.size() == 1:
-                continue
-            if not set(map(id, wrapper._module_parameters)).isdisjoint(map(id, params)):
-                return (
-                    "This clipping call stands inside DDP's no_sync(), where each rank has only its own gradients, so "
-                    "the replicas would drift apart. Clip after a forward and backward pass outside no_sync(). For "
-                    "local SGD, pass the module inside the wrapper."
-                )
+        if clips:
+            for wrapper in self._wrappers():
+                if wrapper.require_backward_grad_sync or wrapper.process_group.size() == 1:
+                    continue
+                if not set(map(id, wrapper._module_parameters)).isdisjoint(map(id, params)):
+                    return (
+                        "This clipping call stands inside DDP's no_sync(), where each rank has only its own gradients, "
+                        "so the replicas would drift apart. Clip after a forward and backward pass outside no_sync(). "
+                        "For local SGD, pass the module inside the wrapper."
+                    )
         return None
 
     def _wrappers(self) -> list[DistributedDataParallel]:

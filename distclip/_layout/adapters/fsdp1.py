@@ -166,7 +166,8 @@ def _originals_in(flat: Any) -> list[Original]:
     for tie in flat._shared_param_infos:
         ties.setdefault((id(tie.prim_module), tie.prim_param_name), []).append((tie.module, tie.param_name))
     for index, (name, module, _) in enumerate(flat._param_infos):
-        shape, part = flat._shapes[index], flat._shard_param_infos[index]
+        shape = flat._shapes[index]
+        part = flat._shard_param_infos[index]
         # A dense tensor is flattened in memory order, so its rows need not be consecutive.
         in_order = len(shape) < 2 or shape[0] == 1 or flat._contiguities[index]
         row_stride = shape[1:].numel() if in_order else flat._strides[index][0]

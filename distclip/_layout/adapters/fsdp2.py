@@ -96,7 +96,8 @@ def _look_up(params: list[Tensor], only_dtensors: bool) -> _Managed:
     managed, unknown = _by_hints(params)
     if unknown or (only_dtensors and _Search.newest is not _newest_module() and managed.groups):
         groups = list(_all_groups())
-        _Search.newest, _Search.has_unsharded_dtensors = _newest_module(), any(map(_makes_unsharded_dtensors, groups))
+        _Search.newest = _newest_module()
+        _Search.has_unsharded_dtensors = any(map(_makes_unsharded_dtensors, groups))
         _OWNERS.clear()
         for group in groups:
             _GROUPS[id(group)] = group
@@ -132,10 +133,11 @@ def _by_hints(params: list[Tensor]) -> tuple[_Managed, list[Tensor]]:
         ids.difference_update(_sharded_ids(group))
         if len(ids) < before:
             owners.append(group)
-    for group in groups if ids else ():
-        if found := {key: param for key, param in _unsharded(group).items() if key in ids}:
-            owners.append(group)
-            sharded |= found
+    if ids:
+        for group in groups:
+            if found := {key: param for key, param in _unsharded(group).items() if key in ids}:
+                owners.append(group)
+                sharded |= found
     others = [param for param in params if id(param) in ids and id(param) not in sharded] if ids else []
     with quick_attributes():
         stored = [param for param in others if torch._C._has_storage(param)]
