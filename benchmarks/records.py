@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import distclip
-from distclip._cli import patches
 from distclip._cli.report import report
-from distclip._cli.watcher import Watcher
+from distclip._diagnose.watch.journal import Settings
+from distclip._diagnose.watch.processes import watch
 from distclip._history import format
 from distclip._history.writer import writer
 from processes import default_ranks, in_new_process, join, launch, leave
@@ -58,7 +58,6 @@ def of_a_clipper(folder: Path, rounds: int, device: torch.device) -> None:
 
 def of_run(folder: Path, rounds: int, device: torch.device, by_rank: bool) -> None:
     """Two copies of a plain script take turns, and the watcher is stopped during the first one's."""
-    watcher = Watcher(folder, by_rank)
 
     def script(is_watched: bool):
         model = LanguageModel(100).to(device)
@@ -78,7 +77,7 @@ def of_run(folder: Path, rounds: int, device: torch.device, by_rank: bool) -> No
         return turn
 
     turns = {"python": script(False)}
-    patches.install(watcher)
+    watcher = watch(Settings(str(folder), by_rank, launch="benchmark", script=__file__))
     turns["distclip run" + " --no-by-rank" * (not by_rank)] = script(True)
     show("The demo's model under FSDP2", take_turns(turns, rounds, device, lambda _: None))
     if dist.get_rank() == 0:
@@ -90,9 +89,10 @@ def write_job(folder: Path, steps: int, ranks: int) -> None:
     """The files of a sound, fully sharded job under `run`, with a spike in its middle."""
     columns = [f"blocks.{number // 10}.weight{number % 10}" for number in range(PARAMETERS)]
     site = format.CallSite("torch.nn.utils.clip_grad_norm_", "train.py:1", ((0, PARAMETERS),), 2.0, 1e-4)
+    site = site._replace(fate=format.Fate.RECEIVED)
     for rank in range(ranks):
         with open(folder / f"rank{rank}{format.SUFFIX}", "wb") as file:
-            header = dict(kind="run", rule="The script", by_rank=True, start="a", id="a", time=0)
+            header = dict(kind="run", rule="The script", by_rank=True, job="a", id="a", process=str(rank), time=0)
             shards = [format.Column(name, (4096,), (0,), (), (rank,)) for name in columns]
             file.write(format.PREAMBLE + format.note(**header, rank=rank, world=ranks))
             file.write(format.note(columns=shards, groups=[[*range(ranks)]], signature="a"))
@@ -100,9 +100,14 @@ def write_job(folder: Path, steps: int, ranks: int) -> None:
             usual, large = (format.floats([size] * PARAMETERS) for size in (1, 9))
             for step in range(steps):
                 local = math.sqrt(PARAMETERS) * (9 if step == steps // 2 else 1)
-                fields = [2, 1, 0, 0.1, 1, local, 0, 0, 1, 0, 1, local * math.sqrt(ranks), local, 1, 1]
+                fields = [2, 1, 0, 0.1, 1, local, 0, 0]
+                fields += format.RunFields(pattern=1, received=1 / math.sqrt(ranks), marks=format.Mark.STEPPED)
+                fields += format.CallValues(
+                    limit=1, norm=local * math.sqrt(ranks), local=local, loss_scale=1, clipped=True
+                )
                 payload = format.WIDE.pack(step, math.nan) + format.floats(fields)
                 file.write(format.frame(format.ROW, payload + (large if step == steps // 2 else usual)))
+            file.write(format.end(files=1))
 
 
 def time_report(folder: Path, steps: int) -> tuple[float, float]:

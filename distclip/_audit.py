@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from distclip._check.audit.agreement import Refusal, agreement
-from distclip._check.audit.statements import Reading, Traffic
-from distclip._check.audit.verdict import Verdict, verdict
+from distclip._diagnose.audit.agreement import Refusal, agreement
+from distclip._diagnose.audit.statements import Reading, Traffic
+from distclip._diagnose.audit.verdict import Verdict, verdict
 from distclip._layout.groups import Axis, Group, group_axis, user_axis
 from distclip._layout.reach import refuse_unreachable
 from distclip._layout.sources import Parameters, as_sources

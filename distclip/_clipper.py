@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from distclip._check import checking
-from distclip._check.describe import describe
+from distclip._diagnose import checking
+from distclip._diagnose.describe import describe
 from distclip._engine.execution import Execution
 from distclip._engine.gradients import Gradients
 from distclip._engine.nonfinite import about_nonfinite
@@ -274,7 +274,8 @@ class Clipper:
         with without_autocast():
             grads = Gradients(table, unshare=True)
             overflow = step.unscale_(table.params, execution.meter.device, has_pipeline=table.pipeline is not None)
-            call = ClippingCall("Clipper", table, order=execution.schedule.needs.order, caller=self, scaler=step.scaler)
+            order = execution.schedule.needs.order
+            call = ClippingCall("distclip.Clipper", table, order=order, limits="rule", caller=self, scaler=step.scaler)
             tell(Listener.clipping, call)
 
             execution.measure(grads, overflow)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._check.checking import check
+from distclip._diagnose.checking import check
 from distclip._engine.apply import apply_
 from distclip._engine.gradients import Gradients
 from distclip._engine.measure import Meter, total_norm
@@ -74,7 +74,7 @@ def clip_grad_norm_(
     if not _is(max_norm, math.inf):
         refuse_undeclared_pipeline(table)
     check(table, "clip_grad_norm_", max_norm=limit, norm_type=order, error_if_nonfinite=strict)
-    call = ClippingCall("clip_grad_norm_", table, limit, order)
+    call = ClippingCall("distclip.clip_grad_norm_", table, limit, order)
     tell(Listener.clipping, call)
     with phase("measure"):
         grads = Gradients(table, foreach, exact=exact, unshare=not table.is_plain)
@@ -116,7 +116,7 @@ def clamp_table_(
     check(table, "clip_grad_value_", clip_value=bound)
     table.warn_if_spent()
     _warn_of_zero("clip_value", clip_value)
-    call = ClippingCall("clip_grad_value_", table, math.inf if _is(clip_value, math.inf) else None)
+    call = ClippingCall("distclip.clip_grad_value_", table, bound, limits="value")
     tell(Listener.clipping, call)
     grads = Gradients(table, foreach, exact=table.is_plain)
     try:
@@ -163,7 +163,7 @@ def clip_grad_agc_(
     meter = Meter(table, needs)
     refuse_unreachable(table, clips=True)
     check(table, "clip_grad_agc_", excluded=meter.scopes.excluded(), clip=ratio, pmin=pmin, unitwise=by_unit)
-    call = ClippingCall("clip_grad_agc_", table, math.inf if _is(clip, math.inf) else None)
+    call = ClippingCall("distclip.clip_grad_agc_", table, ratio, limits="ratio")
     tell(Listener.clipping, call)
     grads = Gradients(table, foreach, unshare=True)
     if table.is_plain and not by_unit:
@@ -200,6 +200,7 @@ def total_grad_norm(
     check(table, "total_grad_norm", norm_type=order)
     with phase("measure"):
         norm = _norm(table, Gradients(table, exact=exact), order, exact, strict=False)
+    tell(Listener.norm_taken, order)
     table.warn_if_spent()
     return norm
 
@@ -257,6 +258,7 @@ def get_total_norm(
     order, exact = table.order(norm_type), _is_exact(table, precise)
     with phase("measure"):
         norm = _norm(table, Gradients(table, foreach, exact=exact, tensors_are_grads=True), order, exact, strict, dtype)
+    tell(Listener.norm_taken, order)
     warn_if_spent("tensors", sources)
     return norm
 
@@ -280,7 +282,7 @@ def clip_grads_with_norm_(
     _check_kernels(params, foreach)
     refuse_unreachable(table, clips=True)
     norm = whole(total_norm)
-    call = ClippingCall("clip_grads_with_norm_", table, limit, order=None, norm=norm)
+    call = ClippingCall("distclip.clip_grads_with_norm_", table, limit, order=None, norm=norm)
     tell(Listener.clipping, call)
     grads = stored_gradients(params)
     if not exact and unshare_(params, grads):

@@ -10,6 +10,7 @@ from distclip._util.arguments import checked_folder
 from distclip._util.wording import printable
 
 BAD_INPUT = 2
+DEFAULT_FOLDER = "distclip-record"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "`torchrun --nproc-per-node 8 -m distclip run train.py`.",
         allow_abbrev=False,
     )
-    run.add_argument("--record", metavar="FOLDER", default="distclip-record", help="default: %(default)s")
+    run.add_argument("--record", metavar="FOLDER", default=DEFAULT_FOLDER, help="default: %(default)s")
     run.add_argument("--no-by-rank", action="store_true", help="save the time that each rank's own norm takes")
     run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -60,11 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser(
         "report",
         help="check the clipping in a record, and find its spikes",
-        description="Check the clipping in a record, and find its spikes. The status is 1 if there are findings.",
+        description="Check the clipping in a record, and find its spikes. The status is 0 if it is verified, "
+        "1 if there are findings, 2 on bad input, and 3 if it could not be verified.",
     )
-    report.add_argument("folder", metavar="FOLDER")
-    report.add_argument("--step", type=int, metavar="N", help="explain this step of the latest start")
-    report.add_argument("--plot", metavar="FILE", help="draw the latest start's history, as in norms.png")
+    report.add_argument("folder", metavar="FOLDER", nargs="?", default=DEFAULT_FOLDER, help="default: %(default)s")
+    report.add_argument("--step", type=int, metavar="N", help="explain this step of the latest launch")
+    report.add_argument("--plot", metavar="FILE", help="draw the latest launch's history, as in norms.png")
     report.add_argument("--json", action="store_true", help="print JSON in place of text")
 
     commands.add_parser("selftest", help="check distclip on this machine's devices")

@@ -7,84 +7,103 @@ import math
 import sys
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from distclip._cli import findings
-from distclip._cli.findings import Finding
-from distclip._history.explanation import largest_parameters
-from distclip._history.folder import StoredStart, starts_in
+from distclip._diagnose.finding import Finding
+from distclip._diagnose.verdict.judge import Judge, Verdict
+from distclip._diagnose.verdict.summary import largest_module, summary_of
+from distclip._history.folder import Launch, launches_in
+from distclip._history.format import DEEPSPEED, CallSite, Fate
 from distclip._history.history import MissingStep, place_of
 from distclip._history.record import Record
-from distclip._history.spikes import WARMUP_STEPS, standing_out
+from distclip._history.spikes import WARMUP_STEPS
 from distclip._util.wording import counted, figure, listed, printable, rank_list, spoken
 
+_STATUS = {None: 0, "verified": 0, "findings": 1, "not_verified": 3}
 _WIDTH = 100
 _SHOWN = 5  # spikes, and steps that were not finite
-_MOST_RECORDS = 10  # of one start
-_DETAILED = 100  # steps of each kind that get their parameters and ranks, the last among them
+_MOST_RECORDS = 10  # of one launch
 
 
 def report(folder: str, step: int | None, plot: str | None, as_json: bool) -> int:
     """Print the report, and return the status. Bad input raises before anything is printed."""
-    if not (starts := starts_in(folder)):
-        raise ValueError(f"There is no record in {folder}. If the job has only just started, wait for its first step.")
-    latest = starts[-1]
-    found = [*findings.from_remarks(latest.files)]
-    can_add_up = not any(each["remark"] == "partial_gradients" for file in latest.files for each in file.remarks)
+    if not (launches := launches_in(folder)):
+        raise ValueError(f"There is no record in {folder}. If the job has only just begun, wait for its first step.")
+    latest = launches[-1]
+    judge = Judge(latest)
     summaries: list[dict[str, Any]] = []
-    sections: list[list[str]] = []  # for each start
+    details: list[str] = []  # the latest launch first
     explained: list[str] = []
     pictures: list[Any] = []
-    spans, calls = [], 0
-    for start in starts:
+    spans: list[str] = []
+    for launch in launches:
         told: list[tuple[int, list[str]]] = []  # each record's count of steps, and its lines
-        for record in start.records():
-            summaries.append(summary := _summary(record))
-            told.append((len(record.snapshot.calls), [*_about_record(record, summary, start, start is latest)]))
-            if start is latest:
-                found += findings.from_record(record, can_add_up)
-                calls += sum(len(file.patterns) for file in record.files)
-                spans.append(f"{summary['first_step']:,} to {summary['last_step']:,}")
-                explained += [] if step is None else _explained(record, step)
-                pictures += [] if plot is None else [record.history.plot()]
-        sections.append([*_longest(told)])
+        for record in launch.records():
+            summary = summary_of(record)
+            summaries.append(summary)
+            told.append((len(record.snapshot.calls), [*_about_record(record, summary, launch, launch is latest)]))
+            if launch is not latest:
+                continue
+            judge.see(record)
+            spans.append(f"{summary['first_step']:,} to {summary['last_step']:,}")
+            if step is not None:
+                explained += _explained(record, step)
+            if plot is not None:
+                pictures.append(record.history.plot())
+        details[:0] = _longest(told)
     if step is not None and not explained:
-        raise ValueError(f"The latest start has no step {step:,}; it has {listed(spans) or 'none'}.")
+        raise ValueError(f"The latest launch has no step {step:,}; it has {listed(spans) or 'none'}.")
     drawn = [] if plot is None else _save(pictures, Path(plot))
 
-    found = findings.distinct(found)
-    certain, doubts = ([each for each in found if each.is_certain == wanted] for wanted in (True, False))
+    verdict = judge.verdict()
     if as_json:
-        lists = [[{"kind": each.kind, "text": each.text} for each in some] for some in (certain, doubts)]
-        answer = {"findings": lists[0], "undecided": lists[1], "records": summaries}
-        print(json.dumps(answer | ({} if step is None else {"step": "\n".join(explained)}), indent=2, allow_nan=False))
+        answer = {
+            "verdict": verdict.name,
+            "script": latest.script or None,
+            "findings": [*map(_as_json, verdict.findings)],
+            "undecided": [*map(_as_json, verdict.doubts)],
+            "evidence": verdict.evidence,
+            "records": summaries,
+        }
+        if step is not None:
+            answer["step"] = "\n".join(explained)
+        print(json.dumps(answer, indent=2, allow_nan=False))
     else:
-        lines = [*_verdict(latest, certain, doubts, calls), *([""] * bool(explained)), *explained]
-        lines += [line for section in reversed(sections) for line in section]
-        text = "\n".join(map(printable, [*lines, *([""] * bool(drawn)), *(f"See {path}" for path in drawn)]))
+        lines = [*_about_verdict(verdict, launches)]
+        for paragraph in (explained, details[1:], [f"See {path}" for path in drawn]):
+            if paragraph:
+                lines += ["", *paragraph]
         encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
-    return int(bool(certain))
+        print("\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding))
+    return _STATUS[verdict.name]
 
 
-def _verdict(start: StoredStart, certain: list[Finding], doubts: list[Finding], calls: int) -> Iterator[str]:
-    if certain:
-        yield f"{counted(len(certain), 'finding')}."
-    elif doubts:
-        yield "No findings, but not everything could be decided."
-    elif calls:
-        yield "No findings: the script's clipping passed every check."
-    elif any(file.kind == "run" for file in start.files):
-        yield "No findings: the script makes no clipping call that distclip knows."
-    else:
+def _as_json(finding: Finding) -> dict[str, str]:
+    return {"kind": finding.kind, "text": finding.text()}
+
+
+def _about_verdict(verdict: Verdict, launches: list[Launch]) -> Iterator[str]:
+    script = launches[-1].script or "the script"
+    if verdict.name is None:
         yield "Not checked: this is a Clipper's record, and only `distclip run` checks a script's clipping."
-    for finding in (*certain, *doubts):
-        text = printable(f"{finding.kind}{'' if finding.is_certain else ' (undecided)'}: {finding.text}")
-        yield from ["", *_wrapped(text, "")]
+    elif verdict.name == "verified":
+        yield from _wrapped(f"verified: {script} clips by the right norm, and its optimizers receive the result.", "")
+    elif verdict.name == "findings":
+        yield f"{counted(len(verdict.findings), 'finding')} in {script}."
+    else:
+        yield f"not_verified: nothing is certainly wrong in {script}, but its clipping is not proven right."
+    if earlier := launches[:-1]:
+        scripts = dict.fromkeys(launch.script for launch in earlier if launch.script)
+        of = f", of {listed(scripts)}" if scripts else ""
+        yield from _wrapped(f"The folder also holds {counted(len(earlier), 'earlier launch')}{of}.", "")
+    paragraphs = [f"{finding.kind}: {finding.text()}" for finding in verdict.findings]
+    paragraphs += [f"{doubt.kind} (undecided): {doubt.text()}" for doubt in verdict.doubts]
+    if not verdict.findings:
+        paragraphs += verdict.evidence[:_MOST_RECORDS]
+    for paragraph in paragraphs:
+        yield from ["", *_wrapped(printable(paragraph), "")]
 
 
 def _longest(told: list[tuple[int, list[str]]]) -> Iterator[str]:
@@ -92,76 +111,25 @@ def _longest(told: list[tuple[int, list[str]]]) -> Iterator[str]:
     for place in sorted(sorted(range(len(told)), key=lambda place: -told[place][0])[:_MOST_RECORDS]):
         yield from ["", *told[place][1]]
     if (rest := len(told) - _MOST_RECORDS) > 0:
-        yield from ["", f"This start has {counted(rest, 'more record')} of no more steps than these. --json lists all."]
+        yield from [
+            "",
+            f"This launch has {counted(rest, 'more record')} of no more steps than these. --json lists all.",
+        ]
 
 
-def _summary(record: Record) -> dict[str, Any]:
-    snapshot = record.snapshot
-    steps, norms, scaled = map(snapshot.field, ("step", "norm", "scaled"))
-    finite, broken = norms[norms.isfinite()].sort().values, (~norms.isfinite()).nonzero().flatten().tolist()
-    # Routine overflows come last, so that they do not crowd out the step that ended a job.
-    detailed = {*sorted(broken, key=lambda place: bool(scaled[place]))[: _DETAILED - 1], *broken[-1:]}
-    summary = {
-        "first_step": int(steps.min()),
-        "last_step": int(steps.max()),
-        "ranks": [file.rank for file in record.files],
-        "percentiles": {str(rank): _percentile(finite, rank / 100) for rank in (50, 90, 99)},
-        "clipped_fraction": float(snapshot.field("clipped").mean()),
-        "spikes": [
-            spike._asdict() | _culprits(record, place_of(snapshot, spike.step)) for spike in record.history.spikes()
-        ],
-        "nonfinite": [
-            {"step": int(steps[place])}
-            | (_culprits(record, place) if place in detailed else {"parameters": [], "ranks": []})
-            | {"scaled": bool(scaled[place])}
-            for place in broken
-        ],
-    }
-    drops = [
-        {"step": int(step), "rank": file.rank, "passes": int(passes)}
-        for file in record.files
-        for step, passes in torch.stack([file.field("step"), file.field("dropped")], 1)[
-            file.field("dropped") > 0
-        ].tolist()
-    ]
-    extras = {"missing_ranks": record.missing, "dropped": sorted(drops, key=lambda drop: drop["step"])}
-    return summary | {key: value for key, value in extras.items() if value}
-
-
-def _percentile(ordered: torch.Tensor, share: float) -> float | None:
-    if not len(ordered):
-        return None
-    place = share * (len(ordered) - 1)
-    return float(ordered[math.floor(place)].lerp(ordered[math.ceil(place)], place % 1))
-
-
-def _culprits(record: Record, place: int) -> dict[str, Any]:
-    names = [record.snapshot.names[column] for column in largest_parameters(record.snapshot, place)]
-    return {"parameters": names, "ranks": sorted(one.rank for one in standing_out(record.ranks_at(place)))}
-
-
-def _about_record(record: Record, summary: dict[str, Any], start: StoredStart, is_latest: bool) -> Iterator[str]:
-    names, count = record.snapshot.names, len(record.snapshot.calls)
-    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(start.files[0].time))
+def _about_record(record: Record, summary: dict[str, Any], launch: Launch, is_latest: bool) -> Iterator[str]:
+    parameters = counted(len(record.snapshot.names), "parameter")
+    if _only_kind_of_call(record, lambda site: site.function == DEEPSPEED):
+        parameters = "a DeepSpeed engine"
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(launch.files[0].time))
     yield (
-        f"Steps {summary['first_step']:,} to {summary['last_step']:,} of {counted(len(names), 'parameter')} on "
-        f"{counted(len(record.files), 'rank')}, {'started' if is_latest else 'from an earlier start at'} {began}"
+        f"Steps {summary['first_step']:,} to {summary['last_step']:,} of {parameters} on "
+        f"{counted(len(record.files), 'rank')}, {'launched' if is_latest else 'from an earlier launch at'} {began}"
     )
     if record.missing:
         yield f"  There is no file of {rank_list(record.missing)}, so parts of the norms may be missing."
-    if None not in (percentiles := summary["percentiles"]).values():
-        median, high, highest = map(figure, percentiles.values())
-        yield f"  Norm: median {median}, 90th percentile {high}, 99th {highest}."
-        share = summary["clipped_fraction"]
-        # A share of less than one step would be an interpolation, and no advice.
-        one_percent = f", and {highest} would clip 1%" if count >= 100 else ""
-        advice = f" A limit of {high} would clip 10%{one_percent}." if count >= 10 and percentiles["90"] else ""
-        yield f"  Clipped {round(share * count):,} of {counted(count, 'step')} ({share:.0%}).{advice}"
-    if record.tensors is not None and (unseen := _steps_without_a_call(record)):
-        yield from _wrapped(
-            f"In {counted(unseen, 'step')} no clipping call was seen to reach these gradients before the optimizer, "
-            "so the norm is the one that it got. The script's own code may have clipped already."
-        )
+    if None not in summary["percentiles"].values():
+        yield from _about_norms(record, summary)
     unjudged = f"This record's first {WARMUP_STEPS} steps are not judged."
     yield "  Spikes:" if summary["spikes"] else f"  No spikes. {unjudged}"
     for spike in summary["spikes"]:
@@ -175,11 +143,29 @@ def _about_record(record: Record, summary: dict[str, Any], start: StoredStart, i
         yield from _wrapped(f"Dropped {passes}, in step{'s' * (len(steps) > 1)} {listed(steps, _SHOWN)}.{rest}")
 
 
-def _steps_without_a_call(record: Record) -> int:
-    called = [
-        at[pattern.rows] for file, at in zip(record.files, record.places, strict=True) for pattern in file.patterns
-    ]
-    return len(record.snapshot.calls) - (len(torch.cat(called).unique()) if called else 0)
+def _about_norms(record: Record, summary: dict[str, Any]) -> Iterator[str]:
+    count = len(record.snapshot.calls)
+    median, high, highest = map(figure, summary["percentiles"].values())
+    yield f"  Norm: median {median}, 90th percentile {high}, 99th {highest}."
+    share = summary["clipped_fraction"]
+    line = f"  Clipped {round(share * count):,} of {counted(count, 'step')} ({share:.0%})."
+    is_by_norm = not _only_kind_of_call(record, lambda site: site.limits in ("value", "ratio"))
+    # A share of less than one step would be an interpolation, and no advice.
+    if is_by_norm and count >= 10 and summary["percentiles"]["90"]:
+        one_percent = f", and {highest} would clip 1%" if count >= 100 else ""
+        line += f" A limit of {high} would clip 10%{one_percent}."
+    yield line
+    if is_by_norm and share > 0.5 and (module := largest_module(record)):
+        yield from _wrapped(
+            f"Most of the norm is in {printable(module.name)}: a median of {figure(module.norm)}, beside "
+            f"{figure(module.next_norm)} in {printable(module.next_name)}."
+        )
+
+
+def _only_kind_of_call(record: Record, is_of_kind: Callable[[CallSite], bool]) -> bool:
+    """Whether there are calls with a limit, and all are of this kind."""
+    sites = [site for pattern in record.files[0].patterns for site in pattern.sites]
+    return any(map(is_of_kind, sites)) and all(is_of_kind(site) for site in sites if site.fate == Fate.RECEIVED)
 
 
 def _about_nonfinite(steps: list[dict[str, Any]], last_step: int) -> Iterator[str]:
@@ -188,7 +174,7 @@ def _about_nonfinite(steps: list[dict[str, Any]], last_step: int) -> Iterator[st
         for each in broken[:_SHOWN]:
             yield from _wrapped(f"Step {each['step']:,}{_blame(each, 3)}", "    ")
     if overflows := [f"{each['step']:,}" for each in steps if each["scaled"]]:
-        end = " The last step is among them." * (steps[-1]["step"] == last_step and steps[-1]["scaled"])
+        end = " The last step is among them." if steps[-1]["step"] == last_step and steps[-1]["scaled"] else ""
         yield f"  Under a loss scaler, {counted(len(overflows), 'step')} overflowed, which may be routine.{end}"
 
 
@@ -208,9 +194,9 @@ def _explained(record: Record, step: int) -> list[str]:
 
 
 def _save(pictures: list[Any], path: Path) -> list[Path]:
-    """Further records of the start get a number behind the name."""
+    """Further records of the launch get a number behind the name."""
     if not pictures:
-        raise ValueError("The latest start has no step to draw.")
+        raise ValueError("The latest launch has no step to draw.")
     paths = [path.with_stem(f"{path.stem}-{number + 1}") if number else path for number in range(len(pictures))]
     for picture, each in zip(pictures, paths, strict=True):
         picture.savefig(each, dpi=120, format=each.suffix[1:] or "png")

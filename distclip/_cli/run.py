@@ -8,30 +8,28 @@ import importlib.util
 import io
 import os
 import runpy
+import shlex
 import sys
 import types
 from pathlib import Path
 
-import torch.distributed as dist
-
-from distclip._cli import patches
-from distclip._cli.watcher import Watcher
-from distclip._history.writer import this_start, writer
+from distclip._cli.main import DEFAULT_FOLDER
+from distclip._diagnose.watch.journal import Settings
+from distclip._diagnose.watch.processes import watch, watch_children
+from distclip._history.writer import this_job, writer
 
 _OUR_MAIN = sys.modules["__main__"]  # Its frames are still running when the script's module replaces it.
 
 
 def run(folder: Path, by_rank: bool, target: str, is_module: bool, arguments: list[str]) -> None:
     """The script's exception, or its `SystemExit`, passes through and gives the status."""
-    watcher, pid, start = Watcher(folder, by_rank), os.getpid(), this_start()
-
-    def after_fork() -> None:
-        watcher.restart()
-        watcher.is_stopped = dist.is_initialized()  # It is a rank's worker, and must not use that rank's store.
-        writer().own_start = start.name
-
-    os.register_at_fork(after_in_child=after_fork)
-    patches.install(watcher)
+    pid = os.getpid()
+    writer().own_job = None
+    launcher = this_job()
+    settings = Settings(str(folder), by_rank, launch=launcher.job, script=target)
+    watcher = watch(settings)
+    watch_children(settings)
+    command = _report_command(folder)  # The script may change its directory.
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv = [target, *arguments]
@@ -42,7 +40,14 @@ def run(folder: Path, by_rank: bool, target: str, is_module: bool, arguments: li
         else:
             _run_file(os.path.abspath(target), main)
     finally:
-        watcher.finish(start if os.getpid() == pid else None)
+        watcher.finish(is_the_launcher=os.getpid() == pid)
+        if os.getpid() == pid and launcher.rank == 0:
+            print(f"To see the verdict on this run's clipping: {command}", file=sys.stderr)
+
+
+def _report_command(folder: Path) -> str:
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    return "distclip report" if str(shown) == DEFAULT_FOLDER else f"distclip report {shlex.quote(str(shown))}"
 
 
 def require_target(target: str, is_module: bool) -> None:

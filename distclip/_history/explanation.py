@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from distclip._history.snapshot import ABSENT, Call, Snapshot, medians
+from distclip._history.snapshot import ABSENT, Snapshot, StepRow, medians
 from distclip._history.spikes import RankNorm, above_peers, by_norm, standing_out
 from distclip._util.wording import counted, figure, rank_list, spoken
 
@@ -69,7 +69,7 @@ def largest_parameters(snapshot: Snapshot, place: int) -> list[int]:
     return found
 
 
-def _share(norm: float, call: Call) -> float:
+def _share(norm: float, call: StepRow) -> float:
     return float(min(norm / call.norm, 1.0) ** (1 if call.order == math.inf else call.order))
 
 
@@ -77,7 +77,7 @@ def _times(ratio: float, whose: str) -> str:
     return f"at {whose} median" if figure(ratio) == "1" else f"{figure(ratio)} times {whose} median"
 
 
-def _action(call: Call, rule: str) -> str:
+def _action(call: StepRow, rule: str) -> str:
     if not math.isfinite(call.norm):
         routine = " A loss scaler was at work, so this may be a routine overflow." * call.scaled
         return ("The step was skipped." * call.skipped + routine).strip()

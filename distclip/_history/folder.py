@@ -1,4 +1,4 @@
-"""From the files in a folder to starts and records."""
+"""From the files in a folder to launches and records."""
 
 from __future__ import annotations
 
@@ -23,25 +23,31 @@ from distclip._util.warnings import warn
 from distclip._util.wording import printable, rank_list
 
 
-class StoredStart(NamedTuple):
-    """All ranks' files from one start of a job, oldest first."""
+class Launch(NamedTuple):
+    """All files from one launch, oldest first. A watched script's has those of every process that it launched."""
 
     files: list[RankFile]
 
     @property
-    def absent(self) -> set[int]:
-        return set(range(self.files[0].world)) - {file.rank for file in self.files}
+    def script(self) -> str:
+        """Empty for a `Clipper`'s own record, and in format 1."""
+        return next((file.script for file in self.files if file.script), "")
+
+    def absent(self, world: int) -> set[int]:
+        """The ranks of a job of this size that have no file."""
+        return set(range(world)) - {file.rank for file in self.files if file.world == world}
 
     def records(self) -> Iterator[Record]:
         """One at a time, since each may be large. What is loaded for them goes when they do."""
-        files = [copy.copy(file) for file in self.files if file.first_row]
-        with _without_collecting():
-            for file in files:
-                file.load()
-        for record in _sorted_into_records([file for file in files if len(file)]):
+        for job in dict.fromkeys(file.job for file in self.files):
+            files = [copy.copy(file) for file in self.files if file.job == job and file.first_row]
             with _without_collecting():
-                history = Record(sorted(record, key=lambda file: file.rank), self.absent)
-            yield history
+                for file in files:
+                    file.load()
+            for members in _sorted_into_records([file for file in files if len(file)]):
+                with _without_collecting():
+                    record = Record(sorted(members, key=lambda file: file.rank), self.absent(members[0].world))
+                yield record
 
 
 @contextmanager
@@ -65,7 +71,7 @@ def read_records(folder: str | os.PathLike[str]) -> list[History]:
         folder: What was given to a `Clipper` as `record`, or to `distclip run` as `--record`.
     """
     with torch.device("cpu"):
-        records = [record for start in starts_in(folder) for record in start.records()]
+        records = [record for launch in launches_in(folder) for record in launch.records()]
     for record in records:
         if record.missing:
             place = printable(str(record.files[0].path.parent))
@@ -73,7 +79,7 @@ def read_records(folder: str | os.PathLike[str]) -> list[History]:
     return [record.history for record in records]
 
 
-def starts_in(folder: str | os.PathLike[str]) -> list[StoredStart]:
+def launches_in(folder: str | os.PathLike[str]) -> list[Launch]:
     """Oldest first."""
     if not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"folder must be a path, not {folder!r}.")
@@ -84,11 +90,14 @@ def starts_in(folder: str | os.PathLike[str]) -> list[StoredStart]:
         raise kind(f"There is no folder {printable(str(root))}; name the one that the job recorded in.")
     paths = sorted((path for path in root.rglob(f"*{format.SUFFIX}") if path.is_file()), key=os.path.getsize)
     # A file may have been copied to another place below the folder, and the longer one stands for both.
-    files = {(file.start, file.rank, file.id): file for file in map(RankFile, paths) if file.kind}
-    starts: dict[str, StoredStart] = {}
-    for file in sorted(files.values(), key=lambda file: (file.time, file.rank)):
-        starts.setdefault(file.start, StoredStart([])).files.append(file)
-    return [*starts.values()]
+    longest = {(file.job, file.rank, file.id): file for file in map(RankFile, paths) if file.kind}
+    files = sorted(longest.values(), key=lambda file: (file.time, file.rank))
+    # The processes of one machine share a launch's name, and the machines share a job's.
+    firsts = components([(file.job, file.launch) for file in files])
+    launches: dict[int, Launch] = {}
+    for file, first in zip(files, firsts, strict=True):
+        launches.setdefault(first, Launch([])).files.append(file)
+    return [*launches.values()]
 
 
 def _sorted_into_records(files: list[RankFile]) -> list[list[RankFile]]:

@@ -6,29 +6,77 @@ After `MAGIC` and the version come frames. A note is a JSON object, and a row is
 from __future__ import annotations
 
 import json
+import math
 import struct
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum, IntFlag, auto
 from typing import Any, BinaryIO, NamedTuple
 
-from distclip._history.snapshot import Call
+from distclip._history.snapshot import ABSENT, StepRow
+from distclip._layout.fingerprints import Fingerprint, Fingerprints
 
 SUFFIX = ".distclip"
 MAGIC = b"distclip record\n"
-VERSION = 1
+VERSION = 2
 PREAMBLE = MAGIC + struct.pack("<I", VERSION)
-NOTE, ROW, FINGERPRINTS = b"NRF"
+NOTE, ROW, FINGERPRINTS, END = b"NRFE"
+DEEPSPEED = "DeepSpeed"  # the function of a call that is an engine's step
 
-# A row has the step and the norm as float64. All that follows is float32: the other fields, the fields of each of a
+
+class Mark(IntFlag):
+    """What a rank has measured in a watched script's step."""
+
+    NONE = 0
+    STEPPED = auto()  # An optimizer has used the gradients.
+    NOT_ZEROED = auto()  # They held what an earlier step had used.
+    EDITED = auto()  # They were changed in place after a call.
+    REPLACED = auto()  # The optimizer got others than a call had left.
+    UNDONE = auto()  # It got them as they were before a call had changed them.
+    UNCLIPPED = auto()  # No call had clipped any of one optimizer's.
+    LAPSED = auto()  # And that optimizer had been clipped in an earlier step.
+    OTHER_CODE = auto()  # And something else had changed them.
+    PARTITIONED = auto()  # Each rank's optimizer got a part of them.
+
+
+class Fate(IntEnum):
+    """What became of the gradients that a call left."""
+
+    UNKNOWN = 0  # in format 1
+    UNUSED = 1
+    RECEIVED = 2  # by an optimizer
+    EARLY = 3  # A pass added to them first.
+    LATE = 4  # The optimizer had stepped already.
+
+
+class RunFields(NamedTuple):
+    """What a row has beside its `StepRow`. In a `Clipper`'s record they keep these values."""
+
+    pattern: int = 0  # numbers the list of the step's calls
+    progress: float = 0  # a checksum that shows whether replicas are at the same step
+    received: float = math.nan  # the norm of what this rank's optimizers got
+    marks: int = 0
+
+
+class CallValues(NamedTuple):
+    limit: float
+    norm: float  # that the call clipped by
+    local: float  # the norm of its gradients on this rank
+    loss_scale: float  # that they still had
+    clipped: bool
+
+
+# A row has the step and the norm as float64. All that follows is float32: the other fields, the values of each of a
 # watched script's calls, and a norm for each column.
-ROW_FIELDS = (*Call._fields, "pattern", "progress")
-CALL_FIELDS = ("limit", "norm", "local", "loss_scale", "clipped")
+ROW_FIELDS = (*StepRow._fields, *RunFields._fields)
+CALL_FIELDS = CallValues._fields
 WIDE = struct.Struct("<dd")
 FINGERPRINT_LENGTH = 10  # the norm, the tolerance, and 8 projections
 
-_HEAD, _CHECK = struct.Struct("<BI"), struct.Struct("<I")
-_SHORTEST_ROW = _HEAD.size + 2 * _CHECK.size + WIDE.size + 4 * (len(ROW_FIELDS) - 2)
+_HEAD = struct.Struct("<BI")
+_CHECK = struct.Struct("<I")
+_SHORTEST_ROW = _HEAD.size + 2 * _CHECK.size + WIDE.size + 4 * len(StepRow._fields)
 
 
 class Column(NamedTuple):
@@ -38,7 +86,7 @@ class Column(NamedTuple):
     shape: tuple[int, ...] = ()  # of the whole tensor
     cuts: tuple[int, ...] = ()  # the groups whose ranks hold its other shards
     copies: tuple[int, ...] = ()  # the groups in which a wrapper keeps replicas of this shard
-    place: tuple[int, ...] = ()  # which shard this is. In a Clipper's record, which stage's or expert's tensor
+    shard_index: tuple[int, ...] = ()  # In a Clipper's record, which stage's or expert's tensor
 
 
 class CallSite(NamedTuple):
@@ -52,6 +100,9 @@ class CallSite(NamedTuple):
     partial: tuple[int, ...] = ()  # the ranks whose parts add up to its norm, if that is a partial DTensor
     is_repeat: bool = False  # whether its gradients are no longer those that the row's norms describe
     was_changed: bool = False  # whether its gradients were written to between the backward pass and the call
+    limits: str = "norm"  # as in a `ClippingCall`
+    fate: int = Fate.UNKNOWN
+    is_of_a_stage: bool = False  # of one of torch's pipelines
 
 
 class RecordError(ValueError):
@@ -68,8 +119,42 @@ def note(**contents: Any) -> bytes:
     return frame(NOTE, json.dumps(contents, separators=(",", ":")).encode())
 
 
-def row(values: Sequence[float]) -> bytes:
-    return frame(ROW, WIDE.pack(*values[:2]) + floats(values[2:]))
+def row(
+    fields: Sequence[float], norms: Iterable[float], run: RunFields | None = None, calls: Iterable[CallValues] = ()
+) -> bytes:
+    """`fields` are those of a `StepRow`."""
+    rest = [*fields[2:], *(run or RunFields()), *(value for call in calls for value in call), *norms]
+    return frame(ROW, WIDE.pack(*fields[:2]) + floats(rest))
+
+
+def fingerprints(step: int, columns: Iterable[Fingerprints | None]) -> bytes:
+    values: list[float] = []
+    for pair in columns:
+        if pair is None:
+            values += [ABSENT] * 2 * FINGERPRINT_LENGTH
+        else:
+            values += [value for each in pair for value in (each.norm, each.tolerance, *each.projections)]
+    return frame(FINGERPRINTS, struct.pack("<q", step) + floats(values))
+
+
+def read_fingerprint(values: Sequence[float]) -> Fingerprint:
+    return Fingerprint(square=values[0] ** 2, tolerance=values[1], projections=tuple(values[2:]))
+
+
+def end(files: int) -> bytes:
+    """The last frame of each of the files of a watched process that has lost nothing."""
+    return frame(END, _CHECK.pack(files))
+
+
+def read_end(file: BinaryIO, size: int) -> int | None:
+    """The count of files, if this one closes with an `end`."""
+    length = len(end(0))
+    file.seek(max(size - length, 0))
+    data = file.read(length)
+    if len(data) < length:
+        return None
+    files: int = _CHECK.unpack_from(data, _HEAD.size + _CHECK.size)[0]
+    return files if data == end(files) else None
 
 
 def without_rows(data: bytes) -> bytes:
@@ -89,16 +174,26 @@ def floats(values: Iterable[float]) -> bytes:
     return array("f", values).tobytes()
 
 
+def read_version(file: BinaryIO) -> int | None:
+    """None: the file ends before it."""
+    file.seek(0)
+    preamble = file.read(len(PREAMBLE))
+    if len(preamble) < len(PREAMBLE) and MAGIC.startswith(preamble[: len(MAGIC)]):
+        return None
+    if not preamble.startswith(MAGIC):
+        raise RecordError("is not a distclip record; move it away, or name another folder")
+    version: int = _CHECK.unpack_from(preamble, len(MAGIC))[0]
+    if not 1 <= version <= VERSION:
+        raise RecordError(f"has version {version} of the format, and this release reads {VERSION}; upgrade distclip")
+    return version
+
+
 def frames(file: BinaryIO, size: int) -> Iterator[tuple[int, int, bytes]]:
     """The kind, the offset and the payload of each whole frame in the first `size` bytes."""
-    start = file.read(len(PREAMBLE))
-    if len(start) < len(PREAMBLE) and PREAMBLE.startswith(start):
+    if read_version(file) is None:
         return
-    if not start.startswith(MAGIC) or len(start) < len(PREAMBLE):
-        raise RecordError("is not a distclip record; move it away, or name another folder")
-    if (version := _CHECK.unpack_from(start, len(MAGIC))[0]) != VERSION:
-        raise RecordError(f"has version {version} of the format, and this release reads {VERSION}; upgrade distclip")
-    offset, head_size = len(start), _HEAD.size + _CHECK.size
+    offset = len(PREAMBLE)
+    head_size = _HEAD.size + _CHECK.size
     while offset + head_size <= size:
         head = file.read(head_size)
         kind, length = _HEAD.unpack_from(head)

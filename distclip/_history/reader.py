@@ -14,11 +14,16 @@ import torch
 from torch import Tensor
 
 from distclip._history import format
-from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, RecordError
+from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, RecordError, RunFields
+from distclip._layout.fingerprints import Fingerprints
 from distclip._util.wording import printable
 
 _FIXED = format.WIDE.size + 4 * (len(ROW_FIELDS) - 2)  # the bytes that all rows begin with
 _PATTERN = struct.Struct(f"<{format.WIDE.size + 4 * (ROW_FIELDS.index('pattern') - 2)}xf")
+_NEW_IN_2 = format.floats(RunFields()[2:])  # the fields that a row of format 1 lacks
+_LARGEST_WORLD = 2**20
+_LAST_TIME = 2**35  # seconds, which is in the year 3058
+_LAST_STEP = 2**54
 _CHUNK = 2**22  # bytes of norms that are read at once
 
 
@@ -30,6 +35,14 @@ class Pattern(NamedTuple):
     values: Tensor  # by row, by call, and by each of `CALL_FIELDS`
 
 
+class Remark(NamedTuple):
+    """Something that a rank of a watched script could tell by itself."""
+
+    name: str
+    where: str
+    details: list[str]
+
+
 class RankFile:
     """Making one reads up to the first row, which is enough to sort files into records. `load` reads the rest.
 
@@ -37,14 +50,17 @@ class RankFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.kind = path, ""  # Without a kind, the file ends before its header does.
+        self.path = path
+        self.kind = ""  # Without a kind, the file ends before its header does.
         self.first_row: tuple[float, ...] = ()  # its step and its norm
-        self.signature, self.groups = "", list[tuple[int, ...]]()
-        self.remarks: list[dict[str, Any]] = []
+        self.signature = ""
+        self.groups: list[tuple[int, ...]] = []
+        self.remarks: list[Remark] = []
         self.column_lists: list[list[Column]] = []  # A model may change.
         with self._opened() as file:
             self._size = file.seek(0, 2)
-            file.seek(0)
+            self.version = format.read_version(file)
+            self.files_of_process = format.read_end(file, self._size)  # None: the file has no end
             for kind, _, payload in format.frames(file, self._size):
                 if kind == format.ROW:
                     self.first_row = format.WIDE.unpack_from(payload)
@@ -54,54 +70,84 @@ class RankFile:
 
     def _take_first(self, note: dict[str, Any]) -> None:
         if not self.kind:
-            self.kind, self.start, self.id, self.rule = (str(note[key]) for key in ("kind", "start", "id", "rule"))
-            self.rank, self.world, self.time = int(note["rank"]), int(note["world"]), float(note["time"])
-            self.by_rank = bool(note["by_rank"])
+            self._take_header(note)
         elif "columns" in note:
-            self.signature, self.groups = str(note["signature"]), [tuple(map(int, ranks)) for ranks in note["groups"]]
+            self.signature = str(note["signature"])
+            self.groups = [tuple(map(int, ranks)) for ranks in note["groups"]]
         elif "remark" in note:
-            self.remarks.append({key: note[key] for key in ("remark", "where", "names")})
+            self.remarks.append(Remark(str(note["remark"]), str(note["where"]), [*map(str, note["names"])]))
+
+    def _take_header(self, note: dict[str, Any]) -> None:
+        self.kind = str(note["kind"])
+        self.job = str(note["start" if self.version == 1 else "job"])
+        self.launch = str(note.get("launch", self.job))
+        self.script = str(note.get("script", ""))
+        self.process = str(note.get("process", ""))
+        self.id = str(note["id"])
+        self.rule = str(note["rule"])
+        self.rank = int(note["rank"])
+        self.world = int(note["world"])
+        self.time = float(note["time"])
+        self.by_rank = bool(note["by_rank"])
+        if not 0 <= self.rank < self.world <= _LARGEST_WORLD:
+            raise RecordError("has a rank or a world size that cannot be right; move it away")
+        if not 0 <= self.time <= _LAST_TIME:
+            raise RecordError("has a time that cannot be right; move it away")
 
     def load(self) -> None:
         """Read all but the parameters' norms, which are left to `norms`."""
-        self.column_lists, self.fingerprints, self.fingerprint_step = [], array("f"), -1
-        fixed, offsets, lists = bytearray(), array("q"), array("q")
+        self.column_lists = []
+        self.fingerprint_step = -1
+        self._fingerprints = array("f")
+        lacking = _NEW_IN_2 if self.version == 1 else b""
+        calls_at = _FIXED - len(lacking)
+        fixed = bytearray()
+        offsets = array("q")  # of each row's norms
+        lists = array("q")  # each row's index in `column_lists`
         sites: dict[int, list[CallSite]] = {0: []}
-        calls: dict[int, tuple[array[int], bytearray]] = {}
+        calls: dict[int, tuple[array[int], bytearray]] = {}  # the rows and the values of each pattern
         retracted: list[int] = []
         with self._opened() as file:
             for kind, offset, payload in format.frames(file, self._size):
                 if kind == format.ROW:
                     pattern = int(_PATTERN.unpack_from(payload)[0])
-                    norms_at = _FIXED + 4 * len(CALL_FIELDS) * len(sites[pattern])
+                    norms_at = calls_at + 4 * len(CALL_FIELDS) * len(sites[pattern])
                     if len(payload) != norms_at + 4 * len(self.column_lists[-1]):
                         raise format.damaged(offset)
                     if pattern:
                         rows, values = calls.get(pattern) or calls.setdefault(pattern, (array("q"), bytearray()))
                         rows.append(len(offsets))
-                        values += payload[_FIXED:norms_at]
-                    fixed += payload[:_FIXED]
+                        values += payload[calls_at:norms_at]
+                    fixed += payload[:calls_at] + lacking
                     offsets.append(offset + norms_at)
                     lists.append(len(self.column_lists) - 1)
                 elif kind == format.FINGERPRINTS:
-                    (self.fingerprint_step,), self.fingerprints = struct.unpack_from("<q", payload), array("f")
-                    self.fingerprints.frombytes(payload[8:])
+                    (self.fingerprint_step,) = struct.unpack_from("<q", payload)
+                    self._fingerprints = array("f", payload[8:])
+                elif kind != format.NOTE:
+                    continue
                 elif "columns" in (note := json.loads(payload)):
                     self.column_lists.append([Column(str(name), *map(tuple, rest)) for name, *rest in note["columns"]])
                 elif "pattern" in note:
                     sites[note["pattern"]] = [CallSite(*site) for site in note["calls"]]
-                elif "retract" in note:
-                    retracted.append(len(offsets) - 1)
-        kept = _latest(_tensor(fixed, torch.float64).view(-1, _FIXED // 8)[:, 0], retracted)
+                elif "retract" in note and offsets:
+                    last_step = format.WIDE.unpack_from(fixed, len(fixed) - _FIXED)[0]
+                    if self.version == 1 or note["retract"] == last_step:  # A failed write may have lost that row.
+                        retracted.append(len(offsets) - 1)
+            steps = _tensor(fixed, torch.float64).view(-1, _FIXED // 8)[:, 0]
+            if not ((steps >= 0) & (steps <= _LAST_STEP) & (steps == steps.floor())).all():
+                raise RecordError("has a step number that cannot be right; move it away")
+        kept = _latest(steps, retracted)
         self._fixed = _tensor(fixed, torch.float32).view(-1, _FIXED // 4)[kept]
-        self._offsets, self._lists = _tensor(offsets, torch.int64)[kept], _tensor(lists, torch.int64)[kept]
+        self._offsets = _tensor(offsets, torch.int64)[kept]
+        self._lists = _tensor(lists, torch.int64)[kept]
         renumbered = torch.full((len(offsets),), -1).index_copy_(0, kept, torch.arange(len(kept)))
         self.patterns: list[Pattern] = []
         for pattern, (rows, values) in calls.items():
-            places = renumbered[_tensor(rows, torch.int64)]
-            table = _tensor(values, torch.float32).view(len(places), -1, len(CALL_FIELDS))
-            if (places >= 0).any():
-                self.patterns.append(Pattern(sites[pattern], places[places >= 0], table[places >= 0]))
+            indices = renumbered[_tensor(rows, torch.int64)]
+            table = _tensor(values, torch.float32).view(len(indices), -1, len(CALL_FIELDS))
+            if (is_kept := indices >= 0).any():
+                self.patterns.append(Pattern(sites[pattern], indices[is_kept], table[is_kept]))
 
     def __len__(self) -> int:
         return len(self._fixed)
@@ -116,6 +162,10 @@ class RankFile:
         place = ROW_FIELDS.index(name)
         return self._fixed.view(torch.float64)[:, place].clone() if place < 2 else self._fixed[:, place + 2].double()
 
+    def marked(self, marks: int) -> Tensor:
+        """Whether each step has one of these `Mark`s."""
+        return self._fixed[:, ROW_FIELDS.index("marks") + 2].long() & int(marks) != 0
+
     def norms(self, version: int = 0, rows: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Some rows at a time, with their norms, for those that have this one of the `column_lists`."""
         if not (width := 4 * len(self.column_lists[version])):
@@ -129,11 +179,12 @@ class RankFile:
                     file.readinto(view[place * width : (place + 1) * width])  # type: ignore[attr-defined]
                 yield some, _tensor(data, torch.float32).view(len(some), -1)
 
-    def fingerprint(self, column: int) -> tuple[array[float], array[float]] | None:
-        """Those of a column's weights and of its gradient."""
+    def fingerprints(self, column: int) -> Fingerprints | None:
         size = format.FINGERPRINT_LENGTH
-        both = self.fingerprints[2 * size * column : 2 * size * (column + 1)]
-        return (both[:size], both[size:]) if len(both) == 2 * size and both[0] >= 0 else None
+        both = self._fingerprints[2 * size * column : 2 * size * (column + 1)]
+        if len(both) < 2 * size or not both[0] >= 0:
+            return None
+        return Fingerprints(format.read_fingerprint(both[:size]), format.read_fingerprint(both[size:]))
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:

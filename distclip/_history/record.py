@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distclip._history.format import CALL_FIELDS
+from distclip._history.format import CALL_FIELDS, Fate, Mark
 from distclip._history.history import History
 from distclip._history.reader import RankFile
 from distclip._history.recording import RankSeries, Recording
@@ -21,7 +21,7 @@ _CHUNK = 2**20  # norms that are widened at once
 
 
 class Record:
-    """The files are loaded, of different ranks, and in the ranks' order. `absent` ranks have no file in the start."""
+    """The files are loaded, of different ranks, and in the ranks' order. `absent` ranks have no file in the launch."""
 
     def __init__(self, files: Sequence[RankFile], absent: set[int]) -> None:
         self.files = files
@@ -38,6 +38,7 @@ class Record:
             calls[places] = torch.stack([file.field(name) for name in FIELDS], 1)
         self.snapshot = Snapshot(calls, [], torch.arange(len(steps)), torch.empty(0))
         self.tensors: Tensors | None = None  # for a watched script
+        self.received = torch.full_like(steps, math.nan)  # the norm that its optimizers got in each step
         self._sums: dict[object, Tensor] = {}
         if files[0].kind == "run":
             self._add_up_shards()
@@ -56,11 +57,13 @@ class Record:
         owners: dict[object, tuple[str, int]] = {}
         for file in self.files:
             for column in (column for columns in file.column_lists for column in columns):
-                owners.setdefault((column.name, column.place), (column.name, file.rank))
+                owners.setdefault((column.name, column.shard_index), (column.name, file.rank))
         numbers, matrix = {key: number for number, key in enumerate(owners)}, self._new_matrix([*owners.values()])
         for file, places in zip(self.files, self.places, strict=True):
             for version, columns in enumerate(file.column_lists):
-                targets = torch.tensor([numbers[column.name, column.place] for column in columns], dtype=torch.int64)
+                targets = torch.tensor(
+                    [numbers[column.name, column.shard_index] for column in columns], dtype=torch.int64
+                )
                 for rows, norms in file.norms(version):
                     matrix[places[rows, None], targets] = norms
 
@@ -74,11 +77,21 @@ class Record:
         for index, (file, places) in enumerate(zip(self.files, self.places, strict=True)):
             counted = torch.tensor(tensors.is_counted[index], dtype=torch.bool)
             targets = torch.tensor(tensors.tensor_of[index], dtype=torch.int64)[counted]
+            share = file.marked(Mark.PARTITIONED).double()  # of what this rank's optimizers got, that counts here
             for rows, norms in file.norms() if len(targets) else ():
                 cells = places[rows, None], targets
                 parts = torch.stack([matrix[cells].clamp_min_(0), norms[:, counted]], -1)
                 matrix[cells] = norm_of_norms(parts, orders[cells[0]]).float()
+                share[rows] = 1.0 if counted.all() else _share(norms, counted, orders[places[rows]])
+            self._add_received(file, places, share)
         self.snapshot.field("norm").copy_(self.norm_of(range(len(owners))))
+
+    def _add_received(self, file: RankFile, places: Tensor, share: Tensor) -> None:
+        rows = file.marked(Mark.STEPPED) & (share > 0)
+        indices = places[rows]
+        so_far = self.received[indices].nan_to_num(0.0, math.inf)
+        part = (file.field("received") * share)[rows].nan_to_num(math.inf, math.inf)
+        self.received[indices] = norm_of_norms(torch.stack([so_far, part], -1), self.snapshot.field("order")[indices])
 
     def _add_up_calls(self) -> None:
         """Each rank has judged its own calls, except where their norm was still in parts."""
@@ -89,7 +102,7 @@ class Record:
         for file, places in zip(self.files, self.places, strict=True):
             for sites, rows, values in file.patterns:
                 for call, site in enumerate(sites):
-                    if site.partial:
+                    if site.partial and site.fate != Fate.LATE:
                         used = self.call_sum(site.partial, call, "norm", site.order)[places[rows]]
                         used = used.where(~used.isnan(), norm[places[rows]])
                         clips = places[rows][used > values[:, call, CALL_FIELDS.index("limit")]]
@@ -123,3 +136,8 @@ class Record:
                         count[at] += 1
             self._sums[key] = total.where(count == len(wanted), math.nan)
         return self._sums[key]
+
+
+def _share(norms: Tensor, counted: Tensor, orders: Tensor) -> Tensor:
+    """For each row, the norm of the counted columns over that of all. Clipping by a total norm keeps that share."""
+    return (norm_of_norms(norms[:, counted], orders) / norm_of_norms(norms, orders)).nan_to_num(1.0)

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from distclip._history import format
 from distclip._history.format import Column
-from distclip._history.writer import RecordFile, this_start
+from distclip._history.writer import RecordFile, this_job
 from distclip._kernels import HostCopy, capturing
 from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Row
 from distclip._layout.table import ParameterTable
 
-_MOST_REWINDS = 100  # A loop that gives several calls one number would otherwise make a file for each.
+_MOST_REWINDS = 1000  # or a loop could make a file for each step
+_SELDOM = 10  # steps. A loop that repeats numbers more often than this gives several calls one number.
 
 
 class Shard(NamedTuple):
@@ -72,6 +73,7 @@ class Recorder:
         self._file: RecordFile | None = None
         self._last_step = -1
         self._rewinds = 0
+        self._since_repeat = 0
         self._note = self._written_note = b""
         self._places: list[int] = []  # of the columns that this rank writes, among the ring's
 
@@ -84,7 +86,7 @@ class Recorder:
         if self._note and not has_changed:
             return
         shards, stage = shards_of(table), 0 if table.pipeline is None else table.pipeline.position
-        held = [Column(each.name, place=(stage, *[axis.position for axis in each.sharding.private])) for each in shards]
+        held = [Column(each.name, shard_index=(stage, *[a.position for a in each.sharding.private])) for each in shards]
         # The norms are whole, so the first of the ranks that share a tensor writes for all.
         firsts = [not any(axis.position for axis in each.groups) for each in shards]
         columns = [column for column, is_first in zip(held, firsts, strict=True) if is_first]
@@ -93,9 +95,12 @@ class Recorder:
         self._places, self._note = [places[column.name] for column in columns], columns_note(columns, groups, held)
 
     def append(self, call: Tensor, norms: Tensor) -> None:
-        is_rewound = self.next_step <= self._last_step and self._rewinds < _MOST_REWINDS
+        is_repeat = self.next_step == self._last_step
+        is_rewound = self.next_step < self._last_step or (is_repeat and self._since_repeat >= _SELDOM)
+        is_rewound &= self._rewinds < _MOST_REWINDS
+        self._since_repeat = 0 if is_repeat else self._since_repeat + 1
         if self._file is None or self._file.pid != os.getpid() or is_rewound:
-            self._file = RecordFile(self.folder, this_start(), **self._header)
+            self._file = RecordFile(self.folder, this_job(), **self._header)
             self._written_note = b""
             self._rewinds += is_rewound
         self._last_step = self.next_step
@@ -110,6 +115,6 @@ class Recorder:
 
         def encode() -> bytes:
             fields, values = copy.lists()
-            return note + format.row([*fields, 0, 0, *map(values.__getitem__, places)])
+            return note + format.row(fields, map(values.__getitem__, places))
 
         self._file.append(encode, [copy])

@@ -103,7 +103,7 @@ class Ring:
 
     @never_compiled
     def write_(self, fields: list[Tensor | float], norms: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`fields` are a `Call`'s but for the step, and the vectors have a value for each entry.
+        """`fields` are a `StepRow`'s but for the step, and the vectors have a value for each entry.
 
         Returns:
             New tensors with what was written: all the fields, and a norm for each of `names`.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -24,12 +23,6 @@ class Tensors(NamedTuple):
     replicas: list[list[_Place]]  # the sets of copies that a wrapper declares
 
 
-def are_near(one: Sequence[float], other: Sequence[float], floor: float = 0.0) -> bool:
-    """Whether two fingerprints may be of copies. A difference up to `floor` times the tolerance always passes."""
-    allowed = max(one[1], other[1]) * max(one[0], other[0], floor)
-    return abs(one[0] - other[0]) <= allowed and math.dist(one[2:], other[2:]) <= allowed
-
-
 def tensors_in(files: Sequence[RankFile]) -> Tensors:
     places = [(file, column) for file in range(len(files)) for column in range(len(files[file].columns))]
     numbers: dict[Hashable, int] = {}
@@ -38,7 +31,7 @@ def tensors_in(files: Sequence[RankFile]) -> Tensors:
         groups = [numbers.setdefault(group, len(numbers)) for group in file.groups]
         for column in file.columns:
             cuts.append([("cut", groups[group], column.name, column.shape) for group in column.cuts])
-            copies.append([(groups[group], column.name, column.shape, column.place) for group in column.copies])
+            copies.append([(groups[group], column.name, column.shape, column.shard_index) for group in column.copies])
     declared = components(copies)
     found = _undeclared_copies(files, {item: places[item] for item in dict.fromkeys(declared)})
     shard_of = [found[item] for item in declared]
@@ -69,11 +62,11 @@ def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, _Place]) -> 
         return [norms for _, some in files[index].norms(0, rows) for norms in some.tolist()]
 
     def are_copies(one: _Place, other: _Place) -> bool:
-        ours, theirs = (files[index].fingerprint(column) for index, column in (one, other))
+        ours, theirs = (files[index].fingerprints(column) for index, column in (one, other))
         is_comparable = files[one[0]].fingerprint_step == files[other[0]].fingerprint_step
-        if ours and theirs and is_comparable and not all(map(are_near, ours, theirs)):
+        if ours and theirs and is_comparable and not ours.is_near(theirs):
             return False
-        tolerance = ours[1][1] if ours else 1e-3
+        tolerance = ours.grad.tolerance if ours else 1e-3
         pairs = [
             (first[one[1]], second[other[1]]) for first, second in zip(*map(samples, (one[0], other[0])), strict=True)
         ]
@@ -83,9 +76,9 @@ def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, _Place]) -> 
     namesakes: dict[Hashable, list[int]] = {}
     alike: dict[Hashable, int] = {}
     for item, (index, number) in shards.items():
-        column, prints = files[index].columns[number], files[index].fingerprint(number)
-        others = namesakes.setdefault((column.name, column.shape, column.place), [])
-        bits = column.name, column.place, prints and b"".join(map(bytes, prints))
+        column, prints = files[index].columns[number], files[index].fingerprints(number)
+        others = namesakes.setdefault((column.name, column.shape, column.shard_index), [])
+        bits = column.name, column.shard_index, prints
         candidates = [alike.get(bits), *others[-_NEIGHBOURS:]]
         copies = (other for other in candidates if other is not None and are_copies(shards[other], (index, number)))
         found[item] = alike[bits] = next(copies, item)

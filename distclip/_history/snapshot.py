@@ -15,8 +15,8 @@ ABSENT = -1.0  # No norm is negative.
 _COLUMNS_AT_ONCE = 32  # so that a long history is not copied whole
 
 
-class Call(NamedTuple):
-    """What is kept of a call, beside its vectors."""
+class StepRow(NamedTuple):
+    """What the ring and the file keep of a step, beside its norms for each parameter."""
 
     step: int
     norm: float
@@ -30,22 +30,22 @@ class Call(NamedTuple):
     scaled: bool  # whether a loss scaler was at work
 
 
-FIELDS = {name: place for place, name in enumerate(Call._fields)}
+FIELDS = {name: place for place, name in enumerate(StepRow._fields)}
 
 
 class Snapshot(NamedTuple):
     """Calls, oldest first. The matrices may be large and on a device, so only what is asked for is copied."""
 
-    calls: Tensor  # on the host, with a column for each field of a `Call`
+    calls: Tensor  # on the host, with a column for each field of a `StepRow`
     names: list[str]
     rows: Tensor  # each call's row in the matrices
     matrix: Tensor  # the norms, with a column for each name. ABSENT where the model had no such parameter
     factors: Tensor | None = None
     forgotten: int = 0  # how many calls came before these
 
-    def call(self, place: int) -> Call:
+    def call(self, place: int) -> StepRow:
         step, norm, order, clipped, skipped, scale, threshold, own, dropped, scaled = self.calls[place].tolist()
-        return Call(
+        return StepRow(
             int(step), norm, order, bool(clipped), bool(skipped), scale, threshold, own, int(dropped), bool(scaled)
         )
 

@@ -26,10 +26,10 @@ _IDLE_PAUSES = 10  # after which the thread ends, until there is more to write
 _PATIENCE = 5.0  # seconds to wait at the exit for a device, which may hang
 
 
-class Start(NamedTuple):
-    """One start of a job, as one of its ranks sees it."""
+class JobRank(NamedTuple):
+    """A process within the ranks that share a default group. A launch may have several jobs."""
 
-    name: str
+    job: str
     rank: int
     world: int
 
@@ -40,13 +40,13 @@ class RecordFile:
     A write that fails loses its rows. Its notes wait for the next write.
     """
 
-    def __init__(self, folder: Path, start: Start, **header: Any) -> None:
+    def __init__(self, folder: Path, rank: JobRank, **header: Any) -> None:
         identifier = uuid.uuid4().hex[:8]
-        common = {"start": start.name, "rank": start.rank, "world": start.world, "time": time.time(), "id": identifier}
+        common = rank._asdict() | {"time": time.time(), "id": identifier}
         self.folder = folder
         self.pid = os.getpid()
         self.has_failed = False
-        self._path = folder / start.name / f"rank{start.rank}-{identifier}{format.SUFFIX}"
+        self._path = folder / rank.job / f"rank{rank.rank}-{identifier}{format.SUFFIX}"
         self._unwritten = format.note(**common | header)
         self._size: int | None = None  # up to the end of the last write that succeeded. None: there is no file yet
 
@@ -100,15 +100,16 @@ class Writer:
 
     def __init__(self) -> None:
         self.failed_folders: set[Path] = set()
-        self.own_start: str | None = None
-        self.starts: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by the default group
+        self.own_job: str | None = None
+        self.jobs: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by the default group
         self.collect: Callable[[bool], None] = lambda is_last: None  # called before each write, to submit more
-        self._jobs: HostQueue[tuple[RecordFile, Callable[[], bytes]]] = HostQueue()
-        self._writing, self._waking = threading.Lock(), threading.Lock()
+        self._queue: HostQueue[tuple[RecordFile, Callable[[], bytes]]] = HostQueue()
+        self._writing = threading.Lock()
+        self._waking = threading.Lock()
         self._is_awake = self._was_woken = False
 
     def submit(self, file: RecordFile, encode: Callable[[], bytes], copies: Sequence[HostCopy]) -> None:
-        self._jobs.put((file, encode), *copies)
+        self._queue.put((file, encode), *copies)
         self.wake()
 
     def wake(self) -> None:
@@ -118,38 +119,42 @@ class Writer:
                 threading.Thread(target=self._work, name="distclip record", daemon=False).start()
                 self._is_awake = True
 
-    def flush(self) -> None:
-        """Write everything now."""
+    def flush(self) -> bool:
+        """Write everything now. Tell whether the devices have answered in time."""
         self.collect(True)
         deadline = time.monotonic() + _PATIENCE
-        while self._write_what_has_arrived() and time.monotonic() < deadline:
+        while self._write_what_has_arrived():
+            if time.monotonic() > deadline:
+                return False
             time.sleep(0.01)
+        return True
 
     def _work(self) -> None:
         idle, main = 0, threading.main_thread()
         while main.is_alive():
             with self._waking:
                 idle, self._was_woken = 0 if self._was_woken else idle + 1, False
-                if idle >= _IDLE_PAUSES and not self._jobs:
+                if idle >= _IDLE_PAUSES and not self._queue:
                     self._is_awake = False
                     return
-            self.collect(False)
+            with contextlib.suppress(Exception):  # The script's next event meets the same fault, and reports it.
+                self.collect(False)
             self._write_what_has_arrived()
             main.join(_PAUSE)
         self.flush()
 
     def _write_what_has_arrived(self) -> bool:
-        """Tell whether any job is left."""
+        """Tell whether anything is left."""
         with self._writing:
             ready: dict[RecordFile, list[Callable[[], bytes]]] = {}
-            for (file, encode), _ in self._jobs.take():
+            for (file, encode), _ in self._queue.take():
                 ready.setdefault(file, []).append(encode)
             for file, encoders in ready.items():
                 file.write(encoders)
-        return bool(self._jobs)
+        return bool(self._queue)
 
 
-_WRITERS: dict[int, Writer] = {}  # by the process, since a fork inherits its parent's jobs and locks, but no thread
+_WRITERS: dict[int, Writer] = {}  # by the process, since a fork inherits its parent's queue and locks, but no thread
 
 
 def writer() -> Writer:
@@ -159,22 +164,26 @@ def writer() -> Writer:
 atexit.register(lambda: writer().flush())
 
 
-def this_start() -> Start:
+def new_name() -> str:
+    return f"{time.strftime('%Y-%m-%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
+def this_job() -> JobRank:
     """Ranks agree on its name through the default group's store, where none waits for another."""
-    known, attempt = writer(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    proposal = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    known = writer()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     if dist.is_available() and dist.is_initialized():
         group, rank, world = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
-        if group not in known.starts:
-            # A store may outlive its job, so the key also counts this rank's starts.
+        if group not in known.jobs:
+            # A store may outlive its job, so the key also counts this rank's jobs.
             store, prefix = default_store(), f"distclip/{attempt}/{world}"
-            known.starts[group] = proposal
+            proposal = known.jobs[group] = new_name()
             with contextlib.suppress(RuntimeError):  # The store of the fake backend holds nothing.
-                key = f"{prefix}/start{store.add(f'{prefix}/rank{rank}', 1)}"
-                known.starts[group] = store.compare_set(key, "", proposal).decode()
-        return Start(known.starts[group], rank, world)
+                key = f"{prefix}/job{store.add(f'{prefix}/rank{rank}', 1)}"
+                known.jobs[group] = store.compare_set(key, "", proposal).decode()
+        return JobRank(known.jobs[group], rank, world)
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun makes a new folder for each attempt.
         name = f"torchrun-{hashlib.sha256(os.fsencode(Path(error_file).parent.parent)).hexdigest()[:12]}"
-        return Start(name, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
-    known.own_start = known.own_start or proposal
-    return Start(known.own_start, 0, 1)
+        return JobRank(name, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    known.own_job = known.own_job or new_name()
+    return JobRank(known.own_job, 0, 1)

@@ -67,13 +67,14 @@ class Pass:
 
 @dataclass(eq=False)
 class ClippingCall:
-    """A call of one of distclip's functions or clippers that may change gradients.
+    """A call of a function or a clipper that may change gradients. Only distclip's own are told to all listeners.
 
     Attributes:
         function: Its public name.
         parameters: Those whose gradients it clips.
-        limit: On the norm. `None`: it has no one such limit, or its rule is yet to decide.
+        limit: inf if it only measures. `None`: its rule is yet to decide.
         order: Of the norm. `None`: the caller has taken it.
+        limits: What the limit is on: the `"norm"`, each `"value"`, the `"ratio"` to the weights, or as a `"rule"` says.
         caller: The `Clipper`, if it is one's.
         scaler: The one whose scale it has taken out of the gradients.
         norm: What it clips by. It may be unknown until the call has ended.
@@ -84,6 +85,7 @@ class ClippingCall:
     parameters: LocalParameters
     limit: float | None = None
     order: float | None = 2.0
+    limits: str = "norm"
     caller: object = None
     scaler: GradScaler | None = None
     norm: Tensor | None = None
@@ -107,6 +109,9 @@ class Listener:
 
     def unscaled(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         pass
+
+    def norm_taken(self, order: float) -> None:
+        """By one of distclip's functions, perhaps for a later call to clip by."""
 
     def clipping(self, call: ClippingCall) -> None:
         """The call has unscaled the gradients, and is about to measure them."""

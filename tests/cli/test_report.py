@@ -10,6 +10,7 @@ from torch import nn
 
 from distclip import Clipper, Norm
 from distclip._cli.main import main
+from distclip._history import format
 from distclip._history.history import Observation
 from ranks import FIXTURES
 
@@ -35,7 +36,11 @@ def record(folder, norms, name="weight", scaler=None):
 def test_the_verdict_comes_first_and_all_fits_a_screen(capsys):
     status, text = report(capsys, WATCHED)
     words = " ".join(text.split())
-    assert status == 1 and text.startswith("1 finding.\n\nwrong_norm: ") and "model.clip_grad_norm_(max_norm)" in words
+    assert (
+        status == 1
+        and text.startswith("1 finding in the script.\n\nwrong_norm: ")
+        and "model.clip_grad_norm_(max_norm)" in words
+    )
     assert "Step 20: norm" in text and "in head.bias, head.weight and body.bias, from rank 1." in words
     assert len(text.splitlines()) < 24 and max(map(len, text.splitlines())) <= 100
 
@@ -45,13 +50,14 @@ def test_the_numbers_of_a_record(tmp_path, capsys):
     record(tmp_path, [1, math.inf, 1, math.inf], scaler=torch.amp.GradScaler("cpu"))
     status, text = report(capsys, tmp_path, "--json")
     found = json.loads(text)
-    assert (status, found["findings"], found["undecided"]) == (0, [], [])
+    assert (status, found["verdict"], found["findings"], found["undecided"]) == (0, None, [], [])
     assert found["records"][0] == {
         "first_step": 0,
         "last_step": 101,
         "ranks": [0],
         "percentiles": pytest.approx({"50": 50, "90": 90, "99": 99}),
         "clipped_fraction": pytest.approx(11 / 102),
+        "largest_received": None,
         "spikes": [],
         "nonfinite": [{"step": 101, "parameters": ["weight"], "ranks": [], "scaled": False}],
     }
@@ -72,17 +78,18 @@ def test_a_limit_of_zero_is_never_suggested(tmp_path, capsys):
     assert "would clip" not in report(capsys, tmp_path)[1]
 
 
-def test_findings_and_steps_are_those_of_the_latest_start(tmp_path, capsys):
+def test_findings_and_steps_are_those_of_the_latest_launch(tmp_path, capsys):
     shutil.copytree(WATCHED, tmp_path / "old")
     shutil.copytree(WATCHED, tmp_path / "a copy")
     status, text = report(capsys, tmp_path, "--step", 20)
     assert status == 1 and "Before the reduction, rank 1 computed" in text and text.count("Steps 0 to 39") == 1
     record(tmp_path, [1, 3])
     status, text = report(capsys, tmp_path, "--step", 1)
-    assert status == 0 and "Step 1: norm 3" in text and "from an earlier start" in text
+    assert status == 0 and "Step 1: norm 3" in text and "from an earlier launch" in text
+    assert "The folder also holds 1 earlier launch." in text
     assert report(capsys, tmp_path, "--step", 20) == (
         2,
-        "distclip report: The latest start has no step 20; it has 0 to 1.\n",
+        "distclip report: The latest launch has no step 20; it has 0 to 1.\n",
     )
 
 
@@ -104,6 +111,23 @@ def test_names_stay_text(tmp_path, capsys):
     assert (tmp_path / "norms.png").read_bytes().startswith(b"\x89PNG")
     text = report(capsys, tmp_path, "--json")[1]
     assert text.isascii() and json.loads(text)["records"][0]["spikes"][0]["parameters"] == [name]
+
+
+def test_a_record_of_the_first_format_is_never_verified(capsys):
+    status, text = report(capsys, FIXTURES / "0.3.0" / "records" / "none")
+    assert status == 3 and "An earlier release made this record" in text
+
+
+@pytest.mark.parametrize(
+    "absurd", [{"world": 10**10}, {"rank": -1}, {"time": 1e18}, {"time": math.nan}, {"step": 1e300}, {"step": math.nan}]
+)
+def test_an_absurd_number_gets_status_2_and_the_files_name(absurd, tmp_path, capsys):
+    header = dict(kind="clipper", job="a", id="a", rule="Norm", rank=0, world=1, time=0, by_rank=False)
+    notes = format.note(**header | absurd) + format.note(columns=[["weight"]], groups=[], signature="a")
+    row = format.row([absurd.get("step", 0), 1, 2, 0, 0, 1, 1, 1, 0, 0], [1])
+    (tmp_path / "odd.distclip").write_bytes(format.PREAMBLE + notes + row)
+    status, text = report(capsys, tmp_path)
+    assert status == 2 and "odd.distclip has a" in text
 
 
 def test_bad_input_gets_one_line_and_status_2(tmp_path, capsys):

@@ -150,6 +150,8 @@ def loop():
         if "uneven" in WORDS and RANK and step == 2:
             continue
         clip(model)
+        if "averaged_last" in WORDS:
+            average_by_hand(model)
         optimizer.step()
         if "killed" in WORDS and step == 30:
             time.sleep(1.2)
@@ -163,7 +165,7 @@ def misplaced():
     once = filter(lambda param: param.requires_grad, model.parameters())
     optimizer = sgd(once if "spent" in WORDS else model.parameters())
     for step in range(STEPS):
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none="to_zero" not in WORDS)
         if "early" in WORDS:
             clip_grad_norm_(model.parameters(), LIMIT)
         loss_of(model, step).backward()
@@ -194,11 +196,170 @@ def accumulating():
             loss_of(model, step, part).backward()
             if str(part) in WORDS:
                 clip(model)
+            elif "logs" in WORDS:
+                clip_grad_norm_(model.parameters(), 1e5)
         if "other_pass" in WORDS:
             loss_of(network(), step).backward()
             torch.autograd.grad(loss_of(model, step), list(model.parameters()))
         optimizer.step()
     return model
+
+
+def zeroing():
+    model = wrapped()
+    params = list(model.parameters())
+    masters = [param.detach().clone().requires_grad_() for param in params] if "masters" in WORDS else []
+    optimizer = sgd(masters or params)
+    for step in range(STEPS):
+        if "in_place" in WORDS:
+            optimizer.zero_grad(set_to_none=False)
+        if "through_data" in WORDS and step:
+            for param in params:
+                param.grad.data.zero_()
+        if ("by_epoch" in WORDS and step % 3 == 0) or ("forgotten_once" in WORDS and step != 3):
+            optimizer.zero_grad()
+        loss_of(model, step).backward()
+        clip(model)
+        for master, param in zip(masters, params, strict=False):
+            master.grad = param.grad.clone()
+        optimizer.step()
+    return model
+
+
+def limited(model=None):
+    model = model or network()
+    optimizer = sgd(model.parameters())
+    limit = next((float(word) for word in WORDS if word in ("0", "-1", "nan")), LIMIT)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        (clip_grad_value_ if "value" in WORDS else clip_grad_norm_)(model.parameters(), limit)
+        optimizer.step()
+    return model
+
+
+def spoiled():
+    """Step 3 has NaN gradients, and with `endless` so have all after it."""
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), fused="fused" in WORDS)
+    scaler = torch.amp.GradScaler("cpu", enabled="scaler" in WORDS)
+    for step in range(25 if "endless" in WORDS else STEPS):
+        optimizer.zero_grad()
+        is_bad = step == 3 or (step > 3 and "endless" in WORDS)
+        scaler.scale(loss_of(model, step) * (math.nan if is_bad else 1)).backward()
+        if "clipper" in WORDS:
+            import distclip
+
+            distclip.Clipper(model, LIMIT).step(optimizer)
+            continue
+        scaler.unscale_(optimizer)
+        norm = (clip_grad_value_ if "value_nan" in WORDS else clip_grad_norm_)(model.parameters(), LIMIT)
+        if "skips" not in WORDS or norm.isfinite():
+            scaler.step(optimizer)
+        scaler.update()
+    return model
+
+
+def after_the_call():
+    """Something else happens to the gradients between the backward pass and the optimizer."""
+    model = network()
+    params = stepped = list(model.parameters())
+    if {"copied_first", "copied_last", "overwritten"} & {*WORDS}:
+        stepped = [torch.cat([param.flatten() for param in params])] if "joined" in WORDS else params
+        stepped = [param.detach().clone().requires_grad_() for param in stepped]
+    optimizer = sgd(stepped)
+
+    def assign(grads):
+        grads = [torch.cat([grad.flatten() for grad in grads])] if "joined" in WORDS else grads
+        for param, grad in zip(stepped, grads, strict=True):
+            param.grad = grad.clone()
+
+    for step in range(STEPS):
+        model.zero_grad()
+        loss_of(model, step).backward()
+        raw = [param.grad.clone() for param in params]
+        if "copied_first" in WORDS or ("overwritten" in WORDS and not step):
+            assign(raw)
+        if "main_grad" in WORDS or "assigned" in WORDS:
+            for param in params:
+                setattr(param, WORDS[0], param.grad)
+                param.grad = None
+        if "own_code" in WORDS:
+            factor = min(1, LIMIT / math.hypot(*[grad.norm() for grad in raw]))
+            for param in params:
+                param.grad.data.mul_(factor)
+        elif "if_large" in WORDS:
+            if get_total_norm(raw) > 0.98:
+                clip_grad_norm_(params, 0.98)
+        elif "every_other" not in WORDS or step % 2:
+            clip_grad_norm_(stepped if "overwritten" in WORDS else params, LIMIT)
+        if {"restored", "main_grad", "assigned"} & {*WORDS}:
+            assign(raw)
+        if "copied_last" in WORDS or "cloned" in WORDS:
+            assign([param.grad for param in params])
+        if "other" in WORDS:
+            assign([2 * grad for grad in raw])
+        for param, grad in zip(stepped, raw, strict=False):
+            if "noise" in WORDS:
+                param.grad.add_(torch.randn_like(param), alpha=0.01)
+            if "overwritten" in WORDS:
+                param.grad.copy_(2 * grad)
+        if "no_optimizer" not in WORDS:
+            optimizer.step()
+        if "logs" in WORDS:
+            clip_grad_norm_(params, LIMIT)
+        if "clipper_logs" in WORDS:
+            import distclip
+
+            distclip.Clipper(model, distclip.Norm(None)).clip()
+    return model
+
+
+def two_passes():
+    """As in sharpness-aware minimisation, the first pass's gradients are clipped and then discarded."""
+    model = network()
+    optimizer = sgd(model.parameters())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        clip_grad_norm_(model.parameters(), LIMIT)
+        for param in model.parameters():
+            param.grad.data.zero_()
+        loss_of(model, step).backward()
+        clip_grad_norm_(model.parameters(), LIMIT)
+        optimizer.step()
+    return model
+
+
+def copying():
+    """Each step trains a new copy of the model with a new optimizer, as Reptile does."""
+    model = network()
+    for step in range(STEPS):
+        model = copy.deepcopy(model)
+        optimizer = sgd(model.parameters())
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        clip(model)
+        optimizer.step()
+    return model
+
+
+def launched(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    limited(nn.parallel.DistributedDataParallel(network()))
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 0:
+        temperature = nn.Parameter(torch.ones(()))
+        temperature.square().backward()
+        sgd([temperature]).step()
+    time.sleep(0.2)  # Gloo's threads end.
+
+
+def launcher():
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(launched, (f"{folder}/store",), nprocs=2, start_method=WORDS[0])
+    return network()
 
 
 def scaled():
@@ -492,15 +653,44 @@ def with_accelerate():
     from accelerate import Accelerator
 
     accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), network()
-    model, optimizer = accelerator.prepare(model, sgd(model.parameters()))
+    if "scaler" in WORDS:
+        accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
+        accelerator.state._mixed_precision = "fp16"
+    once = model.parameters()
+    model, optimizer = accelerator.prepare(model, sgd(once))
     for step in range(2 * STEPS):
         with accelerator.accumulate(model):
             accelerator.backward(loss_of(model, step))
             if accelerator.sync_gradients or "always" in WORDS:
-                accelerator.clip_grad_norm_(model.parameters(), LIMIT)
+                function = accelerator.clip_grad_value_ if "value" in WORDS else accelerator.clip_grad_norm_
+                function(once if "spent" in WORDS else model.parameters(), LIMIT)
             optimizer.step()
             optimizer.zero_grad()
+    accelerator.state._mixed_precision = "no"
     return model
+
+
+def with_deepspeed():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    with contextlib.redirect_stdout(sys.stderr):
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would need a C++ build.
+        model = network()
+        config = {
+            "train_micro_batch_size_per_gpu": 64,
+            "zero_optimization": {"stage": int(WORDS[1]), "reduce_bucket_size": 1000},
+            "zero_allow_untested_optimizer": True,
+            "gradient_clipping": 0.0 if "never" in WORDS else LIMIT,
+        }
+        engine, *_ = deepspeed.initialize(model=model, optimizer=sgd(model.parameters()), config=config)
+        for step in range(STEPS):
+            engine.backward(loss_of(engine, step))
+            if "by_hand" in WORDS:
+                clip_grad_norm_(model.parameters(), LIMIT)
+            engine.step()
+        with torch.no_grad():
+            return nn.ParameterList([engine(inputs_of(0))])  # Stage 3 keeps the weights to itself.
 
 
 def with_trainer():
@@ -542,7 +732,12 @@ def with_lightning():
         options["plugins"] = [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1024.0))]
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=WORLD, max_steps=STEPS, accumulate_grad_batches=2, **options, **quiet
+        accelerator="cpu",
+        devices=2 if "two" in WORDS else WORLD,
+        max_steps=STEPS,
+        accumulate_grad_batches=2,
+        **options,
+        **quiet,
     )
     trainer.fit(model := Task(), torch.utils.data.DataLoader(inputs_of(0), batch_size=2))
     return model

@@ -155,15 +155,15 @@ def test_a_disk_that_fails_once_loses_only_those_steps(room, first, tmp_path):
 def test_a_torn_end_is_ignored_and_any_other_damage_is_named(tmp_path):
     recorded([1, 2, 3], record=tmp_path)
     path = only_file(tmp_path)
-    data, row = path.read_bytes(), 69
+    data, row = path.read_bytes(), 77
     for torn in (data[:-1], data[: -row + 3], data[:-row] + bytes(500), data[:-20] + bytes(20)):
         path.write_bytes(torn)
         assert read_records(tmp_path)[0].next_step == 2
     for length in (0, 5, 30):
         path.write_bytes(data[:length])
         assert read_records(tmp_path) == []
-    newer = data.replace(format.PREAMBLE, format.MAGIC + b"\2\0\0\0")
-    cases = [(pickle.dumps({}), "is not a distclip record"), (newer, "version 2 .* upgrade")]
+    newer = data.replace(format.PREAMBLE, format.MAGIC + b"\3\0\0\0")
+    cases = [(pickle.dumps({}), "is not a distclip record"), (newer, "version 3 .* upgrade")]
     cases += [
         (data[:at] + bytes([data[at] ^ 64]) + data[at + 1 :], "is damaged") for at in range(20, len(data) - row, 3)
     ]

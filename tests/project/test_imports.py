@@ -12,7 +12,7 @@ LAYERS = [
     "integrations",
     "_cli",
     "top",
-    "_check",
+    "_diagnose",
     "_history",
     "_loop",
     "_rules",

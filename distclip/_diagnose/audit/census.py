@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from distclip._check.audit.fingerprints import Fingerprint, joined
-from distclip._check.audit.statements import Record, Statement
+from distclip._diagnose.audit.statements import Record, Statement
+from distclip._layout.fingerprints import Fingerprint, joined
 from distclip._util.graphs import components
 
 _Item = TypeVar("_Item")

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from distclip._check.audit.census import Family, Whole, linked, numbered
-from distclip._check.audit.statements import Ranks, Statement
+from distclip._diagnose.audit.census import Family, Whole, linked, numbered
+from distclip._diagnose.audit.statements import Ranks, Statement
 
 
 class Declared:

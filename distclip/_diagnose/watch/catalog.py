@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,12 +16,15 @@ from torch.optim import Optimizer
 from distclip._history.recorder import shards_of
 from distclip._layout import dtensor
 from distclip._layout.adapters.adapter import Original
+from distclip._layout.fingerprints import Fingerprints
 from distclip._layout.groups import Axis, Cut
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Row
+from distclip._layout.stages import lies_in_a_stage
 from distclip._layout.table import ParameterTable
 from distclip._loop.optimizers import parameters_of
 from distclip._loop.own_norm import GradientNorms
+from distclip._loop.skipping import SKIPS
 
 _NUMBERS = itertools.count()
 
@@ -43,13 +47,17 @@ class WatchedTensor:
 
     name: str
     shape: tuple[int, ...]
-    cuts: tuple[Cut, ...]
-    copies: tuple[Axis, ...]
-    model: WatchedModel | None
-    position: int
-    original: Original | None
+    cuts: tuple[Cut, ...] = ()
+    copies: tuple[Axis, ...] = ()
+    model: WatchedModel | None = None
+    position: int = 0
+    original: Original | None = None
     number: int = field(default_factory=_NUMBERS.__next__)
-    fingerprints: list[float] | None = None
+    fingerprints: Fingerprints | None = None
+
+    @property
+    def is_gone(self) -> bool:
+        return self.model is not None and self.model.root() is None
 
     def row(self, param: Tensor) -> Row:
         return Row(param, self.position, self.original)
@@ -62,8 +70,7 @@ class _Holder(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, by_rank: bool) -> None:
-        self._by_rank = by_rank
+    def __init__(self) -> None:
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self._models: dict[int, WatchedModel] = {}  # by the id of the root
@@ -71,6 +78,7 @@ class Catalog:
         self._bare: set[int] = set()
         self._holders: dict[int, _Holder] = {}
         self._unnamed = itertools.count()
+        self._stage_calls: dict[str, bool] = {}  # by the line of a call
 
     def add_module(self, module: nn.Module) -> None:
         self._modules[id(module)] = module
@@ -78,32 +86,45 @@ class Catalog:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers[id(optimizer)] = optimizer
+        SKIPS.meet(optimizer)  # From now on, scalers know the state of its gradients.
 
-    def optimizer(self, key: int) -> Optimizer | None:
-        return self._optimizers.get(key)
+    def modules(self) -> list[nn.Module]:
+        return list(self._modules.values())
 
-    def optimizers(self) -> list[tuple[Optimizer, list[Tensor]]]:
-        return [(optimizer, parameters_of(optimizer)) for optimizer in list(self._optimizers.values())]
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._optimizers.values())
 
     def has_parameters(self) -> bool:
-        return bool(self._holders) or any(params for _, params in self.optimizers())
+        return bool(self._holders) or any(map(parameters_of, self.optimizers()))
+
+    def is_of_a_stage(self, local: LocalParameters, where: str) -> bool:
+        """Whether a call's parameters lie in one of torch's pipeline stages."""
+        if "torch.distributed.pipelining" not in sys.modules:
+            return False
+        if where not in self._stage_calls:
+            self._stage_calls[where] = lies_in_a_stage(local)
+        return self._stage_calls[where]
 
     def watch_passes(self, params: Sequence[Tensor]) -> None:
         """Hook these parameters' models for their own norms. The forward pass has made all their leaves by now."""
-        if self._by_rank:
-            self._find_models(params)
-            for model in {*self._model_of.values()}:
-                if (root := model.root()) is not None:
-                    model.own_norm = model.own_norm or GradientNorms(model.parameters)
-                    model.own_norm.follow(LocalParameters([root]))
-
-    def tensors_in(self, params: Sequence[Tensor]) -> list[list[WatchedTensor]]:
-        """For each parameter. This raises on a layout that distclip refuses."""
         self._find_models(params)
-        if unknown := [param for param in params if not self._is_known(param)]:
-            for model in dict.fromkeys(self._model_of.get(id(param)) for param in unknown):
-                self._describe(model, [param for param in unknown if self._model_of.get(id(param)) is model])
-        return [self._holders[id(param)].tensors for param in params]
+        for model in self._models.values():
+            if model.own_norm is None:  # It follows the later passes by itself.
+                model.own_norm = GradientNorms(model.parameters)
+                model.own_norm.follow(model.parameters())
+
+    def rows(self, params: Sequence[Tensor]) -> dict[WatchedTensor, Row]:
+        """This raises on a layout that distclip refuses."""
+        self._find_models(params)
+        with dtensor.quick_attributes():
+            unknown = [param for param in params if not self._is_known(param)]
+        for model in dict.fromkeys(self._model_of.get(id(param)) for param in unknown):
+            self._describe(model, [param for param in unknown if self._model_of.get(id(param)) is model])
+        return {tensor: tensor.row(param) for param in params for tensor in self._holders[id(param)].tensors}
+
+    def known_tensors(self, ids: Iterable[int]) -> set[WatchedTensor]:
+        """Those in the parameters with these ids, as far as they have had `rows`."""
+        return {tensor for key in ids if key in self._holders for tensor in self._holders[key].tensors}
 
     def _is_known(self, param: Tensor) -> bool:
         """An FSDP1 gradient that has not been reduced is larger than its shard, and its table says why."""
@@ -115,7 +136,8 @@ class Catalog:
 
     def _describe(self, model: WatchedModel | None, params: list[Tensor]) -> None:
         roots = [root] if model is not None and (root := model.root()) is not None else []
-        table, found = ParameterTable([*roots] or [*params]), dict[int, _Holder]()
+        table = ParameterTable([*roots] or [*params])
+        found: dict[int, _Holder] = {}
         for row, name, sharding, copies in shards_of(table):
             numel = 0 if isinstance(row.param, nn.UninitializedParameter) else dtensor.local(row.param).numel()
             original = None if row.original is None else row.original._replace(owners=[])  # Those are modules.
@@ -126,13 +148,20 @@ class Catalog:
             if (old := self._holders.get(key)) is None or old[:2] != holder[:2]:
                 self._holders[key] = holder
 
+    def _forget_dead_models(self) -> None:
+        """Their parameters' ids may be used again."""
+        if dead := {model for model in self._models.values() if model.root() is None}:
+            self._models = {key: model for key, model in self._models.items() if model not in dead}
+            self._model_of = {key: model for key, model in self._model_of.items() if model not in dead}
+            self._holders = {key: holder for key, holder in self._holders.items() if holder.model not in dead}
+            for model in dead:
+                model.own_norm = None
+
     def _find_models(self, params: Iterable[Tensor]) -> None:
-        if any(model.root() is None for model in self._models.values()):  # Its parameters' ids may be used again.
-            self._models = {key: model for key, model in self._models.items() if model.root() is not None}
-            self._model_of = {key: model for key, model in self._model_of.items() if model.root() is not None}
+        self._forget_dead_models()
         if not (wanted := {key for key in map(id, params) if key not in self._model_of and key not in self._bare}):
             return
-        modules = list(self._modules.values())
+        modules = self.modules()
         inner = {id(child) for module in modules for child in module.children()}
         tables = []
         for module in modules:

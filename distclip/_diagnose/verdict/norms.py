@@ -10,42 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distclip._history.format import CALL_FIELDS, CallSite
+from distclip._diagnose.finding import Finding
+from distclip._diagnose.verdict.calls import RecordedCall
 from distclip._history.record import Record
 from distclip._util.wording import figure, rank_list
 
 _LARGEST = 1e19  # A run that diverges passes norms whose squares overflow float32, which is no fault of its clipping.
 _EPSILON = 2e-6  # Scripts add up to 1e-6 to a norm.
-
-
-class RecordedCall(NamedTuple):
-    """One rank's call, in all the steps that have the same calls."""
-
-    file: int
-    number: int  # among the calls of a step
-    site: CallSite
-    rows: Tensor  # of the file
-    places: Tensor  # of those steps in the record
-    values: Tensor
-    tensors: frozenset[int]
-    tensors_of_step: frozenset[int]  # of all the step's calls on this rank
-
-    def field(self, name: str) -> Tensor:
-        return self.values[:, CALL_FIELDS.index(name)].double()
-
-
-def calls_in(record: Record) -> list[RecordedCall]:
-    assert record.tensors is not None
-    found = []
-    shared: dict[frozenset[int], frozenset[int]] = {}  # Most ranks have the same sets.
-    for index, (file, tensor_of) in enumerate(zip(record.files, record.tensors.tensor_of, strict=True)):
-        for sites, rows, values in file.patterns:
-            sets = [frozenset(t for start, end in site.columns for t in tensor_of[start:end]) for site in sites]
-            *sets, of_step = [shared.setdefault(each, each) for each in (*sets, frozenset[int]().union(*sets))]
-            places = record.places[index][rows]
-            for number, (site, tensors) in enumerate(zip(sites, sets, strict=True)):
-                found.append(RecordedCall(index, number, site, rows, places, values[:, number], tensors, of_step))
-    return found
+_SEPARATE_MODELS = (
+    "Ranks hold different whole tensors, and each clips by the norm of its own. That is right for separate models. "
+    "If they are stages or experts of one, pass a Topology to distclip's clip_grad_norm_, or sum the squared norms "
+    "over them."
+)
 
 
 class _Wrong(NamedTuple):
@@ -60,7 +36,8 @@ class _Wrong(NamedTuple):
 class NormCheck:
     def __init__(self, record: Record) -> None:
         assert record.tensors is not None
-        self._record, self._tensor_of = record, record.tensors.tensor_of
+        self._record = record
+        self._tensor_of = record.tensors.tensor_of
         self._norm_of = functools.lru_cache(64)(lambda tensors: record.norm_of(sorted(tensors)))
         self._held = [*map(frozenset, self._tensor_of)]
         self._all = frozenset(range(len(record.snapshot.names)))
@@ -75,48 +52,75 @@ class NormCheck:
         is_given = call.site.function.endswith("with_norm_")
         return is_given and bool(self._near(call, self._used(call), self.norm_of_call(call))[rows].all())
 
-    def mistakes(self, calls: Sequence[RecordedCall], spared: Tensor) -> Iterator[tuple[str, bool, str]]:
-        """The text of each, whether it is certain, and what it is about. `spared` steps are not judged."""
+    def mistakes(self, calls: Sequence[RecordedCall], spared: Tensor) -> Iterator[Finding]:
+        """`spared` steps are not judged."""
         clipped = frozenset[int]().union(*{call.tensors_of_step for call in calls})
-        steps, wrong, doubts = self._record.snapshot.field("step"), dict[str, list[_Wrong]](), dict[str, str]()
-        wrong_steps: dict[str, Tensor] = {}
+        steps = self._record.snapshot.field("step")
         lacks_tensors = [not clipped <= held for held in self._held]
+        wrong: dict[str, list[_Wrong]] = {}
+        wrong_steps: dict[str, Tensor] = {}
         for call in calls:
-            used, where = self._used(call), call.site.where
+            if call.site.limits not in ("norm", "rule"):
+                continue
+            where = call.site.where
+            used = self._used(call)
             total = self._record.snapshot.field("norm")[call.places]
-            open_rows = call.field("limit").isfinite() & ~used.isnan() & ~spared[call.places]
-            open_rows &= call.field("local").isfinite() & (total * call.field("loss_scale") < _LARGEST)
-            judged = open_rows.clone()
-            for norms in self._right_norms(call, calls, clipped) if open_rows.any() else ():
-                if not (open_rows := open_rows & ~self._near(call, used, norms)).any():
+            judged = call.field("limit").isfinite() & ~spared[call.places]
+            judged &= call.field("local").isfinite() & (total * call.field("loss_scale") < _LARGEST)
+            if (judged & used.isnan() & self._is_whole[call.places]).any():
+                yield _doubt(f"The norm that the call at {where} clips by could not be read.", where)
+            judged &= ~used.isnan()
+            if not judged.any():
+                continue
+            unexplained = judged
+            for norms in self._right_norms(call, calls, clipped):
+                if not (unexplained := unexplained & ~self._near(call, used, norms)).any():
                     break
             if lacks_tensors[call.file] and not call.site.is_repeat:
-                together = [self._near(call, used, norms) for norms in self._norms_of_all_ranks(call, clipped)]
-                if (judged & ~open_rows & ~torch.stack(together).any(0)).any():
-                    doubts["apart"] = (
-                        "Ranks hold different whole tensors, and each clips by the norm of its own. That is right for "
-                        "separate models. If they are stages or experts of one, pass a Topology to distclip's "
-                        "clip_grad_norm_, or sum the squared norms over them."
-                    )
-            if not open_rows.any():
+                yield from self._clipped_separately(call, clipped, judged & ~unexplained)
+            if not unexplained.any():
                 continue
             right = self._norm_at_the_call(call)
             # Where parts are missing, the norm is known to be at least that of the others.
-            is_certain = open_rows & ~right.isnan() & (self._is_whole[call.places] | (used < right))
+            is_certain = unexplained & ~right.isnan() & (self._is_whole[call.places] | (used < right))
             if is_certain.any():
                 row = int(is_certain.nonzero()[0])
-                is_local = bool(self._near(call, used, call.field("local"))[row])
-                seen = int(steps[call.places[row]]), self._record.files[call.file].rank, float(used[row])
-                wrong.setdefault(where, []).append(_Wrong(*seen, float(right[row]), is_local, call.site.function))
+                first = _Wrong(
+                    step=int(steps[call.places[row]]),
+                    rank=self._record.files[call.file].rank,
+                    used=float(used[row]),
+                    right=float(right[row]),
+                    is_local=bool(self._near(call, used, call.field("local"))[row]),
+                    function=call.site.function,
+                )
+                wrong.setdefault(where, []).append(first)
                 wrong_steps.setdefault(where, torch.zeros_like(spared))[call.places[is_certain]] = True
-            elif right[open_rows].isnan().all() and self._is_whole[call.places][open_rows].any():
-                doubts[where] = (
+            elif right[unexplained].isnan().all() and self._is_whole[call.places][unexplained].any():
+                what = (
                     f"The call at {where} clips sharded gradients that an earlier call has changed, or by another "
                     "norm_type, and the record does not hold their norm at that point."
                 )
+                yield _doubt(what, where)
         for where, found in wrong.items():
-            yield _text(where, sorted(found), int(wrong_steps[where].sum()), len(steps)), True, where
-        yield from ((text, False, about) for about, text in doubts.items())
+            text = _text(where, sorted(found), int(wrong_steps[where].sum()), len(steps))
+            yield Finding(text, kind="wrong_norm", about=where)
+
+    def _clipped_separately(self, call: RecordedCall, clipped: frozenset[int], rows: Tensor) -> Iterator[Finding]:
+        """For a rank that lacks some of the tensors, and has used a norm that is right for its own in these rows."""
+        used = self._used(call)
+        together = [self._near(call, used, norms) for norms in self._norms_of_all_ranks(call, clipped)]
+        if not (rows := rows & ~torch.stack(together).any(0)).any():
+            return
+        # distclip's own calls refuse a stage unless their topology says what is meant.
+        is_meant = call.site.function in ("distclip.clip_grad_norm_", "distclip.Clipper") or len(call.tensors) == 1
+        is_meant &= call.site.function.startswith("distclip") or len(self._held[call.file]) > 1
+        own = self._near(call, used, self._norm_at_the_call(call))
+        if call.site.is_of_a_stage and not is_meant and (rows & own & self._is_whole[call.places]).any():
+            what = f"The call at {call.site.where} clips each stage of a pipeline by its own norm, not by the model's."
+            cure = "Call distclip.clip_grad_norm_(stage, max_norm, topology=distclip.Topology(pipeline=group)) instead."
+            yield Finding(what, (cure,), kind="wrong_norm", about="separately")
+        else:
+            yield _doubt(_SEPARATE_MODELS, "separately")
 
     def _used(self, call: RecordedCall) -> Tensor:
         if not call.site.partial:
@@ -130,7 +134,7 @@ class NormCheck:
     def _norm_at_the_call(self, call: RecordedCall) -> Tensor:
         """Of its gradients as it found them. NaN where the files do not tell."""
         file = self._record.files[call.file]
-        cuts = {column.cuts for start, end in call.site.columns for column in file.columns[start:end]}
+        cuts = {column.cuts for first, end in call.site.columns for column in file.columns[first:end]}
         if cuts <= {()}:
             return call.field("local")
         if not call.site.is_repeat and (call.field("loss_scale") == 1).all():
@@ -163,7 +167,8 @@ class NormCheck:
         if call.site.partial or not call.site.function.endswith(("with_norm_", "Clipper", "distclip.clip_grad_norm_")):
             return call.tensors
         row = int(call.field("norm").nan_to_num(0, 0).argmax())
-        place, norm = call.places[row], call.field("norm")[row]
+        place = call.places[row]
+        norm = call.field("norm")[row]
         same = {other.tensors for other in calls if (other.field("norm")[other.places == place] == norm).any()}
         return call.tensors.union(*same)
 
@@ -174,12 +179,16 @@ class NormCheck:
         tied = set()
         for index, (file, tensor_of) in enumerate(zip(self._record.files, self._tensor_of, strict=True)):
             for column, tensor in enumerate(tensor_of):
-                if (prints := file.fingerprint(column)) and prints[1][0]:
-                    key = file.columns[column].shape, *(f"{each[0]:.5g} {each[2]:.5g}" for each in prints)
-                    holder, first = firsts.setdefault(key, (index, tensor))
+                if (prints := file.fingerprints(column)) and prints.grad.square:
+                    digits = [f"{each.norm:.5g} {each.projections[0]:.5g}" for each in prints]
+                    holder, first = firsts.setdefault((file.columns[column].shape, *digits), (index, tensor))
                     if holder != index and first != tensor:
                         tied.add(tensor)
         return frozenset(tied)
+
+
+def _doubt(what: str, about: str) -> Finding:
+    return Finding(what, kind="wrong_norm", is_certain=False, about=about)
 
 
 def _text(where: str, found: list[_Wrong], count: int, steps: int) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from distclip._check.audit.census import Family, Whole
-from distclip._check.audit.views import View, Views
-from distclip._check.audit.wording import Fault
+from distclip._diagnose.audit.census import Family, Whole
+from distclip._diagnose.audit.views import View, Views
+from distclip._diagnose.finding import Finding
 
 _PIPELINE = "pass Topology(pipeline=group), with the group that joins each rank to its peers on the other stages"
 _TIED = "; list tied weights in duplicates= on all stages but one"
@@ -27,7 +27,7 @@ class _Pair(NamedTuple):
     may_be_stages: bool
 
 
-def left_out(views: Views, view: View, families: Iterable[Family]) -> Iterator[Fault]:
+def left_out(views: Views, view: View, families: Iterable[Family]) -> Iterator[Finding]:
     seen = {_weights_key(found[0].whole): found[0].whole for found in view.counted.values()}
     stages = {views.statements[rank].stage: rank for rank in views.statements[view.rank].pipeline or ()}
     by_rank: dict[int, list[Family]] = {}
@@ -52,7 +52,7 @@ def left_out(views: Views, view: View, families: Iterable[Family]) -> Iterator[F
     yield from (_undeclared(family, pair, view.rank, dim) for family, pair in strangers)
 
 
-def counted_again(view: View, families: Iterable[Family]) -> Iterator[Fault]:
+def counted_again(view: View, families: Iterable[Family]) -> Iterator[Finding]:
     stages = [{sighting.stage for sighting in found} for found in view.counted.values()]
     are_replicas = all(len(found) > 1 for found in stages)
     for family in families:
@@ -80,25 +80,25 @@ def counted_again(view: View, families: Iterable[Family]) -> Iterator[Fault]:
             tensors.add(other.tensor)
             ranks.add(other.stage)
             labels = [first.whole.record.label, other.whole.record.label]
-            yield Fault(what, tuple(cures), labels, first.whole.ranks | other.whole.ranks, hints=tuple(doubt))
+            yield Finding(what, tuple(cures), labels, first.whole.ranks | other.whole.ranks, hints=tuple(doubt))
 
 
-def _needless_duplicate(family: Family, whole: Whole, twin: Whole | None) -> Fault:
+def _needless_duplicate(family: Family, whole: Whole, twin: Whole | None) -> Finding:
     copies = [whole, *(other for other in family.wholes if other.record.is_duplicate)]
     names, ranks = [copy.record.label for copy in copies], set[int]().union(*(copy.ranks for copy in copies))
     drop = "drop the entry from duplicates. One stage must count each tied weight"
     if twin is None:
         what = "On {ranks}, duplicates lists {names}, of which no rank counts a copy."
-        return Fault(what, (f"To count it, {drop}.",), names, ranks)
+        return Finding(what, (f"To count it, {drop}.",), names, ranks)
     what = "On {ranks}, duplicates lists {names}. The same weights are counted on {others}, but with another gradient."
     cures = (
         "If they are tied, their gradients are not synchronised: sum them over the stages before you clip.",
         f"If they only start equal, {drop}.",
     )
-    return Fault(what, cures, names, ranks, twin.ranks)
+    return Finding(what, cures, names, ranks, twin.ranks)
 
 
-def _unsynchronised(family: Family, twin: Whole, pair: _Pair) -> Fault:
+def _unsynchronised(family: Family, twin: Whole, pair: _Pair) -> Finding:
     what = "The weights of {names} are the same on {others} as on {ranks}, but the gradients differ."
     whole = family.first
     groups = {group for _, record in whole.pieces for group in record.spread.replicas}
@@ -110,10 +110,10 @@ def _unsynchronised(family: Family, twin: Whole, pair: _Pair) -> Fault:
             f"If they are experts that start equal, {_PRIVATE}; for slices, give it their dim.",
             *([f"If they are pipeline stages that start equal, {_PIPELINE}."] if pair.may_be_stages else []),
         ]
-    return Fault(what, tuple(cures), [whole.record.label], _holders(family), twin.ranks)
+    return Finding(what, tuple(cures), [whole.record.label], _holders(family), twin.ranks)
 
 
-def _undeclared(family: Family, pair: _Pair, viewer: int, dim: str) -> Fault:
+def _undeclared(family: Family, pair: _Pair, viewer: int, dim: str) -> Finding:
     record, uneven = family.first.record, _uneven_dims(family.first, pair)
     cures, hints = [f"If the tensors are private to their ranks, as experts are, {_PRIVATE}."], []
     if uneven is not None and record.shape and len(uneven) < 2:
@@ -125,7 +125,7 @@ def _undeclared(family: Family, pair: _Pair, viewer: int, dim: str) -> Fault:
     if uneven == []:
         hints.append("If they should be replicas, they are not synchronised: start them equal, and average gradients.")
     what = "The norm on {others} leaves out {names} on {ranks}."
-    return Fault(what, tuple(cures), [record.label], _holders(family), {viewer}, tuple(hints))
+    return Finding(what, tuple(cures), [record.label], _holders(family), {viewer}, tuple(hints))
 
 
 def _uneven_dims(whole: Whole, pair: _Pair) -> list[int] | None:

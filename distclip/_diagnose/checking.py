@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distclip._check.accounts import Account, Lists, compare, lists_of
+from distclip._diagnose.accounts import Account, Lists, compare, lists_of
 from distclip._engine.execution import Execution
 from distclip._kernels import back_end
 from distclip._layout.groups import Axis

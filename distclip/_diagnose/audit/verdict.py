@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from distclip._check.audit import causes
-from distclip._check.audit.census import Family, families_of, wholes_of
-from distclip._check.audit.fingerprints import Fingerprint, joined
-from distclip._check.audit.statements import Statement
-from distclip._check.audit.views import Declared, View, Views
-from distclip._check.audit.wording import Fault, findings
+from distclip._diagnose.audit import causes
+from distclip._diagnose.audit.census import Family, families_of, wholes_of
+from distclip._diagnose.audit.statements import Statement
+from distclip._diagnose.audit.views import Declared, View, Views
+from distclip._diagnose.finding import Finding, texts
+from distclip._layout.fingerprints import Fingerprint, joined
 from distclip._util.wording import listed, rank_list
 
 _MOST_VIEWS = 16  # that are searched for causes. All ranks' norms are compared.
@@ -54,20 +54,20 @@ def verdict(statements: list[Statement]) -> Verdict:
     remarks = [_summary(statements, math.sqrt(square))]
     if trusted:
         remarks.append(f"The topology was trusted on {listed(trusted)}: equal on several ranks, but constant or tiny.")
-    return Verdict(math.sqrt(square), findings(faults), remarks)
+    return Verdict(math.sqrt(square), texts(faults), remarks)
 
 
 def _without_evidence(statements: Sequence[Statement]) -> Verdict | None:
     pieces = [(statement.rank, record) for statement in statements for record in statement.records]
     what = "No verdict: the gradients of {names} are not finite on {ranks}."
     cure = "Audit after a backward pass without NaN or inf; under a loss scale, after one that does not overflow."
-    faults = [Fault(what, (cure,), [r.label], [rank]) for rank, r in pieces if not math.isfinite(r.grad.square)]
+    faults = [Finding(what, (cure,), [r.label], [rank]) for rank, r in pieces if not math.isfinite(r.grad.square)]
     square = sum(record.grad.square for _, record in pieces)
     if not square:
         what = "No verdict: there are no gradients on {ranks}, or only zeros."
         cure = "Audit after a backward pass and before zero_grad(), with the parameters of the wrapped model."
-        faults = [Fault(what, (cure,), ranks=[statement.rank for statement in statements])]
-    return Verdict(square, findings(faults), []) if faults else None
+        faults = [Finding(what, (cure,), ranks=[statement.rank for statement in statements])]
+    return Verdict(square, texts(faults), []) if faults else None
 
 
 def _cut_otherwise(view: View) -> Iterator[Family]:
@@ -95,15 +95,17 @@ def _sums(tensor: Declared) -> tuple[Fingerprint, Fingerprint]:
     return weight._replace(projections=(weight.total.real,)), grad._replace(projections=(grad.total.real,))
 
 
-def _repeats(statements: Sequence[Statement]) -> Iterator[Fault]:
+def _repeats(statements: Sequence[Statement]) -> Iterator[Finding]:
     what = "The parameters on {ranks} list {names} more than once, and the norm counts each entry, as torch's does."
     for statement in statements:
         for record in statement.records:
             if record.times_listed > 1 and record.grad.square:
-                yield Fault(what, ("List each parameter once, or pass the module.",), [record.label], [statement.rank])
+                yield Finding(
+                    what, ("List each parameter once, or pass the module.",), [record.label], [statement.rank]
+                )
 
 
-def _miscounts(views: Views, seen: Sequence[View], families: Sequence[Family]) -> Iterator[Fault]:
+def _miscounts(views: Views, seen: Sequence[View], families: Sequence[Family]) -> Iterator[Finding]:
     is_explained = False
     for view in seen:
         again = [family for family in families if not family.is_doubtful and len(view.counted.get(family, ())) > 1]
@@ -121,7 +123,7 @@ def _leeway(family: Family, is_faint: bool) -> float:
     return sum(squares) if is_faint else (max(squares) - min(squares)) * (len(squares) if family.is_doubtful else 1)
 
 
-def _wrong_norms(statements: Sequence[Statement], square: float, slack: float) -> Iterator[Fault]:
+def _wrong_norms(statements: Sequence[Statement], square: float, slack: float) -> Iterator[Finding]:
     what = "The norm on {ranks} is not the true one."
     cure = (
         "If a mesh leaves those ranks out, no group of the call brings them its part of the norm: "
@@ -130,7 +132,7 @@ def _wrong_norms(statements: Sequence[Statement], square: float, slack: float) -
     for statement in statements:
         is_bystander = statement.outside and not statement.records
         if statement.norm is not None and not is_bystander and not abs(statement.norm**2 - square) <= slack:
-            yield Fault(what, (cure,), ranks=[statement.rank])
+            yield Finding(what, (cure,), ranks=[statement.rank])
 
 
 def _summary(statements: Sequence[Statement], true_norm: float) -> str:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from distclip._check.audit.fingerprints import Fingerprint, fingerprint
 from distclip._engine.messages import Messages
 from distclip._engine.protocol import Needs
 from distclip._layout.dtensor import is_elsewhere
+from distclip._layout.fingerprints import Fingerprint, fingerprint
 from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Key, Row, holder_of

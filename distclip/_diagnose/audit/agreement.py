@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from distclip._check.audit.statements import Ranks, Traffic
-from distclip._check.audit.wording import Fault, findings
+from distclip._diagnose.audit.statements import Ranks, Traffic
+from distclip._diagnose.finding import Finding, texts
 
 
 class Refusal(NamedTuple):
@@ -35,21 +35,21 @@ def agreement(answers: Sequence[tuple[int, Traffic | Refusal]]) -> Mismatches:
         if isinstance(answer, Refusal):
             raise answer.kind(f"The audit cannot run, because of rank {rank}: {answer.text}")
         schedules[rank] = answer
-    norm = Fault(
+    norm = Finding(
         "A clipping call would hang or mix up its messages: those of {ranks} do not match those of {others}.",
         ("Give all ranks of a group the same pipeline and Splits, empty ones too, and the same sharded parameters.",),
     )
-    gradients = Fault(
+    gradients = Finding(
         "A clipping call would hang: {ranks} and {others} differ in the gradients that must be redistributed.",
         ("Give such a gradient, a Partial one for example, to every rank of its mesh, and pass all those ranks.",),
     )
     return Mismatches(
-        findings(_mismatches({rank: schedule.norm for rank, schedule in schedules.items()}, norm)),
-        findings(_mismatches({rank: schedule.gradients for rank, schedule in schedules.items()}, gradients)),
+        texts(_mismatches({rank: schedule.norm for rank, schedule in schedules.items()}, norm)),
+        texts(_mismatches({rank: schedule.gradients for rank, schedule in schedules.items()}, gradients)),
     )
 
 
-def _mismatches(messages: Mapping[int, Mapping[Ranks, object]], fault: Fault) -> Iterator[Fault]:
+def _mismatches(messages: Mapping[int, Mapping[Ranks, object]], fault: Finding) -> Iterator[Finding]:
     firsts: dict[Ranks, int] = {}
     for rank, groups in messages.items():
         for group in groups:

@@ -31,10 +31,14 @@ class Fingerprint(NamedTuple):
     projections: tuple[float, ...] = (0.0,) * _PROJECTIONS
     tolerance: float = max(_NARROW.values())
 
-    def is_near(self, other: Fingerprint) -> bool:
-        one, two = math.sqrt(self.square), math.sqrt(other.square)
-        allowed = max(self.tolerance, other.tolerance) * max(one, two)
-        return abs(one - two) <= allowed and math.dist(self.projections, other.projections) <= allowed
+    @property
+    def norm(self) -> float:
+        return math.sqrt(self.square)
+
+    def is_near(self, other: Fingerprint, floor: float = 0.0) -> bool:
+        """Whether the two may be of copies. Norms below `floor` are allowed the difference that it would be."""
+        allowed = max(self.tolerance, other.tolerance) * max(self.norm, other.norm, floor)
+        return abs(self.norm - other.norm) <= allowed and math.dist(self.projections, other.projections) <= allowed
 
     def is_constant(self, numel: int) -> bool:
         return abs(self.total) >= (1 - 1e-12) * math.sqrt(numel * self.square)
@@ -42,6 +46,14 @@ class Fingerprint(NamedTuple):
     def direction(self) -> float:
         """A key that sorts copies side by side."""
         return self.projections[0] / math.sqrt(self.square) if self.square else 0.0
+
+
+class Fingerprints(NamedTuple):
+    weight: Fingerprint
+    grad: Fingerprint
+
+    def is_near(self, other: Fingerprints) -> bool:
+        return self.weight.is_near(other.weight) and self.grad.is_near(other.grad)
 
 
 def joined(parts: Sequence[Fingerprint]) -> Fingerprint:

@@ -9,15 +9,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from distclip._check.audit.fingerprints import fingerprint
-from distclip._cli.catalog import WatchedTensor
-from distclip._cli.timeline import Version
+from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._kernels import HostCopy, Units, wide
 from distclip._layout import dtensor
+from distclip._layout.fingerprints import Fingerprints, fingerprint
 from distclip._layout.gradients import dense_values
 from distclip._layout.rows import Row
+from distclip._util.norms import norm_of_norms
 
 _SAMPLE = 256  # weights, for a checksum
+
+Rows = dict[WatchedTensor, Row]
 
 
 @dataclass(eq=False)
@@ -32,11 +34,23 @@ class Look:
     is_unscaled: bool = False  # by a Clipper, whatever the scaler does later
 
 
-def look_at(rows: dict[WatchedTensor, Row], order: float) -> Look:
-    grads: list[Tensor | None] = [_local_gradient(row) for row in rows.values()]
+def look_at(rows: Rows, order: float) -> Look:
+    with dtensor.quick_attributes():
+        grads = [_local_gradient(row) for row in rows.values()]
     powers = Units(grads).powers(order, wide(next((g.device for g in grads if g is not None), torch.device("cpu"))))
     norms = powers if order == math.inf else powers.pow(1 / order)
     return Look([*rows], order, norms, HostCopy([norms]))
+
+
+def local_norm(rows: Rows, order: float) -> float:
+    """This waits for the device."""
+    return float(norm_of_norms(look_at(rows, order).on_device, order))
+
+
+def has_main_grad(params: Sequence[Tensor]) -> bool:
+    """Whether gradients lie where Megatron-LM keeps them. This waits for the device."""
+    grads = [getattr(param, "main_grad", None) for param in params]
+    return any(isinstance(grad, Tensor) and bool(grad.any()) for grad in grads)
 
 
 def _local_gradient(row: Row) -> Tensor | None:
@@ -48,17 +62,17 @@ def _local_gradient(row: Row) -> Tensor | None:
     return row.part_of(dtensor.local(grad))
 
 
-def take_fingerprints(rows: dict[WatchedTensor, Row], look: Look) -> bool:
+def take_fingerprints(rows: Rows, look: Look) -> bool:
     """If some tensors lack them, and the gradients are finite and not zero. This waits for the device."""
     if all(tensor.fingerprints is not None for tensor in rows) or not 0 < float(look.on_device.sum()) < math.inf:
         return False
     for tensor, row in rows.items():
-        both = fingerprint(row.value, row, tensor.cuts, finite=True), fingerprint(row.grad, row, tensor.cuts)
-        tensor.fingerprints = [x for each in both for x in (math.sqrt(each.square), each.tolerance, *each.projections)]
+        weights = fingerprint(row.value, row, tensor.cuts, finite=True)
+        tensor.fingerprints = Fingerprints(weights, fingerprint(row.grad, row, tensor.cuts))
     return True
 
 
-def progress_mark(rows: dict[WatchedTensor, Row], passes: int) -> HostCopy | None:
+def progress_mark(rows: Rows, passes: int) -> HostCopy | None:
     """A checksum of a few weights and the count of passes. Replicas have the same one if they are at the same step."""
     replicated = [tensor for tensor in reversed(rows) if tensor.copies]
     trained = (rows[tensor] for tensor in sorted(replicated, key=lambda tensor: -len(tensor.copies)))
@@ -80,9 +94,3 @@ def scalar_copy(value: Tensor) -> HostCopy:
     """The script may go on to change the value in place."""
     local = dtensor.local(value).detach()
     return HostCopy([local.to(wide(local.device)).to(torch.float64, copy=True).reshape(())])
-
-
-def versions_of(params: Sequence[Tensor]) -> dict[int, Version]:
-    """By the id of each parameter that has a gradient. One changes when the gradient is written to or replaced."""
-    with dtensor.quick_attributes():
-        return {id(param): (id(grad), dtensor.version(grad)) for param in params if (grad := param.grad) is not None}

@@ -1,1 +1,0 @@
-"""Is the layout right? Checking mode, the audit, `describe`, and the warnings."""

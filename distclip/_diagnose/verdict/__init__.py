@@ -1,0 +1,1 @@
+"""After a script under `distclip run`: what its files prove."""

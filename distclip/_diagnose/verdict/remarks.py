@@ -1,0 +1,112 @@
+"""The words for what a rank could tell by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from distclip._diagnose.finding import Finding
+from distclip._history.reader import RankFile
+
+_CLIP_IN_BETWEEN = "Clip between backward() and step()."
+_SET_IN_DEEPSPEED = 'Set "gradient_clipping" in the DeepSpeed configuration, and remove the call.'
+
+
+def _certain(kind: str, what: str, cure: str) -> Finding:
+    return Finding(what, (cure,), kind=kind)
+
+
+def _doubt(kind: str, what: str, *cures: str) -> Finding:
+    return Finding(what, cures, kind=kind, is_certain=False)
+
+
+REMARKS = {
+    "spent": _certain(
+        "no_effect",
+        "The call at {where} gets a generator that has been read before, so it clips nothing.",
+        "Pass model.parameters() anew in each call, or keep a list.",
+    ),
+    "late": _certain(
+        "no_effect",
+        "The call at {where} comes after the optimizer has stepped with the unclipped gradients.",
+        _CLIP_IN_BETWEEN,
+    ),
+    "before_backward": _certain(
+        "no_effect",
+        "The call at {where} comes before the backward pass that makes the gradients, so it clips nothing.",
+        _CLIP_IN_BETWEEN,
+    ),
+    "before_assignment": _certain(
+        "no_effect",
+        "The call at {where} finds no gradients, since the script puts them into .grad only afterwards.",
+        "Clip after they have been assigned or copied.",
+    ),
+    "main_grad": _certain(
+        "no_effect",
+        "The call at {where} reads .grad, but the gradients are in main_grad, so it clips nothing.",
+        "Use the framework's own clipping, such as Megatron-LM's --clip-grad, or copy them to .grad first.",
+    ),
+    "deepspeed": _certain(
+        "no_effect",
+        "The call at {where} clips nothing, since DeepSpeed keeps the gradients out of .grad.",
+        _SET_IN_DEEPSPEED,
+    ),
+    "bad_limit": _certain(
+        "bad_limit",
+        "The call at {where} has a limit of {names}, which erases or corrupts every gradient.",
+        "Pass a limit above zero. To turn clipping off, pass inf or leave the call out.",
+    ),
+    "left_out": _certain(
+        "left_out",
+        "The call at {where} clips only some of an optimizer's gradients, and {names} went into the step unclipped.",
+        "Pass all of that optimizer's parameters; distclip.clip_grad_norm_ also takes sparse gradients.",
+    ),
+    "beside_deepspeed": _doubt(
+        "no_effect",
+        "The call at {where} clips parameters of a DeepSpeed engine, which may step on other copies of the gradients.",
+        _SET_IN_DEEPSPEED,
+    ),
+    "other_parameters": _doubt(
+        "no_effect",
+        "The call at {where} clips parameters that no optimizer then steps, while another optimizer steps unclipped.",
+        "If it is meant for that one, pass that optimizer's parameters.",
+    ),
+    "no_gradients": _doubt(
+        "no_effect",
+        "The call at {where} got no gradient, and an optimizer stepped unclipped.",
+        "If it should clip those, take the parameters from the model after wrapping it.",
+    ),
+    "piling_up": _doubt(
+        "wrong_norm",
+        "The norm of the call at {where} counts gradients that no optimizer holds, and that add up from step to step.",
+        "Freeze those parameters, or clip only the optimizer's.",
+    ),
+    "partial_gradients": _doubt(
+        "wrong_norm",
+        "Some gradients are Partial, or placed unlike their parameters. Their norm cannot be added up from the ranks' "
+        "own, so the norms below are not exact.",
+        "distclip.audit checks such a model.",
+    ),
+    "captured": _doubt(
+        "unseen",
+        "The script trains inside a CUDA graph, whose replays cannot be watched.",
+        "Run a few steps without the graph.",
+    ),
+    "failure": _doubt("unseen", "distclip could not look at some steps on {ranks}. {names}"),
+    "too_many_records": _doubt("unseen", "The script trains too many sets of parameters; the later are left out."),
+    # Only format 1 has these.
+    "too_early": _doubt("no_effect", "A backward pass came between the call at {where} and the optimizer's step."),
+    "never_unscaled": _doubt("still_scaled", "The call at {where} seems to get gradients that have the loss scale."),
+    "compiled": _doubt("unseen", "The script clips or steps inside torch.compile, so that part is not checked."),
+}
+
+
+def finding_for(remark: str, where: str) -> Finding:
+    template = REMARKS[remark]
+    return template._replace(what=template.what.replace("{where}", where), about=where)
+
+
+def from_remarks(files: Sequence[RankFile]) -> Iterator[Finding]:
+    for file in files:
+        for remark in file.remarks:
+            if remark.name in REMARKS:
+                yield finding_for(remark.name, remark.where)._replace(names=remark.details, ranks=[file.rank])

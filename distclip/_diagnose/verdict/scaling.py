@@ -1,0 +1,62 @@
+"""Did a watched script clip gradients that still had the loss scale?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from distclip._diagnose.finding import Finding
+from distclip._diagnose.verdict.calls import RecordedCall
+from distclip._diagnose.verdict.norms import NormCheck
+from distclip._util.wording import figure
+
+_LEAST_LIMIT = 1e-3  # Nobody means a smaller one.
+
+
+def still_scaled(calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Finding]:
+    for call in calls:
+        local = call.field("local")
+        rows = (call.field("loss_scale") != 1) & call.is_limited & (local > 0) & local.isfinite()
+        # A script may also divide its norm by the loss scale, and so clip rightly.
+        if not rows.any() or check.has_unscaled_norm(call, rows):
+            continue
+        limits = call.field("limit")[rows]
+        scales = call.field("loss_scale")[rows]
+        limit = float(limits[0])
+        scale = float(scales[0])
+        is_known = not limits.isnan().any()
+        is_multiplied = _is_multiplied(limits, scales) if is_known else False
+        what = (
+            f"The call at {call.site.where} comes before scaler.unscale_, so the gradients are still multiplied by "
+            f"the loss scale of {figure(scale)}"
+        )
+        if is_multiplied is None:
+            what += f". Its limit of {figure(limit)} is right only if it was multiplied by that too."
+            yield Finding(what, kind="still_scaled", is_certain=False, about=call.site.where)
+        elif not is_multiplied:
+            what += f", and its limit of {figure(limit)} acts as {figure(limit / scale)}." if is_known else "."
+            yield Finding(
+                what, ("Call scaler.unscale_(optimizer) before it.",), kind="still_scaled", about=call.site.where
+            )
+
+
+def _is_multiplied(limits: Tensor, scales: Tensor) -> bool | None:
+    """Whether the script has multiplied its limit by the loss scale. None: the numbers allow both."""
+    meant = limits / scales
+    if len(scales.unique()) > 1:
+        if torch.allclose(meant, meant[0]):
+            return True
+        if torch.allclose(limits, limits[0]):
+            return False
+    if float(meant.max()) < _LEAST_LIMIT * (1 - 1e-6):
+        return False
+    # People write round limits, and a loss scale is a power of two.
+    is_divided_round = _is_round(float(meant[0]))
+    return None if _is_round(float(limits[0])) == is_divided_round else is_divided_round
+
+
+def _is_round(value: float) -> bool:
+    return math.isclose(value, float(f"{value:.2g}"), rel_tol=1e-6)

@@ -1,0 +1,134 @@
+"""A step's numbers, once they are on the host: did the optimizers receive what the calls had left?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+
+from distclip._diagnose.watch.catalog import WatchedTensor
+from distclip._diagnose.watch.looks import Look
+from distclip._diagnose.watch.step import Receipt, SeenCall, WatchedStep
+from distclip._history.format import Mark
+from distclip._kernels import HostCopy
+
+_SAME = 1e-4  # the share by which two readings of the same values may differ
+_UNIFORM = 0.02  # the same, for the factors by which one scaling has changed several tensors
+
+Norms = dict[WatchedTensor, float]
+
+
+class Effects:
+    """All norms but those of `as_read` are without the loss scale.
+
+    Attributes:
+        before: Each tensor's norm before any clipping.
+        received: The norm of all that the optimizers got on this rank, or NaN.
+        left_out: For a call's line, the tensors that went into its optimizer's step beside those that it clipped.
+        has_shrunk: Whether code that is not known has made gradients smaller.
+    """
+
+    def __init__(self, step: WatchedStep) -> None:
+        self._step = step
+        self.loss_scale = number(step.loss_scale, 1.0) or math.nan
+        self.as_read = {look: dict(zip(look.tensors, look.norms.lists()[0], strict=True)) for look in step.looks()}
+        self.before = {tensor: self._norm(look, tensor) for tensor, look in step.before.items()}
+        self.marks = step.marks
+        self.left_out: dict[str, list[str]] = {}
+        self.has_shrunk = False
+
+        receipts = [receipt for receipt in step.receipts if not number(receipt.overflow, 0.0)]
+        got = {tensor: self._norm(each.look, tensor) for each in receipts for tensor in each.look.tensors}
+        parts = [*got.values(), *(norm for copy in step.partitions for norm in copy.lists()[0])]
+        self.received = total(parts, step.order) if parts else math.nan
+        if parts:
+            self.marks |= Mark.STEPPED
+        for receipt in receipts:
+            self._judge_clipped(receipt, got)
+            self._judge_unclipped(receipt, got)
+        self._judge_copies(receipts, got)
+
+    def has_clipped(self, call: SeenCall) -> bool:
+        before = self.as_read[call.before]
+        return any(norm < before[tensor] < math.inf for tensor, norm in self.as_read[call.left].items())
+
+    def _norm(self, look: Look, tensor: WatchedTensor) -> float:
+        return float(self.as_read[look][tensor] / (self.loss_scale if tensor in look.scaled else 1))
+
+    def _around(self, calls: Iterable[SeenCall], tensors: Collection[WatchedTensor]) -> tuple[Norms, Norms]:
+        """These tensors' norms before the first of the calls, and after the last."""
+        before: Norms = {}
+        left: Norms = {}
+        for call in calls:
+            for tensor in filter(tensors.__contains__, call.tensors):
+                before.setdefault(tensor, self._norm(call.before, tensor))
+                left[tensor] = self._norm(call.left, tensor)
+        return before, left
+
+    def _judge_clipped(self, receipt: Receipt, got: Norms) -> None:
+        before, left = self._around(receipt.calls, set(receipt.look.tensors) - receipt.unclipped)
+        self._compare([*before.values()], [*left.values()], [got[tensor] for tensor in left], receipt.may_be_others)
+
+    def _judge_copies(self, receipts: list[Receipt], got: Norms) -> None:
+        """Master weights may be joined or listed in any order, so only the totals can be compared."""
+        if copies := [got[tensor] for receipt in receipts for tensor in receipt.copies]:
+            calls = dict.fromkeys(call for receipt in receipts for call in receipt.calls)
+            before, left = self._around(calls, self._step.originals)
+            totals = [[total(norms, self._step.order)] for norms in (before.values(), left.values(), copies)]
+            self._compare(totals[0], totals[1], totals[2], may_be_others=True)
+
+    def _compare(self, before: list[float], left: list[float], received: list[float], may_be_others: bool) -> None:
+        if not math.isfinite(sum(before) + sum(left)) or _are_same(left, received):
+            return
+        if _are_same(before, received):
+            self.marks |= Mark.UNDONE
+        elif may_be_others or not any(before):
+            self.marks |= Mark.REPLACED
+        else:
+            self.marks |= Mark.EDITED
+
+    def _judge_unclipped(self, receipt: Receipt, got: Norms) -> None:
+        tensors = [tensor for tensor in receipt.look.tensors if tensor in receipt.unclipped]
+        if receipt.calls:
+            if names := [tensor.name for tensor in tensors if got[tensor]]:
+                self.left_out[receipt.calls[-1].site.where] = names
+            return
+        if any(got[tensor] for tensor in tensors):
+            self.marks |= Mark.UNCLIPPED
+        looks = self._step.after_pass
+        earlier = {tensor: self._norm(looks[tensor], tensor) for tensor in tensors if tensor in looks}
+        if not self._may_be_averaged(earlier, got):
+            self.before |= earlier
+        before = [self.before[tensor] for tensor in tensors]
+        received = [got[tensor] for tensor in tensors]
+        if not any(before):  # They came only after the call.
+            self.before |= dict(zip(tensors, received, strict=True))
+        elif math.isfinite(sum(before)) and not _are_same(before, received):
+            self.marks |= Mark.OTHER_CODE
+            self.has_shrunk |= sum(received) < sum(before)
+
+    def _may_be_averaged(self, earlier: Norms, got: Norms) -> bool:
+        """A script that averages by hand does so after the pass. Unlike clipping, that is no scaling."""
+        if self._step.job is None or self._step.job.world == 1 or all(each.cuts or each.copies for each in earlier):
+            return False
+        factors = [got[tensor] / norm for tensor, norm in earlier.items() if norm]
+        return bool(factors) and max(factors) > (1 + _UNIFORM) * min(factors)
+
+
+def number(value: float | HostCopy | None, otherwise: float = math.nan) -> float:
+    if isinstance(value, HostCopy):
+        return float(value.lists()[0])
+    return otherwise if value is None else value
+
+
+def total(norms: Collection[float], order: float) -> float:
+    """The norm of a whole, from its parts' norms."""
+    if not math.isfinite(plain_sum := sum(norms)) or not plain_sum:
+        return plain_sum
+    if order == 2:
+        return math.hypot(*norms)
+    largest = max(norms)
+    return largest if order == math.inf else largest * float(sum((x / largest) ** order for x in norms) ** (1 / order))
+
+
+def _are_same(norms: list[float], others: list[float]) -> bool:
+    return all(math.isclose(norm, other, rel_tol=_SAME) for norm, other in zip(norms, others, strict=True))

@@ -1,0 +1,1 @@
+"""`distclip run` puts this folder on the `PYTHONPATH` of the processes that the script launches."""

@@ -1,0 +1,491 @@
+"""Listen to a script's loop, and choose when to look at its gradients and where its steps end."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import os
+import sysconfig
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Concatenate, NamedTuple, ParamSpec
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from distclip._diagnose.watch import deepspeed, looks
+from distclip._diagnose.watch.catalog import Catalog
+from distclip._diagnose.watch.gradients import Gradients, any_nonzero, identities
+from distclip._diagnose.watch.journal import Journal, Settings
+from distclip._diagnose.watch.looks import Look, Rows, look_at, scalar_copy
+from distclip._diagnose.watch.measuring import OpenStep
+from distclip._diagnose.watch.step import Receipt, SeenCall
+from distclip._history.format import CallSite, Fate, Mark
+from distclip._history.writer import JobRank, this_job, writer
+from distclip._kernels import capturing
+from distclip._layout import dtensor
+from distclip._layout.sources import Spent
+from distclip._loop.events import ClippingCall, Listener, Pass
+from distclip._loop.optimizers import parameters_of
+from distclip._loop.snapshots import gradients_of
+from distclip._rules.rule import Rule, limits_nothing
+from distclip._torch import amp
+from distclip._torch.hooks import never_compiled
+from distclip._torch.kernels import without_autocast
+from distclip._torch.modes import lasting_tensors
+from distclip._torch.partial_norms import ranks_of_partial_norm
+from distclip._util.warnings import warn_without_raising
+
+_QUIET = 0.4  # seconds without news, after which an open step is written as it stands
+_MOST_FAILURES = 100  # since the last step that was recorded
+_MOST_CALLS = 10_000  # in one step, for a loop that neither steps nor zeroes
+_LIBRARIES = (f"{os.path.dirname(torch.__file__)}{os.sep}", __file__.rpartition("_diagnose")[0])
+_INSTALLED = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<")
+
+_Arguments = ParamSpec("_Arguments")
+
+
+class _RunningCall(NamedTuple):
+    event: ClippingCall
+    seen: SeenCall
+    rows: Rows
+
+
+class _Turn(NamedTuple):
+    """An optimizer's, while its `step` runs."""
+
+    optimizer: int
+    rows: Rows
+    look: Look
+    calls: int  # that the step had by then
+    replaced: set[int]
+
+
+class _IdleCall(NamedTuple):
+    """A call that found no gradient."""
+
+    params: set[int]
+    passes: int  # by then
+
+
+def _harmless(
+    method: Callable[Concatenate[Watcher, _Arguments], None],
+) -> Callable[Concatenate[Watcher, _Arguments], None]:
+    """A failure gives one warning, and never reaches the script."""
+
+    @functools.wraps(method)
+    def guarded(self: Watcher, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if self.is_stopped:
+            return
+        with self._lock:
+            try:
+                if capturing():  # A copy to the host would become a part of the script's graph.
+                    self._remark("captured")
+                    return
+                with lasting_tensors(), without_autocast():
+                    method(self, *args, **kwargs)
+            except Exception as error:
+                self._fail(error)
+
+    return never_compiled(guarded)
+
+
+class Watcher(Listener):
+    """It knows parameters by their ids, and keeps none alive."""
+
+    settings: Settings
+
+    def __init__(self) -> None:
+        self.catalog = Catalog()
+        self.is_stopped = True
+
+    def restart(self, settings: Settings) -> None:
+        """Forget the steps, as a forked process must."""
+        self.settings = settings
+        self._lock = threading.RLock()
+        self._journal = Journal(settings)
+        self._gradients = Gradients()
+        self._step = OpenStep(self.catalog, self._remark)
+        self._passes = 0
+        self._failures = 0
+        self._has_warned = False
+        self._guessed_order = 2.0
+        self._job: JobRank | None = None  # at the last call
+        self._scaler: GradScaler | None = None  # that has scaled a loss since the last pass
+        self._call: _RunningCall | None = None
+        self._turn: _Turn | None = None
+        self._engine_step: deepspeed.EngineStep | None = None
+        self._idle_calls: dict[str, _IdleCall] = {}
+        self._unheld: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # clipped by a call
+        self._was_clipped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # in its last step
+        self._ever_clipped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.is_stopped = False
+        writer().collect = self._collect
+
+    # Backward passes
+
+    @_harmless
+    def pass_began(self, backward: Pass) -> None:
+        params = self._followed()
+        step = self._step
+        called = [param for param in params if id(param) in step.called]
+        if step.stepped or (step.called and not any_nonzero(called)) or len(step.seen.calls) > _MOST_CALLS:
+            step = self._close_step()
+        self._passes += 1
+        step.passes = self._passes
+        step.seen.follows_a_pass = True
+        step.scaler = self._scaler or step.scaler
+        self._scaler = self._turn = None
+        if self.settings.by_rank:
+            self.catalog.watch_passes(params)
+        self._gradients.pass_began(params)
+
+    @_harmless
+    def pass_ended(self, backward: Pass, failed: bool) -> None:
+        reached = self._gradients.pass_ended(self._followed())
+        if failed or not reached:
+            return
+        self._step.grow(reached)
+        optimizers = [each for each in self.catalog.optimizers() if not self._was_clipped.get(each)]
+        params = [param for each in optimizers for param in parameters_of(each) if id(param) in reached]
+        if params and not deepspeed.is_in_use(self.catalog):
+            self._step.look_after_pass(params, is_scaled=backward.loss_scale is not None)
+
+    def _followed(self) -> list[Tensor]:
+        params = {id(param): param for each in self.catalog.optimizers() for param in parameters_of(each)}
+        return [*(params | dict(self._unheld)).values()]
+
+    # Clipping calls
+
+    @_harmless
+    def norm_taken(self, order: float) -> None:
+        self._step.last_order = order
+
+    @_harmless
+    def clipping(self, call: ClippingCall) -> None:
+        self._call = None
+        self._job = this_job()
+        if isinstance(rule := getattr(call.caller, "rule", None), Rule) and limits_nothing(rule):
+            call.limit = math.inf
+        params = call.parameters.params
+        where = call_site()
+        if self._engine_step is not None or self._is_in_vain(call, where):
+            return
+        step = self._step
+        stepped = [param for param in params if id(param) in step.stepped]
+        if stepped and (not step.seen.follows_a_pass or any_nonzero(self._gradients.changed(stepped))):
+            step = self._close_step()  # The script gets its gradients without a backward pass.
+
+        ids = set(map(id, params))
+        present = set(identities(params))
+        held = ids & step.holders().keys()
+        is_due = bool(held) and step.seen.follows_a_pass and ids.isdisjoint(step.stepped)
+        is_cleared = bool(stepped) and len(self._gradients.changed(stepped)) == len(params)
+        is_idle = not present or (is_cleared and step.stepped >= ids)
+        is_late = not is_idle and not present.isdisjoint(step.unclipped)
+        if call.limit != math.inf and is_idle and ids:
+            self._idle_calls[where] = _IdleCall(ids, self._passes)
+        if not is_due and not is_late and (is_idle or present <= step.stepped):
+            return
+
+        seen, rows = self._look_before_call(call, where)
+        self._call = _RunningCall(call, seen, rows)
+        step.called |= present
+        if len(held) < len(ids):
+            self._unheld.update({id(param): param for param in params if id(param) not in held})
+        if call.limit == math.inf:
+            return
+        if call.limit is not None and not call.limit > 0:
+            self._remark("bad_limit", where, [f"{call.limit:g}"])
+        if held and not self._gradients.stale.isdisjoint(ids - held):
+            self._remark("piling_up", where)
+        if is_late:
+            seen.site = seen.site._replace(fate=Fate.LATE)
+        else:
+            self._gradients.clip(seen, present - step.stepped)
+        step.settle(rows)
+
+    def _is_in_vain(self, call: ClippingCall, where: str) -> bool:
+        """Whether the call cannot reach the gradients, wherever it stands."""
+        params = call.parameters.params
+        if deepspeed.holds(self.catalog, params):
+            remark = "beside_deepspeed" if identities(params) else "deepspeed"
+        elif isinstance(call.parameters.sources, Spent) and self.catalog.has_parameters():
+            remark = "spent"
+        elif "main_grad" in call.parameters.marks and not any_nonzero(params) and looks.has_main_grad(params):
+            remark = "main_grad"
+        else:
+            return False
+        if call.limit != math.inf:
+            self._remark(remark, where)
+        return True
+
+    def _look_before_call(self, call: ClippingCall, where: str) -> tuple[SeenCall, Rows]:
+        step = self._step
+        params = call.parameters.params
+        stated = step.last_order if call.order is None else call.order
+        if stated is None and call.norm is not None and not self._journal.has_steps:
+            self._guessed_order = step.guess_order(params, call.norm)
+        order = self._guessed_order if stated is None else stated
+        step.scaler = call.scaler or step.scaler
+        rows, before = step.look_before(params, stated)
+        found = before if order == before.order or not order > 0 else look_at(rows, order)
+        found.scaled = before.scaled
+        found.is_unscaled = before.is_unscaled = call.scaler is not None
+        made = [param for param in params if id(param) in self._gradients.made]
+        site = CallSite(
+            function=call.function,
+            where=where,
+            columns=(),
+            order=found.order,
+            rounding=0.0,
+            is_repeat=found is not before or not step.settled.isdisjoint(rows),
+            was_changed=bool(made) and len(self._gradients.changed(made)) == len(made),
+            limits=call.limits if order > 0 else "other",
+            fate=Fate.UNUSED,
+            is_of_a_stage=self.catalog.is_of_a_stage(call.parameters, where),
+        )
+        seen = SeenCall(site, [*rows], math.nan if call.limit is None else call.limit, found, before, left=before)
+        step.seen.calls.append(seen)
+        return seen, rows
+
+    @_harmless
+    def clipped(self, call: ClippingCall) -> None:
+        if self._call is None or self._call.event is not call:
+            return
+        _, seen, rows = self._call
+        self._call = None
+        params = call.parameters.params
+        if call.limit != math.inf:
+            seen.left = look_at(rows, seen.before.order)
+            seen.left.scaled = seen.before.scaled
+            seen.left.is_unscaled = seen.before.is_unscaled
+        if call.report is not None:
+            seen.skipped = scalar_copy(call.report.skipped)
+            if call.limit is None and call.report.threshold is not None:
+                seen.limit = scalar_copy(call.report.threshold)
+        partial = ranks_of_partial_norm(call.norm) if isinstance(call.norm, DTensor) else ()
+        if isinstance(call.norm, Tensor) and partial is not None and seen.site.limits != "other":
+            grads = [dtensor.local(grad) for grad in gradients_of(params) if grad is not None]
+            seen.norm = scalar_copy(call.norm)
+            seen.site = seen.site._replace(rounding=looks.rounding_of(grads, call.norm), partial=partial)
+        self._gradients.remember(params)
+        self._step.note_change()
+
+    # Optimizers
+
+    @_harmless
+    def stepping(self, optimizer: Optimizer) -> None:
+        if self._engine_step is not None:
+            self._engine_step.receive(optimizer)
+        # One optimizer's step may call another's, which matters only if it has clipped in between.
+        elif self._turn is None or self._turn.calls < len(self._step.seen.calls):
+            self._begin_turn(optimizer)
+
+    def _begin_turn(self, optimizer: Optimizer) -> None:
+        self.catalog.add_optimizer(optimizer)
+        step = self._step
+        if id(optimizer) in step.optimizers:  # with no pass since its last turn
+            for call in step.seen.calls:
+                if call.site.fate == Fate.LATE:
+                    call.site = call.site._replace(fate=Fate.UNUSED)
+            step = self._close_step()
+        params = [param for param in parameters_of(optimizer) if id(param) not in step.stepped]
+        self._turn = None
+        # Loading a distributed checkpoint takes a step on zeros, to make the optimizer's state.
+        if step.seen.follows_a_pass or step.seen.before or any_nonzero(params):
+            rows = self.catalog.rows(params)
+            look = look_at(rows, step.seen.order)
+            if getattr(optimizer, "grad_scale", None) is not None:  # A fused kernel will unscale them.
+                look.scaled = frozenset(rows)
+            self._turn = _Turn(id(optimizer), rows, look, len(step.seen.calls), self._gradients.replaced(params))
+            if not self._has_copies(params) and not step.is_covered(optimizer):
+                step.take_as_before({tensor: row for tensor, row in rows.items() if tensor not in step.settled}, look)
+
+    def _has_copies(self, params: list[Tensor]) -> bool:
+        """Whether these are master weights, whose gradients stand for those that a call has clipped."""
+        clipped = self._gradients.clipped()
+        ids = set(map(id, params))
+        return not clipped <= self._step.holders().keys() and ids.isdisjoint(self._gradients.made | clipped)
+
+    @_harmless
+    def stepped(self, optimizer: Optimizer) -> None:
+        if self._turn is None or self._turn.optimizer != id(optimizer):
+            return
+        if self._turn.calls < len(self._step.seen.calls):  # It has clipped inside its step.
+            self._begin_turn(optimizer)
+        turn, self._turn = self._turn, None
+        if turn is not None:
+            self._note_receipt(optimizer, turn)
+        self._end_turn(optimizer)
+
+    def _note_receipt(self, optimizer: Optimizer, turn: _Turn) -> None:
+        step = self._step
+        gradients = self._gradients
+        ids = {id(row.param) for row in turn.rows.values()}
+        clipped = gradients.clipped()
+        originals = clipped - step.holders().keys()
+        copies = ids - clipped - gradients.made if originals and not ids <= gradients.made | clipped else set()
+        if copies and not ids.isdisjoint(gradients.made - clipped):
+            copies = set()  # They are parameters that the pass has not reached.
+        taken = ids | originals if copies else ids
+        calls = gradients.receive(taken)
+        if copies:
+            step.seen.originals |= self.catalog.known_tensors(originals)
+        if not gradients.stale.isdisjoint(taken - turn.replaced):
+            step.seen.marks |= Mark.NOT_ZEROED
+        unclipped = ids - clipped - copies
+        overflow = getattr(optimizer, "found_inf", None)
+        receipt = Receipt(
+            look=turn.look,
+            calls=calls,
+            unclipped=self.catalog.known_tensors(unclipped),
+            copies=self.catalog.known_tensors(copies),
+            may_be_others=not clipped.isdisjoint(turn.replaced) or not ids & clipped <= gradients.made,
+            overflow=scalar_copy(overflow) if isinstance(overflow, Tensor) else None,
+        )
+        step.seen.receipts.append(receipt)
+        step.unclipped |= unclipped
+        if calls:
+            self._was_clipped[optimizer] = True
+            self._ever_clipped.add(optimizer)
+        elif identities(parameters_of(optimizer)):
+            self._was_clipped[optimizer] = False
+            if optimizer in self._ever_clipped:
+                step.seen.marks |= Mark.LAPSED
+            self._blame_idle_calls(optimizer)
+
+    def _blame_idle_calls(self, optimizer: Optimizer) -> None:
+        """For an optimizer that has stepped unclipped."""
+        params = parameters_of(optimizer)
+        for where, call in self._idle_calls.items():
+            missed = [param for param in params if id(param) in call.params]
+            if missed and optimizer not in self._ever_clipped and any_nonzero(missed):
+                self._remark("before_backward" if call.passes < self._passes else "before_assignment", where)
+            elif call.params.isdisjoint(self._step.holders()):
+                self._remark("no_gradients", where)
+
+    def _end_turn(self, optimizer: Optimizer) -> None:
+        step = self._step
+        params = parameters_of(optimizer)
+        ids = set(map(id, params))
+        step.optimizers.add(id(optimizer))
+        step.stepped |= ids
+        step.settled |= self.catalog.known_tensors(ids)
+        self._gradients.use(ids)
+        self._gradients.remember(params)
+        self._idle_calls = {where: call for where, call in self._idle_calls.items() if ids.isdisjoint(call.params)}
+        step.note_change()
+
+    # Scalers
+
+    @_harmless
+    def loss_scaled(self, scaler: GradScaler) -> None:
+        self._scaler = scaler
+
+    @_harmless
+    def unscaling(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        if amp.has_scaled_a_loss(scaler) and id(optimizer) not in amp.statuses(scaler):
+            self._step.scaler = scaler
+            self._step.note_scaled(optimizer)
+
+    def scaler_stepping(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        self.unscaling(scaler, optimizer)
+
+    @_harmless
+    def unscaled(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        self._gradients.remember(parameters_of(optimizer))
+
+    @_harmless
+    def scaler_stepped(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        """After an overflow the optimizer is not called, and the step still counts."""
+        params = parameters_of(optimizer)
+        if self._engine_step is None and self._step.stepped.isdisjoint(map(id, params)):
+            if not self._has_copies(params) and not self._step.is_covered(optimizer):
+                self._step.look_before(params)
+            self._end_turn(optimizer)
+
+    # DeepSpeed
+
+    @_harmless
+    def engine_stepping(self, engine: object) -> None:
+        self._engine_step = deepspeed.EngineStep(engine, call_site())
+
+    @_harmless
+    def engine_stepped(self, failed: bool) -> None:
+        engine_step, self._engine_step = self._engine_step, None
+        if engine_step is not None and not failed:
+            self._close_step()
+            self._journal.write(engine_step.seen())
+
+    @_harmless
+    def call_ignored(self) -> None:
+        self._remark("deepspeed", call_site())
+
+    # Writing
+
+    def _close_step(self) -> OpenStep:
+        step = self._step
+        if step.stepped:  # What a call has clipped for no optimizer has had its use too.
+            self._gradients.use(step.called - step.holders().keys())
+        if step.seen.changed_at is not None:
+            self._journal.write(step.seen)
+            self._failures = 0
+        self._step = OpenStep(self.catalog, self._remark)
+        self._step.passes = self._passes
+        return self._step
+
+    def finish(self, is_the_launcher: bool = False) -> None:
+        """A child that has seen nothing leaves no file. The launcher must, or an earlier launch would pass for this."""
+        with self._lock, contextlib.suppress(Exception):
+            if self._step.seen.changed_at is not None:
+                self._journal.write(self._step.seen)
+            if self._journal.is_empty and (is_the_launcher or self._job is not None):
+                self._journal.remark(self._job or this_job(), "nothing")
+            self._journal.end()
+
+    def _collect(self, is_last: bool) -> None:
+        """In the writer's thread. The next pass, which ends a step, may be far off or may never come."""
+        if self._lock.acquire(timeout=0.05):
+            try:
+                since = self._step.seen.changed_at
+                if since is not None and (is_last or time.monotonic() - since > _QUIET):
+                    self._journal.write(self._step.seen)
+            finally:
+                self._lock.release()
+
+    def _remark(self, remark: str, where: str = "", names: Iterable[str] = ()) -> None:
+        self._journal.remark(self._step.job(), remark, where, names)
+
+    def _fail(self, error: Exception) -> None:
+        self._failures += 1
+        self.is_stopped = self._failures >= _MOST_FAILURES
+        if not self._has_warned:
+            self._has_warned = True
+            text = f"{type(error).__name__}: {error}"
+            warn_without_raising(
+                f"distclip run could not look at a step, and leaves out such steps. The job goes on. {text}"
+            )
+            with contextlib.suppress(Exception):
+                self._remark("failure", names=[text])
+
+
+def call_site() -> str:
+    """The script's line that has led here. If all is installed, the nearest line outside torch and distclip."""
+    found = ""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if not (file := frame.f_code.co_filename).startswith(_LIBRARIES):
+            line = f"{os.path.basename(file)}:{frame.f_lineno}"
+            if not file.startswith(_INSTALLED) and "/deepspeed/" not in file:
+                return line
+            found = found or line
+        frame = frame.f_back
+    return found
