@@ -23,7 +23,7 @@ from shapes import MODELS, build, local
 STAGES = {
     "read the layout": (_functions, "_table"),
     "unwrap and check the gradients": (_functions, "Gradients"),
-    "join the gradients, and norm kernels": (Batch, "power"),
+    "join the gradients, and norm kernels": (Batch, "sum_of_powers"),
     "all-reduce, with waiting for the peer": (dist, "all_reduce"),
     "scaling kernels": (Batch, "scale_"),
     "look for unreduced gradients": (_functions, "refuse_unreachable"),

@@ -21,7 +21,7 @@ from distclip._layout.topology import Split, Topology
 from distclip._report import ClipReport
 from distclip._rules import AGC, AdaGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes, Value, ZClip, parse_rule
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AGC",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 
 from distclip._diagnose.audit.agreement import Refusal, agreement
-from distclip._diagnose.audit.statements import Reading, Traffic
+from distclip._diagnose.audit.shards import LocalAudit, PlannedMessages
 from distclip._diagnose.audit.verdict import Verdict, verdict
 from distclip._layout.groups import Axis, Group, group_axis, user_axis
 from distclip._layout.reach import refuse_unreachable
@@ -20,7 +20,7 @@ from distclip._reduce.exchange import this_rank
 from distclip._reduce.leader import ask_leader
 from distclip._torch.modes import lasting_tensors
 from distclip._util.warnings import warns_last
-from distclip._util.wording import rank_list
+from distclip._util.wording import counted, rank_list
 
 _WHAT_OK_MEANS = (
     "With these arguments, distclip's norm counts every gradient once. "
@@ -52,9 +52,8 @@ class Audit:
         return self.ok
 
     def __str__(self) -> str:
-        count = len(self.findings)
-        title = "distclip audit: " + ("ok." if self.ok else f"{count} finding{'s' * (count > 1)}.")
-        items = [f"{place}. " + finding.replace("\n", "\n   - ") for place, finding in enumerate(self.findings, 1)]
+        title = "distclip audit: " + ("ok." if self.ok else f"{counted(len(self.findings), 'finding')}.")
+        items = [f"{index}. " + finding.replace("\n", "\n   - ") for index, finding in enumerate(self.findings, 1)]
         return "\n".join([" ".join([title, *self._remarks]), *(items or [_WHAT_OK_MEANS])])
 
 
@@ -76,32 +75,32 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
         axis = group_axis(dist.group.WORLD) if dist.is_initialized() and dist.group.WORLD is not None else None
     with lasting_tensors():
         try:
-            reading = _read(parameters, topology, axis)
-            schedule: Traffic | Refusal = reading.schedule()
+            local = _read(parameters, topology, axis)
+            messages: PlannedMessages | Refusal = local.planned_messages()
         except Exception as error:
             if axis is not None and axis.size > 1:
                 _tell_others(Refusal.of(error), axis)
             raise
-        against = ask_leader((this_rank(), schedule), agreement, axis)
+        mismatches = ask_leader((this_rank(), messages), agreement, axis)
         norm, found = None, Verdict(math.nan, [], [])
-        if not against.gradients:
-            reading.read_misplaced()
-            norm = None if against.norm else reading.norm()
-            found = ask_leader(reading.statement(norm), verdict, axis)
-    reading.table.warn_if_spent()
-    findings = [*against.gradients, *against.norm, *found.findings]
+        if not mismatches.gradients:
+            local.read_misplaced()
+            norm = None if mismatches.norm else local.norm()
+            found = ask_leader(local.shards(norm), verdict, axis)
+    local.table.warn_if_spent()
+    findings = [*mismatches.gradients, *mismatches.norm, *found.findings]
     return Audit(found.true_norm, math.nan if norm is None else norm, findings, found.remarks)
 
 
-def _read(parameters: Parameters, topology: Topology | None, axis: Axis | None) -> Reading:
-    reading = Reading(ParameterTable(as_sources("parameters", parameters), topology, keep_repeats=True))
-    refuse_unreachable(reading.table, clips=False)
-    if axis is not None and (beyond := reading.spanned() - axis.members):
+def _read(parameters: Parameters, topology: Topology | None, axis: Axis | None) -> LocalAudit:
+    local = LocalAudit(ParameterTable(as_sources("parameters", parameters), topology, keep_repeats=True))
+    refuse_unreachable(local.table, clips=False)
+    if axis is not None and (beyond := local.spanned() - axis.members):
         raise ValueError(
             f"A part of this model is on {rank_list(beyond)}, outside the audit's group; "
             "pass a group of all the ranks that train it."
         )
-    return reading
+    return local
 
 
 def _tell_others(refusal: Refusal, axis: Axis) -> None:

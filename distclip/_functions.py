@@ -67,9 +67,11 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping, as a plain 0-dim tensor.
     """
-    limit, strict = arguments.limit("max_norm", max_norm), arguments.flag("error_if_nonfinite", error_if_nonfinite)
+    limit = arguments.limit("max_norm", max_norm)
+    strict = arguments.flag("error_if_nonfinite", error_if_nonfinite)
     table = _table(parameters, topology, foreach, keep_repeats=True)
-    order, exact = table.order(norm_type), _is_exact(table, precise)
+    order = table.order(norm_type)
+    exact = _is_exact(table, precise)
     refuse_unreachable(table, clips=not _is(max_norm, math.inf))
     if not _is(max_norm, math.inf):
         refuse_undeclared_pipeline(table)
@@ -156,8 +158,10 @@ def clip_grad_agc_(
         exclude: Parameters, modules or name patterns to leave alone, usually the classifier.
         topology: As for `clip_grad_norm_`.
     """
-    ratio, pmin = arguments.limit("clip", clip), arguments.limit("pmin", pmin)
-    by_unit, excluded = arguments.flag("unitwise", unitwise), as_selection("exclude", exclude)
+    ratio = arguments.limit("clip", clip)
+    pmin = arguments.limit("pmin", pmin)
+    by_unit = arguments.flag("unitwise", unitwise)
+    excluded = as_selection("exclude", exclude)
     table = _table(parameters, topology, foreach, unitwise=by_unit)
     needs = Needs(total=False, norms=not by_unit, weight_norms=not by_unit, units=by_unit, excludes=(excluded,))
     meter = Meter(table, needs)
@@ -195,7 +199,8 @@ def total_grad_norm(
 ) -> Tensor:
     """Return the norm that `clip_grad_norm_` would, and clip nothing. The arguments are that function's."""
     table = _table(parameters, topology, None, keep_repeats=True)
-    order, exact = table.order(norm_type), _is_exact(table, precise)
+    order = table.order(norm_type)
+    exact = _is_exact(table, precise)
     refuse_unreachable(table, clips=False)
     check(table, "total_grad_norm", norm_type=order)
     with phase("measure"):
@@ -245,7 +250,8 @@ def get_total_norm(
     layouts. For the gradients of a model, use `total_grad_norm`. The result has the `dtype`, if one is given, and plain
     tensors are added up in it.
     """
-    sources, strict = _own_part("tensors", tensors), arguments.flag("error_if_nonfinite", error_if_nonfinite)
+    sources = _own_part("tensors", tensors)
+    strict = arguments.flag("error_if_nonfinite", error_if_nonfinite)
     given = [source for source in sources if isinstance(source, Tensor)]
     if len(given) < len(sources):
         raise TypeError("get_total_norm takes tensors; for the gradients of a module, use total_grad_norm.")
@@ -255,7 +261,8 @@ def get_total_norm(
         arguments.positive_order(norm_type)
         sources = type(sources)(without_partials(unique(given), in_order=not isinstance(sources, Unordered)))
     table = _table(sources, None, foreach, keep_repeats=True)
-    order, exact = table.order(norm_type), _is_exact(table, precise)
+    order = table.order(norm_type)
+    exact = _is_exact(table, precise)
     with phase("measure"):
         norm = _norm(table, Gradients(table, foreach, exact=exact, tensors_are_grads=True), order, exact, strict, dtype)
     tell(Listener.norm_taken, order)
@@ -273,12 +280,14 @@ def clip_grads_with_norm_(
     `total_norm` is what `total_grad_norm` has returned. The other arguments are those of `clip_grad_norm_`, but bare
     FSDP1 parameters will do.
     """
-    limit, sources = arguments.limit("max_norm", max_norm), _own_part("parameters", parameters)
+    limit = arguments.limit("max_norm", max_norm)
+    sources = _own_part("parameters", parameters)
     if not isinstance(total_norm, Tensor):
         raise TypeError(f"total_norm must be a tensor, as total_grad_norm returns, not {type(total_norm).__name__}.")
     table = LocalParameters(sources, keep_repeats=True)
     table.refuse_partial_model()
-    exact, params = table.is_plain, table.params
+    exact = table.is_plain
+    params = table.params
     _check_kernels(params, foreach)
     refuse_unreachable(table, clips=True)
     norm = whole(total_norm)

@@ -35,7 +35,8 @@ class GradientClipper:
         scaler: object = None,
         topology: Topology | None = None,
     ) -> None:
-        self._scaler, self._topology = scaler, checked_topology(topology)
+        self._scaler = scaler
+        self._topology = checked_topology(topology)
         self.set_max_gradients(max_gradient_norm, max_gradient_value)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -47,11 +48,13 @@ class GradientClipper:
 
     def set_max_gradients(self, max_gradient_norm: float = 0.0, max_gradient_value: float = 0.0) -> None:
         """Replace both limits. At most one may be above zero."""
-        norm, value = _limit("max_gradient_norm", max_gradient_norm), _limit("max_gradient_value", max_gradient_value)
+        norm = _limit("max_gradient_norm", max_gradient_norm)
+        value = _limit("max_gradient_value", max_gradient_value)
         if norm and value:
             raise ValueError("max_gradient_norm and max_gradient_value are both above zero; set one of them to 0.")
         self._scaler_clips(by_value=value > 0)
-        self.max_gradient, self._by_value = norm or value, value > 0
+        self.max_gradient = norm or value
+        self._by_value = value > 0
 
     def check_amp(self) -> None:
         """Raise `ValueError` if the scaler clips by norm while this object clips by value."""

@@ -174,9 +174,9 @@ def _history_of_record(old: _State) -> _State:
     calls, names, _, norms, *_ = old["snapshot"]
     first = old["files"][0]
     ranks = []
-    for file, places in zip(old["files"], old["places"], strict=True):
+    for file, indices in zip(old["files"], old["places"], strict=True):
         own, dropped = file._fixed[:, 9:11].double().unbind(1)
-        ranks.append({"rank": file.rank, "peers": file.signature, "places": places, "own": own, "dropped": dropped})
+        ranks.append({"rank": file.rank, "peers": file.signature, "indices": indices, "own": own, "dropped": dropped})
     return {
         "rule": old["_rule"],
         "by_rank": old["_keeps_own_norm"],

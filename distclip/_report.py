@@ -11,7 +11,7 @@ from torch import Tensor
 from distclip._engine.execution import Execution
 from distclip._engine.outcomes import RuleOutcome, scale_and_threshold
 from distclip._engine.protocol import Scope
-from distclip._kernels import wide
+from distclip._kernels import float64_device
 from distclip._layout import dtensor
 from distclip._reduce.exchange import any_of
 
@@ -42,7 +42,7 @@ class ClipReport:
     def as_dict(self) -> dict[str, float | bool]:
         """The rule's fields as Python numbers, and a group's as `name/field`. It waits for the device."""
         fields = tensors_of(self)
-        numbers = torch.stack([value.to(wide(value.device)).double() for value in fields.values()]).tolist()
+        numbers = torch.stack([value.to(float64_device(value.device)).double() for value in fields.values()]).tolist()
         return {
             name: bool(number) if value.dtype == torch.bool else number
             for (name, value), number in zip(fields.items(), numbers, strict=True)

@@ -16,7 +16,7 @@ from distclip._diagnose.verdict.judge import Judge, Verdict
 from distclip._diagnose.verdict.summary import largest_module, summary_of
 from distclip._history.folder import Launch, launches_in
 from distclip._history.format import DEEPSPEED, CallSite, Fate
-from distclip._history.history import MissingStep, place_of
+from distclip._history.history import MissingStep, index_of
 from distclip._history.record import Record
 from distclip._history.spikes import WARMUP_STEPS
 from distclip._util.wording import counted, figure, listed, printable, rank_list, spoken
@@ -108,8 +108,8 @@ def _about_verdict(verdict: Verdict, launches: list[Launch]) -> Iterator[str]:
 
 def _longest(told: list[tuple[int, list[str]]]) -> Iterator[str]:
     """A script that makes an optimizer for each batch has a record for each."""
-    for place in sorted(sorted(range(len(told)), key=lambda place: -told[place][0])[:_MOST_RECORDS]):
-        yield from ["", *told[place][1]]
+    for index in sorted(sorted(range(len(told)), key=lambda index: -told[index][0])[:_MOST_RECORDS]):
+        yield from ["", *told[index][1]]
     if (rest := len(told) - _MOST_RECORDS) > 0:
         yield from [
             "",
@@ -140,7 +140,8 @@ def _about_record(record: Record, summary: dict[str, Any], launch: Launch, is_la
         steps = dict.fromkeys(f"{drop['step']:,} (rank {drop['rank']})" for drop in drops)
         rest = " --json lists all." if len(steps) > _SHOWN else ""
         passes = counted(sum(drop["passes"] for drop in drops), "backward pass")
-        yield from _wrapped(f"Dropped {passes}, in step{'s' * (len(steps) > 1)} {listed(steps, _SHOWN)}.{rest}")
+        noun = "step" if len(steps) == 1 else "steps"
+        yield from _wrapped(f"Dropped {passes}, in {noun} {listed(steps, _SHOWN)}.{rest}")
 
 
 def _about_norms(record: Record, summary: dict[str, Any]) -> Iterator[str]:
@@ -186,7 +187,7 @@ def _blame(step: dict[str, Any], most: int) -> str:
 def _explained(record: Record, step: int) -> list[str]:
     try:
         is_known = all(
-            one.norm >= 0 or math.isnan(one.norm) for one in record.ranks_at(place_of(record.snapshot, step))
+            one.norm >= 0 or math.isnan(one.norm) for one in record.ranks_at(index_of(record.snapshot, step))
         )
     except MissingStep:
         return []

@@ -33,9 +33,10 @@ def check(table: ParameterTable, operation: str, *, excluded: Collection[Key] = 
 
 def check_clipper(execution: Execution, rule: Rule, state: RuleState, settings: Callable[[], str]) -> None:
     if _is_on():
-        table, scopes = execution.table, execution.meter.scopes
-        places = [scopes.places(partition) for partition in execution.schedule.needs.partitions]
-        groups = dict(zip(table.row_keys, zip(*places, strict=True), strict=False))
+        table = execution.table
+        scopes = execution.meter.scopes
+        group_numbers = [scopes.group_of_rows(partition) for partition in execution.schedule.needs.partitions]
+        groups = dict(zip(table.row_keys, zip(*group_numbers, strict=True), strict=False))
         call = f"Clipper(rule={described(rule)}, {settings()})"
         _agree(table, call, _numbers(state.shared), lists_of(table, scopes.excluded(), groups))
 
@@ -44,14 +45,17 @@ def check_answer(execution: Execution, learned: Mapping[str, Tensor]) -> None:
     """Compare the results of a user's rule that are not vectors, before the last write."""
     if execution.schedule.needs.for_users_rule and _is_on():
         answer = {"skip": execution.skipped} | {f"state {key!r}": value for key, value in learned.items()}
-        for place, outcome in enumerate(execution.outcomes):
-            scale, threshold, scope = outcome.effect.scale, outcome.effect.threshold, outcome.rule.scope
-            where = (
-                (f" number {place + 1}" if place else "") if scope is None else f" number {place + 1} for {scope.name}"
-            )
+        for index, outcome in enumerate(execution.outcomes):
+            scale = outcome.effect.scale
+            threshold = outcome.effect.threshold
+            scope = outcome.rule.scope
+            where = f" number {index + 1}" if index or scope is not None else ""
+            if scope is not None:
+                where += f" for {scope.name}"
             if scale is None or not scale.ndim:
                 answer[f"scale{where}"] = torch.ones(()) if scale is None else scale
-            answer |= {} if threshold is None else {f"threshold{where}": threshold}
+            if threshold is not None:
+                answer[f"threshold{where}"] = threshold
         numbers = _numbers(answer) if execution.finite else {}
         _agree(execution.table, "decide", numbers, {}, "Unscaling or an earlier rule may have changed the gradients.")
 
@@ -70,16 +74,16 @@ def _agree(
 ) -> None:
     axes = _known_groups(table)
     kernels = back_end(table.result_device()) if table.params else ""
-    mine = Account(exchange.this_rank(), call, kernels, numbers, [axis.size for axis in table.private], lists)
+    ours = Account(exchange.this_rank(), call, kernels, numbers, [axis.size for axis in table.private], lists)
     faults: set[str] = set()
     for axis in axes:
         # Stages hold different parameters, so only the call is compared along a pipeline.
         account = (
-            mine._replace(kernels="", private_sizes=[], lists={})
+            ours._replace(kernels="", private_sizes=[], lists={})
             if table.pipeline and axis.overlaps(table.pipeline)
-            else mine
+            else ours
         )
-        faults.update(compare(exchange.gather_objects(account, axis)))
+        faults.update(finding.text() for finding in compare(exchange.gather_objects(account, axis)))
     # Outwards and back in, so that a fault also reaches the groups that only other stages have.
     for axis in [*axes, *reversed(axes[:-1])]:
         faults = set().union(*exchange.gather_objects(faults, axis))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distclip._engine.execution import Execution
-from distclip._kernels import serving
+from distclip._kernels import kernels_in_use
 from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
 from distclip._util.wording import rank_list
@@ -26,7 +26,7 @@ def describe(title: str, execution: Execution) -> str:
     if table.pipeline is not None:
         lines.append(f"one stage of a pipeline over {_members(table.pipeline)}")
     values = [piece.value.detach() for piece in table.rows_of(table.params)]
-    lines.append(f"kernels: {serving(values)}")
+    lines.append(f"kernels: {kernels_in_use(values)}")
     sent = [
         f"  all-reduce over {_members(m.axis)}, for {purpose}"
         for purpose, plan in execution.plans()

@@ -55,14 +55,14 @@ def product(scopes: Scopes, effects: list[Effect]) -> Tensor | None:
     for scope, of_groups in by_group.values():
         one = torch.ones_like(of_groups[scope.position])
         by_position = torch.stack([of_groups.get(position, one) for position in range(len(scope.partition) + 1)])
-        factors.append(by_position.index_select(0, scopes.indices(scopes.places(scope.partition))))
+        factors.append(by_position.index_select(0, scopes.indices(scopes.group_of_rows(scope.partition))))
     return functools.reduce(torch.mul, factors) if factors else None
 
 
 def _rows_by_groups(scopes: Scopes, effects: list[Effect]) -> tuple[tuple[int, ...], ...]:
     """The sets of rows that lie in the same groups, and so have one factor."""
     partitions = {id(effect.scope.partition): effect.scope.partition for effect in effects if effect.scope is not None}
-    return _rows_alike(tuple([scopes.places(partition) for partition in partitions.values()]))
+    return _rows_alike(tuple([scopes.group_of_rows(partition) for partition in partitions.values()]))
 
 
 @memoised

@@ -1,6 +1,6 @@
 """Measure: one read of the local gradients, and one plan's messages, give the whole model's norms.
 
-Until the end, a norm travels as its *power*: the sum of |x|^order, or the largest |x| for the inf norm.
+Until the end, a norm travels as a sum of powers: the sum of |x|^order, or the largest |x| for the inf norm.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from distclip._torch.modes import memoised
 
 
 class Measured(NamedTuple):
-    total: Tensor  # the power in each bin
+    total: Tensor  # the sum of powers in each bin
     vectors: dict[str, Tensor]  # whole norms and sizes, under the names of `Messages.slices`
     flags: Sequence[Tensor] = ()  # whether any rank raised each of those that were sent along
     clips: Tensor | None = None  # whether a rule that acts alone clips what some rank can judge by itself
@@ -65,7 +65,7 @@ class Meter:
         if needs.weight_norms or needs.units:
             sides.append(("weight_norms", "weight_units", self._weights(grads)))
         for of_rows, of_units, tensors in sides:
-            powers = tensors.powers(needs.order, self.device)
+            powers = tensors.sums_of_powers(needs.order, self.device)
             local[of_units if needs.units else of_rows] = powers
             if needs.units and (of_rows in self.messages.slices or (of_rows == "norms" and needs.total)):
                 local[of_rows] = segment_sums(powers, tuple(self.table.unit_counts))
@@ -90,7 +90,7 @@ class Meter:
             clips = self._clips_a_local_unit(local)
         overflows = [] if overflow is None else [overflow]
         if self.table.stepped_only:
-            overflows.append(grads.stepped_only().power(math.inf, device))
+            overflows.append(grads.stepped_only().sum_of_powers(math.inf, device))
         uncounted += [nn.functional.pad(value, (bins - 1, 0)) if bins > 1 else value for value in overflows]
         missing = max(len(messages.shares), 1) - len(counted)
         if needs.total and missing > 0:
@@ -160,7 +160,7 @@ class Meter:
             return *self._into_bins(local["norms"], share_of, len(buckets)), clips
         counted, duplicates = grads.by_bucket()
         if needs.bound is None:
-            powers = [batch.power(needs.order, device) for batch in counted + duplicates]
+            powers = [batch.sum_of_powers(needs.order, device) for batch in counted + duplicates]
             clips = None
         else:
             pairs = [batch.square_and_excess(needs.bound, device) for batch in counted + duplicates or [grads.all()]]
@@ -236,10 +236,10 @@ def total_norm(total: Tensor, order: float) -> Tensor:
     return _root(total[0] if len(total) == 1 else total.sum(), order)
 
 
-def _root(power: Tensor, order: float) -> Tensor:
+def _root(sum_of_powers: Tensor, order: float) -> Tensor:
     if order == math.inf:
-        return power.clone()
-    return power.sqrt() if order == 2 else power.pow(1 / order)
+        return sum_of_powers.clone()
+    return sum_of_powers.sqrt() if order == 2 else sum_of_powers.pow(1 / order)
 
 
 @memoised

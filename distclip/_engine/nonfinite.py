@@ -21,7 +21,7 @@ def about_nonfinite(table: ParameterTable, tensors_are_grads: bool = False) -> s
     for row in [*table.rows_of(table.params), *map(Row, table.stepped_only)]:
         whole = row.param if tensors_are_grads else row.param.grad
         if whole is not None:
-            largest[row.key] = Batch([dense_values(row.part_of(local_tensor(whole)))]).power(math.inf, device)
+            largest[row.key] = Batch([dense_values(row.part_of(local_tensor(whole)))]).sum_of_powers(math.inf, device)
     values = torch.cat([*largest.values()]).tolist() if largest else []
     broken = {key for key, value in zip(largest, values, strict=True) if not math.isfinite(value)}
     names = [name for key, name in table.labels().items() if key in broken]

@@ -104,7 +104,7 @@ class PendingGradients:
         if self._meter.needs.bound == bound:
             return self.current.clips, self.current.clips_here
         if self._largest is None:  # One read serves all the groups of a stage.
-            largest = self._grads.units(unitwise=False).powers(math.inf, self._meter.device)
+            largest = self._grads.units(unitwise=False).sums_of_powers(math.inf, self._meter.device)
             factor = product(self._meter.scopes, self._unwritten)
             self._largest = largest if factor is None else largest * factor.abs()
         here = (self._meter.scopes.pick(self._largest, scope) > bound).any()

@@ -22,13 +22,13 @@ class Scopes:
         self._table = table
         self._device = device
         self._excluded = {id(entries): table.select("exclude", entries) for entries in needs.excludes}
-        self._positions = {id(partition): self._places_in(partition) for partition in needs.partitions}
+        self._positions = {id(partition): self._find_groups(partition) for partition in needs.partitions}
         self._model_order: tuple[int, ...] | None = None
         self._members: dict[int, list[tuple[int, ...]]] = {}
         for scope in needs.clamps:
             require_real(table, None if scope is None else self.members(scope))
 
-    def _places_in(self, partition: Partition) -> tuple[int, ...]:
+    def _find_groups(self, partition: Partition) -> tuple[int, ...]:
         positions: dict[Key, int] = {}
         for position, (name, entries) in enumerate(partition.items()):
             keys = self._table.select(f"The group {name!r}", entries)
@@ -39,7 +39,7 @@ class Scopes:
         rest = len(partition)
         return tuple([positions.get(key, rest) for key in self._table.row_keys])
 
-    def places(self, partition: Partition) -> tuple[int, ...]:
+    def group_of_rows(self, partition: Partition) -> tuple[int, ...]:
         """The position of each row's group."""
         return self._positions[id(partition)]
 
@@ -50,7 +50,7 @@ class Scopes:
         if scope is None:
             return self._model_order
         if id(scope.partition) not in self._members:
-            positions = self.places(scope.partition)
+            positions = self.group_of_rows(scope.partition)
             groups: list[list[int]] = [[] for _ in range(len(scope.partition) + 1)]
             for row in self._model_order:
                 groups[positions[row]].append(row)
@@ -104,10 +104,12 @@ class Bins:
 
     def of_rows(self, scopes: Scopes, rows: int) -> tuple[int, ...]:
         if len(self.partitions) == 1:
-            return scopes.places(self.partitions[0])
+            return scopes.group_of_rows(self.partitions[0])
         bins = [0] * rows
         for size, partition in zip(self._sizes, self.partitions, strict=True):
-            bins = [before * size + position for before, position in zip(bins, scopes.places(partition), strict=True)]
+            bins = [
+                before * size + position for before, position in zip(bins, scopes.group_of_rows(partition), strict=True)
+            ]
         return tuple(bins)
 
     def of_group(self, total: Tensor, group: Group) -> Tensor:

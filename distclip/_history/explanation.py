@@ -14,36 +14,41 @@ _MOST = 0.9  # the share of the norm that the listed parameters should hold
 _COMBINATIONS = ("Chain", "Groups")  # They are not named as if they acted.
 
 
-def about_step(snapshot: Snapshot, place: int, rule: str) -> list[str]:
-    call = snapshot.call(place)
+def about_step(snapshot: Snapshot, index: int, rule: str) -> list[str]:
+    call = snapshot.call(index)
     ratio = call.norm / float(medians(snapshot.field("norm")))
     compared = f", {_times(ratio, 'the')}" if math.isfinite(ratio) else ""
     head = f"Step {call.step:,}: norm {figure(call.norm)}{compared}. {_action(call, rule)}"
-    return [head.rstrip(), *_holders(snapshot, place), *_clipped_most(snapshot, place)]
+    return [head.rstrip(), *_holders(snapshot, index), *_clipped_most(snapshot, index)]
 
 
 def about_ranks(ranks: Sequence[RankNorm]) -> str:
     if late := [one.rank for one in ranks if one.norm == ABSENT]:
         return f"No rank can be named: {unwatched(late[0])}"
-    high, far = standing_out(ranks), above_peers(ranks)
+    high = standing_out(ranks)
+    far = above_peers(ranks)
     named = high or by_norm(ranks)[:1]
     parts = [
         f"rank {one.rank} computed {figure(one.norm)}"
         + (f" ({_times(one.ratio, 'its')})" if high and one.rank not in far else "")
         for one in named[:_SHOWN]
     ]
-    parts += [f"{len(named) - _SHOWN} more stand out"] if len(named) > _SHOWN else []
-    text, taken = f"Before the reduction, {', '.join(parts)}", {one.rank for one in named}
+    if len(named) > _SHOWN:
+        parts.append(f"{len(named) - _SHOWN} more stand out")
+    text = f"Before the reduction, {', '.join(parts)}"
+    taken = {one.rank for one in named}
     if not (others := [one.norm for one in ranks if one.rank not in taken]):
         return f"{text}."
     span = " to ".join(dict.fromkeys([figure(min(others)), figure(max(others))]))
-    return f"{text}; the other{'s' * (len(others) > 1)} {span}.{'' if high else ' None stands out.'}"
+    text += f"; the other {span}." if len(others) == 1 else f"; the others {span}."
+    return text if high else f"{text} None stands out."
 
 
 def about_drops(ranks: Sequence[RankNorm]) -> list[str]:
     dropping = [one for one in ranks if one.dropped]
     lines = [f"Rank {one.rank} dropped {counted(one.dropped, 'backward pass')}." for one in dropping[:_SHOWN]]
-    lines += [f"So did {rank_list([one.rank for one in dropping[_SHOWN:]])}."] if dropping[_SHOWN:] else []
+    if rest := dropping[_SHOWN:]:
+        lines.append(f"So did {rank_list([one.rank for one in rest])}.")
     return [" ".join(lines)] if lines else []
 
 
@@ -54,9 +59,10 @@ def unwatched(rank: int) -> str:
     )
 
 
-def largest_parameters(snapshot: Snapshot, place: int) -> list[int]:
+def largest_parameters(snapshot: Snapshot, index: int) -> list[int]:
     """The columns that hold most of a step's norm, largest first. If it is not finite, all those that are not."""
-    call, norms = snapshot.call(place), snapshot.norms(place)
+    call = snapshot.call(index)
+    norms = snapshot.norms(index)
     if not math.isfinite(call.norm):
         return [column for column, norm in enumerate(norms) if not math.isfinite(norm)]
     found: list[int] = []
@@ -79,8 +85,10 @@ def _times(ratio: float, whose: str) -> str:
 
 def _action(call: StepRow, rule: str) -> str:
     if not math.isfinite(call.norm):
-        routine = " A loss scaler was at work, so this may be a routine overflow." * call.scaled
-        return ("The step was skipped." * call.skipped + routine).strip()
+        sentences = ["The step was skipped."] if call.skipped else []
+        if call.scaled:
+            sentences.append("A loss scaler was at work, so this may be a routine overflow.")
+        return " ".join(sentences)
     actor = "The rules" if rule in _COMBINATIONS else rule
     if call.skipped:
         # A Chain reports its least threshold, which need not be that of the rule that skipped.
@@ -93,8 +101,10 @@ def _action(call: StepRow, rule: str) -> str:
     return f"{actor} {'clipped' if abs(call.scale) < 1 else 'scaled'} it to {figure(abs(call.scale) * call.norm)}."
 
 
-def _holders(snapshot: Snapshot, place: int) -> list[str]:
-    call, norms, columns = snapshot.call(place), snapshot.norms(place), largest_parameters(snapshot, place)
+def _holders(snapshot: Snapshot, index: int) -> list[str]:
+    call = snapshot.call(index)
+    norms = snapshot.norms(index)
+    columns = largest_parameters(snapshot, index)
     names = [spoken(snapshot.names[column]) for column in columns[:_SHOWN]]
     if set(norms) <= {ABSENT}:
         return ["  No parameter's own norm is known."]
@@ -116,11 +126,11 @@ def _holders(snapshot: Snapshot, place: int) -> list[str]:
     return _table(rows)
 
 
-def _clipped_most(snapshot: Snapshot, place: int) -> list[str]:
-    if snapshot.factors is None or snapshot.call(place).skipped:
+def _clipped_most(snapshot: Snapshot, index: int) -> list[str]:
+    if snapshot.factors is None or snapshot.call(index).skipped:
         return []
-    factors = snapshot.factors[int(snapshot.rows[place])].tolist()
-    each = zip(factors, snapshot.norms(place), snapshot.names, strict=True)
+    factors = snapshot.factors[int(snapshot.rows[index])].tolist()
+    each = zip(factors, snapshot.norms(index), snapshot.names, strict=True)
     clipped = sorted((abs(factor), name) for factor, norm, name in each if norm > 0 and abs(factor) < 1)
     rows = [(spoken(name), f"scaled by {figure(factor)}") for factor, name in clipped[:_SHOWN]]
     return [f"Clipped most, of {len(clipped):,}:", *_table(rows)] if rows else []

@@ -74,8 +74,8 @@ def read_records(folder: str | os.PathLike[str]) -> list[History]:
         records = [record for launch in launches_in(folder) for record in launch.records()]
     for record in records:
         if record.missing:
-            place = printable(str(record.files[0].path.parent))
-            warn(f"The record in {place} has no file of {rank_list(record.missing)}.")
+            index = printable(str(record.files[0].path.parent))
+            warn(f"The record in {index} has no file of {rank_list(record.missing)}.")
     return [record.history for record in records]
 
 
@@ -106,7 +106,8 @@ def _sorted_into_records(files: list[RankFile]) -> list[list[RankFile]]:
     Clippers that work together have the same norm, or the same parameters over one group. Watched ranks with the same
     parameters belong together, and so do those that are left over, as the stages of a pipeline are.
     """
-    uses, links = Counter[Hashable](), []
+    uses = Counter[Hashable]()
+    links = []
     for file in files:
         keys: list[Hashable] = [file.signature]
         if file.kind != "run":

@@ -1,4 +1,4 @@
-"""The file that one rank writes for one record. docs/record.md describes it for other readers.
+"""The file that one rank writes for one record. docs/reference.md describes it for other readers.
 
 After `MAGIC` and the version come frames. A note is a JSON object, and a row is one step.
 """
@@ -80,7 +80,7 @@ _SHORTEST_ROW = _HEAD.size + 2 * _CHECK.size + WIDE.size + 4 * len(StepRow._fiel
 
 
 class Column(NamedTuple):
-    """What a rank holds of one of the model's tensors. A group is given by its place in the file's list of groups."""
+    """What a rank holds of one of the model's tensors. A group is given by its index in the file's list of groups."""
 
     name: str
     shape: tuple[int, ...] = ()  # of the whole tensor

@@ -103,7 +103,7 @@ class History:
     def worst_step(self) -> int:
         """The latest step whose norm was not finite, else the one with the largest norm."""
         snapshot = self._snapshot()
-        return snapshot.call(place_of(snapshot, None)).step
+        return snapshot.call(index_of(snapshot, None)).step
 
     def spikes(self, count: int = 5) -> list[Spike]:
         """Up to `count` finite steps whose norm is at least twice the median around them, by that ratio.
@@ -114,11 +114,12 @@ class History:
 
     def norms(self, step: int = -1, *, depth: int | None = None) -> dict[str, float]:
         """Each parameter's norm by its name. `depth` merges the names that share their first `depth` dotted parts."""
-        snapshot, depth = self._snapshot(_checked_step(step)), _checked_depth(depth)
-        place = place_of(snapshot, step)
-        found = dict(zip(snapshot.names, snapshot.norms(place), strict=True))
+        snapshot = self._snapshot(_checked_step(step))
+        depth = _checked_depth(depth)
+        index = index_of(snapshot, step)
+        found = dict(zip(snapshot.names, snapshot.norms(index), strict=True))
         if depth is not None:
-            found = {name: float(norms) for name, norms in merged(snapshot.only(place), depth)}
+            found = {name: float(norms) for name, norms in merged(snapshot.only(index), depth)}
         return {name: norm for name, norm in found.items() if norm != ABSENT}
 
     def by_rank(self, step: int | None = None, *, group: dist.ProcessGroup | None = None) -> list[float]:
@@ -143,10 +144,10 @@ class History:
         """
         snapshot = self._snapshot()
         ranks = self._own_norms(snapshot, step, None)[1] if flag("by_rank", by_rank) else []
-        place = place_of(snapshot, step)
-        lines = explanation.about_step(snapshot, place, self._rule)
+        index = index_of(snapshot, step)
+        lines = explanation.about_step(snapshot, index, self._rule)
         lines += [explanation.about_ranks(ranks)] if ranks else []
-        ranks = ranks or self._known_ranks(snapshot, place)
+        ranks = ranks or self._known_ranks(snapshot, index)
         lines += explanation.about_drops(ranks)
         if isinstance(self._calls, Recording):
             lines += self._calls.about_missing(ranks)
@@ -155,7 +156,8 @@ class History:
     def plot(self, depth: int | None = None) -> Figure:
         """The norm and the threshold, above a heat map of layers by steps. `None` picks a `depth` that can be read."""
         snapshot = self._snapshot()
-        worst, depth = place_of(snapshot, None), _checked_depth(depth)
+        worst = index_of(snapshot, None)
+        depth = _checked_depth(depth)
         try:
             from distclip._history.picture import draw
         except ModuleNotFoundError as error:
@@ -175,7 +177,8 @@ class History:
     @never_compiled
     def _record(self, seen: Observation) -> None:
         scale, threshold = (math.nan if value is None else value for value in (seen.scale, seen.threshold))
-        own, dropped = ABSENT if seen.own is None else seen.own, 0.0 if seen.dropped is None else seen.dropped
+        own = ABSENT if seen.own is None else seen.own
+        dropped = 0.0 if seen.dropped is None else seen.dropped
         fields: list[Tensor | float] = [seen.norm, seen.order, seen.clipped, seen.skipped, scale, threshold]
         written = self._ring.write_([*fields, own, dropped, float(seen.is_scaled)], seen.norms, seen.factors)
         if self._recorder is not None:
@@ -185,12 +188,13 @@ class History:
         """With a `step`, the other calls may be left out."""
         return self._calls.snapshot(step) if isinstance(self._calls, Ring) else self._calls.calls
 
-    def _known_ranks(self, snapshot: Snapshot, place: int) -> list[RankNorm]:
+    def _known_ranks(self, snapshot: Snapshot, index: int) -> list[RankNorm]:
         """What can be said of ranks without a message."""
         if isinstance(self._calls, Recording):
-            return self._calls.ranks_at(place)
-        steps, own = snapshot.field("step"), snapshot.field("own")
-        return [RankNorm.at(this_rank(), place, steps, own, snapshot.call(place).dropped)]
+            return self._calls.ranks_at(index)
+        steps = snapshot.field("step")
+        own = snapshot.field("own")
+        return [RankNorm.at(this_rank(), index, steps, own, snapshot.call(index).dropped)]
 
     def _own_norms(
         self, snapshot: Snapshot, step: int | None, group: dist.ProcessGroup | None
@@ -200,14 +204,15 @@ class History:
             cure = "leave out --no-by-rank" if is_of_run else "make the Clipper with by_rank=True"
             raise ValueError(f"Ranks' own norms were not kept; {cure}.")
         if isinstance(self._calls, Recording):
-            place = place_of(snapshot, step)
-            return snapshot.call(place).step, self._calls.ranks_at(place)
+            index = index_of(snapshot, step)
+            return snapshot.call(index).step, self._calls.ranks_at(index)
         try:
-            place = place_of(snapshot, step)
+            index = index_of(snapshot, step)
         except MissingStep:  # Other ranks may have that step, and would wait for this one.
             from_each_rank([ABSENT] * 5, group)
             raise
-        number, (ours,) = snapshot.call(place).step, self._known_ranks(snapshot, place)
+        number = snapshot.call(index).step
+        (ours,) = self._known_ranks(snapshot, index)
         answers = from_each_rank([number, ours.norm, ours.ratio, ours.margin, ours.dropped], group)
         for rank, (asked, *_) in enumerate(answers):
             if asked != number:
@@ -230,9 +235,10 @@ def _checked_step(step: int | None) -> int | None:
     return None if step is None else whole_number("step", step, -_LAST_STEP, _LAST_STEP)
 
 
-def place_of(snapshot: Snapshot, step: int | None) -> int:
+def index_of(snapshot: Snapshot, step: int | None) -> int:
     """Where a step is among a snapshot's calls. `None` is the worst step."""
-    steps, step = snapshot.field("step"), _checked_step(step)
+    steps = snapshot.field("step")
+    step = _checked_step(step)
     if not len(steps):
         raise MissingStep("The history is empty; ask after the Clipper's first step() or clip().")
     if step is None:
@@ -241,7 +247,8 @@ def place_of(snapshot: Snapshot, step: int | None) -> int:
     if -len(steps) <= step < 0:
         return len(steps) + step
     if not len(found := (steps == step).nonzero()):
-        first, last = int(steps.min()), int(steps.max())
+        first = int(steps.min())
+        last = int(steps.max())
         cure = "Ask sooner, or keep a longer history." if step < last else "Ask for one of those."
         raise MissingStep(
             f"Step {step:,} is not in the history, which holds {len(steps):,} from {first:,} to {last:,}. {cure}"

@@ -24,8 +24,11 @@ _LABEL = 48  # characters
 
 
 def draw(snapshot: Snapshot, worst: int, depth: int | None, rule: str) -> Figure:
-    wide = -(-len(snapshot.calls) // _COLUMNS)
-    layers = {name: _ratios(norms, wide) for name, norms in merged(snapshot, depth or _readable_depth(snapshot.names))}
+    steps_per_cell = -(-len(snapshot.calls) // _COLUMNS)
+    layers = {
+        name: _ratios(norms, steps_per_cell)
+        for name, norms in merged(snapshot, depth or _readable_depth(snapshot.names))
+    }
     names = [*layers]
     height = max(1.5, _ROW_INCHES * min(len(names), _ROWS))
     figure = Figure(figsize=(10, height + 3), layout="constrained")
@@ -34,7 +37,7 @@ def draw(snapshot: Snapshot, worst: int, depth: int | None, rule: str) -> Figure
     call = snapshot.call(worst)
     top.set_title(f"Worst: step {call.step:,}, norm {in_words(call.norm)}", loc="left", fontsize=10, pad=18)
     if names:
-        _draw_layers(figure, bottom, names, torch.stack([*layers.values()]), wide)
+        _draw_layers(figure, bottom, names, torch.stack([*layers.values()]), steps_per_cell)
 
     # Calls are evenly spaced, whatever jumps their numbers make.
     steps = snapshot.field("step").long().tolist()
@@ -60,33 +63,35 @@ def _readable_depth(names: list[str]) -> int:
 
 
 def _draw_norm(axes: Axes, snapshot: Snapshot, rule: str) -> None:
-    norms, thresholds = usable(snapshot.field("norm")).tolist(), usable(snapshot.field("threshold")).tolist()
-    finite, skipped = snapshot.field("norm").isfinite(), snapshot.field("skipped") != 0
+    norms = usable(snapshot.field("norm")).tolist()
+    thresholds = usable(snapshot.field("threshold")).tolist()
+    finite = snapshot.field("norm").isfinite()
+    skipped = snapshot.field("skipped") != 0
     axes.plot(norms, color="#1f4e79", linewidth=1, marker="." if len(norms) < 50 else "", label="norm")
     if not all(map(math.isnan, thresholds)):
         axes.plot(thresholds, color="gray", linewidth=1, linestyle="--", label=_as_text(f"{rule}'s threshold"))
     for label, marker, color in (("clipped", "o", "darkorange"), ("skipped", "X", "crimson")):
-        if places := ((snapshot.field(label) != 0) & finite).nonzero().flatten().tolist():
-            axes.scatter(places, [norms[at] for at in places], 18, color, marker=marker, label=label, zorder=3)
-    if places := (~finite).nonzero().flatten().tolist():
-        label = "not finite" + ", skipped" * bool(skipped[places].all())
-        axes.vlines(places, 0, 1, "crimson", label=label, transform=axes.get_xaxis_transform(), lw=1)
+        if indices := ((snapshot.field(label) != 0) & finite).nonzero().flatten().tolist():
+            axes.scatter(indices, [norms[at] for at in indices], 18, color, marker=marker, label=label, zorder=3)
+    if indices := (~finite).nonzero().flatten().tolist():
+        label = "not finite" + ", skipped" * bool(skipped[indices].all())
+        axes.vlines(indices, 0, 1, "crimson", label=label, transform=axes.get_xaxis_transform(), lw=1)
     axes.set(ylabel="gradient norm", yscale="linear" if all(map(math.isnan, norms)) else "log")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize=8, borderaxespad=0)
 
 
-def _ratios(norms: Tensor, wide: int) -> Tensor:
+def _ratios(norms: Tensor, steps_per_cell: int) -> Tensor:
     """A layer's norms over their median. A cell that stands for several steps shows the largest."""
     ratios = (norms / medians(norms)).nan_to_num(0.0).clamp_min(0).where(norms.isfinite(), math.inf)
-    return nn.functional.max_pool1d(ratios[None], wide, ceil_mode=True)[0]
+    return nn.functional.max_pool1d(ratios[None], steps_per_cell, ceil_mode=True)[0]
 
 
-def _draw_layers(figure: Figure, axes: Axes, names: list[str], ratios: Tensor, wide: int) -> None:
+def _draw_layers(figure: Figure, axes: Axes, names: list[str], ratios: Tensor, steps_per_cell: int) -> None:
     tall = -(-len(names) // _ROWS)
     cells = nn.functional.max_pool2d(ratios[None], (tall, 1), ceil_mode=True)[0]
     highest = max(10.0, float(cells.nan_to_num(posinf=0.0).max()))
     colors = colormaps["Blues"].with_extremes(bad="crimson")
-    extent = (-0.5, cells.shape[1] * wide - 0.5, len(cells) - 0.5, -0.5)
+    extent = (-0.5, cells.shape[1] * steps_per_cell - 0.5, len(cells) - 0.5, -0.5)
     image = axes.imshow(
         cells.clamp_min(1).tolist(), colors, LogNorm(1, highest), aspect="auto", interpolation="nearest", extent=extent
     )

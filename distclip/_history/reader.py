@@ -159,8 +159,8 @@ class RankFile:
 
     def field(self, name: str) -> Tensor:
         """One of `ROW_FIELDS` in every step, as float64."""
-        place = ROW_FIELDS.index(name)
-        return self._fixed.view(torch.float64)[:, place].clone() if place < 2 else self._fixed[:, place + 2].double()
+        index = ROW_FIELDS.index(name)
+        return self._fixed.view(torch.float64)[:, index].clone() if index < 2 else self._fixed[:, index + 2].double()
 
     def marked(self, marks: int) -> Tensor:
         """Whether each step has one of these `Mark`s."""
@@ -171,12 +171,14 @@ class RankFile:
         if not (width := 4 * len(self.column_lists[version])):
             return
         rows = (self._lists == version).nonzero().flatten() if rows is None else rows
+        if not len(rows):
+            return
         with self._opened() as file:
-            for some in rows.split(max(_CHUNK // width, 1)) if len(rows) else ():
+            for some in rows.split(max(_CHUNK // width, 1)):
                 view = memoryview(data := bytearray(width * len(some)))
-                for place, offset in enumerate(self._offsets[some].tolist()):
+                for index, offset in enumerate(self._offsets[some].tolist()):
                     file.seek(offset)
-                    file.readinto(view[place * width : (place + 1) * width])  # type: ignore[attr-defined]
+                    file.readinto(view[index * width : (index + 1) * width])  # type: ignore[attr-defined]
                 yield some, _tensor(data, torch.float32).view(len(some), -1)
 
     def fingerprints(self, column: int) -> Fingerprints | None:

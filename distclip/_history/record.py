@@ -32,10 +32,10 @@ class Record:
         for file in files:
             steps = torch.cat([steps, (own := file.field("step"))[~torch.isin(own, steps)]])
         ordered, order = steps.sort()
-        self.places = [order[torch.searchsorted(ordered, file.field("step"))] for file in files]  # of each file's rows
+        self.indices = [order[torch.searchsorted(ordered, file.field("step"))] for file in files]  # of each file's rows
         calls = steps.new_zeros(len(steps), len(FIELDS))
-        for file, places in reversed([*zip(files, self.places, strict=True)]):
-            calls[places] = torch.stack([file.field(name) for name in FIELDS], 1)
+        for file, indices in reversed([*zip(files, self.indices, strict=True)]):
+            calls[indices] = torch.stack([file.field(name) for name in FIELDS], 1)
         self.snapshot = Snapshot(calls, [], torch.arange(len(steps)), torch.empty(0))
         self.tensors: Tensors | None = None  # for a watched script
         self.received = torch.full_like(steps, math.nan)  # the norm that its optimizers got in each step
@@ -46,8 +46,8 @@ class Record:
         else:
             self._collect_whole_norms()
         ranks = [
-            RankSeries(file.rank, file.signature, places, file.field("own"), file.field("dropped"))
-            for file, places in zip(files, self.places, strict=True)
+            RankSeries(file.rank, file.signature, indices, file.field("own"), file.field("dropped"))
+            for file, indices in zip(files, self.indices, strict=True)
         ]
         recording = Recording(self.snapshot, ranks, self.missing, files[0].world, is_of_run=files[0].kind == "run")
         self.ranks_at = recording.ranks_at
@@ -58,14 +58,15 @@ class Record:
         for file in self.files:
             for column in (column for columns in file.column_lists for column in columns):
                 owners.setdefault((column.name, column.shard_index), (column.name, file.rank))
-        numbers, matrix = {key: number for number, key in enumerate(owners)}, self._new_matrix([*owners.values()])
-        for file, places in zip(self.files, self.places, strict=True):
+        numbers = {key: number for number, key in enumerate(owners)}
+        matrix = self._new_matrix([*owners.values()])
+        for file, indices in zip(self.files, self.indices, strict=True):
             for version, columns in enumerate(file.column_lists):
                 targets = torch.tensor(
                     [numbers[column.name, column.shard_index] for column in columns], dtype=torch.int64
                 )
                 for rows, norms in file.norms(version):
-                    matrix[places[rows, None], targets] = norms
+                    matrix[indices[rows, None], targets] = norms
 
     def _add_up_shards(self) -> None:
         self.tensors = tensors = tensors_in(self.files)
@@ -73,40 +74,43 @@ class Record:
         for file, numbers in zip(self.files, tensors.tensor_of, strict=True):
             for column, number in zip(file.columns, numbers, strict=True):
                 owners.setdefault(number, (column.name, file.rank))
-        matrix, orders = self._new_matrix([*owners.values()]), self.snapshot.field("order")
-        for index, (file, places) in enumerate(zip(self.files, self.places, strict=True)):
+        matrix = self._new_matrix([*owners.values()])
+        orders = self.snapshot.field("order")
+        for index, (file, indices) in enumerate(zip(self.files, self.indices, strict=True)):
             counted = torch.tensor(tensors.is_counted[index], dtype=torch.bool)
             targets = torch.tensor(tensors.tensor_of[index], dtype=torch.int64)[counted]
             share = file.marked(Mark.PARTITIONED).double()  # of what this rank's optimizers got, that counts here
-            for rows, norms in file.norms() if len(targets) else ():
-                cells = places[rows, None], targets
-                parts = torch.stack([matrix[cells].clamp_min_(0), norms[:, counted]], -1)
-                matrix[cells] = norm_of_norms(parts, orders[cells[0]]).float()
-                share[rows] = 1.0 if counted.all() else _share(norms, counted, orders[places[rows]])
-            self._add_received(file, places, share)
+            if len(targets):
+                for rows, norms in file.norms():
+                    cells = indices[rows, None], targets
+                    parts = torch.stack([matrix[cells].clamp_min_(0), norms[:, counted]], -1)
+                    matrix[cells] = norm_of_norms(parts, orders[cells[0]]).float()
+                    share[rows] = 1.0 if counted.all() else _share(norms, counted, orders[indices[rows]])
+            self._add_received(file, indices, share)
         self.snapshot.field("norm").copy_(self.norm_of(range(len(owners))))
 
-    def _add_received(self, file: RankFile, places: Tensor, share: Tensor) -> None:
+    def _add_received(self, file: RankFile, indices: Tensor, share: Tensor) -> None:
         rows = file.marked(Mark.STEPPED) & (share > 0)
-        indices = places[rows]
-        so_far = self.received[indices].nan_to_num(0.0, math.inf)
+        steps = indices[rows]
+        so_far = self.received[steps].nan_to_num(0.0, math.inf)
         part = (file.field("received") * share)[rows].nan_to_num(math.inf, math.inf)
-        self.received[indices] = norm_of_norms(torch.stack([so_far, part], -1), self.snapshot.field("order")[indices])
+        self.received[steps] = norm_of_norms(torch.stack([so_far, part], -1), self.snapshot.field("order")[steps])
 
     def _add_up_calls(self) -> None:
         """Each rank has judged its own calls, except where their norm was still in parts."""
         clipped, scale, threshold, norm = map(self.snapshot.field, ("clipped", "scale", "threshold", "norm"))
-        for file, places in zip(self.files, self.places, strict=True):
-            clipped[places] = torch.maximum(clipped[places], file.field("clipped"))
-            scale[places] = scale[places].where((scale[places] - file.field("scale")).abs() < 1e-3, math.nan)
-        for file, places in zip(self.files, self.places, strict=True):
+        for file, indices in zip(self.files, self.indices, strict=True):
+            clipped[indices] = torch.maximum(clipped[indices], file.field("clipped"))
+            scale[indices] = scale[indices].where((scale[indices] - file.field("scale")).abs() < 1e-3, math.nan)
+        for file, indices in zip(self.files, self.indices, strict=True):
             for sites, rows, values in file.patterns:
                 for call, site in enumerate(sites):
                     if site.partial and site.fate != Fate.LATE:
-                        used = self.call_sum(site.partial, call, "norm", site.order)[places[rows]]
-                        used = used.where(~used.isnan(), norm[places[rows]])
-                        clips = places[rows][used > values[:, call, CALL_FIELDS.index("limit")]]
-                        clipped[clips], scale[clips] = 1, threshold[clips] / norm[clips]
+                        used = self.call_sum(site.partial, call, "norm", site.order)[indices[rows]]
+                        used = used.where(~used.isnan(), norm[indices[rows]])
+                        clips = indices[rows][used > values[:, call, CALL_FIELDS.index("limit")]]
+                        clipped[clips] = 1
+                        scale[clips] = threshold[clips] / norm[clips]
 
     def _new_matrix(self, owners: list[tuple[str, int]]) -> Tensor:
         matrix = torch.full((len(self.snapshot.calls), len(owners)), ABSENT, dtype=torch.float32)
@@ -128,10 +132,13 @@ class Record:
         if key not in self._sums:
             total, count = torch.zeros(2, len(self.snapshot.calls), dtype=torch.float64)
             wanted = set(ranks)
-            for file, places in zip(self.files, self.places, strict=True):
-                for sites, rows, values in file.patterns if file.rank in wanted else ():
+            for file, indices in zip(self.files, self.indices, strict=True):
+                if file.rank not in wanted:
+                    continue
+                for sites, rows, values in file.patterns:
                     if call < len(sites):
-                        part, at = values[:, call, CALL_FIELDS.index(field)].double(), places[rows]
+                        part = values[:, call, CALL_FIELDS.index(field)].double()
+                        at = indices[rows]
                         total[at] = norm_of_norms(torch.stack([total[at], part], -1), order)
                         count[at] += 1
             self._sums[key] = total.where(count == len(wanted), math.nan)

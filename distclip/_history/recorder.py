@@ -75,7 +75,7 @@ class Recorder:
         self._rewinds = 0
         self._since_repeat = 0
         self._note = self._written_note = b""
-        self._places: list[int] = []  # of the columns that this rank writes, among the ring's
+        self._indices: list[int] = []  # of the columns that this rank writes, among the ring's
 
     def prepare(self, table: ParameterTable, names: list[str], has_changed: bool) -> None:
         if capturing():
@@ -85,14 +85,16 @@ class Recorder:
             )
         if self._note and not has_changed:
             return
-        shards, stage = shards_of(table), 0 if table.pipeline is None else table.pipeline.position
+        shards = shards_of(table)
+        stage = 0 if table.pipeline is None else table.pipeline.position
         held = [Column(each.name, shard_index=(stage, *[a.position for a in each.sharding.private])) for each in shards]
         # The norms are whole, so the first of the ranks that share a tensor writes for all.
         firsts = [not any(axis.position for axis in each.groups) for each in shards]
         columns = [column for column, is_first in zip(held, firsts, strict=True) if is_first]
         groups = group_numbers(axis for each in shards for axis in each.groups)
-        places = {name: place for place, name in enumerate(names)}
-        self._places, self._note = [places[column.name] for column in columns], columns_note(columns, groups, held)
+        indices = {name: index for index, name in enumerate(names)}
+        self._indices = [indices[column.name] for column in columns]
+        self._note = columns_note(columns, groups, held)
 
     def append(self, call: Tensor, norms: Tensor) -> None:
         is_repeat = self.next_step == self._last_step
@@ -106,7 +108,8 @@ class Recorder:
         self._last_step = self.next_step
         self.next_step += 1
         note = b"" if self._note == self._written_note else self._note
-        places, self._written_note = self._places, self._note
+        indices = self._indices
+        self._written_note = self._note
         try:
             copy = HostCopy([call, norms])
         except RuntimeError as error:  # The meta device has no values to copy.
@@ -115,6 +118,6 @@ class Recorder:
 
         def encode() -> bytes:
             fields, values = copy.lists()
-            return note + format.row(fields, map(values.__getitem__, places))
+            return note + format.row(fields, map(values.__getitem__, indices))
 
         self._file.append(encode, [copy])

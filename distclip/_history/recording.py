@@ -16,7 +16,7 @@ class RankSeries(NamedTuple):
 
     rank: int
     peers: str  # equal for ranks that hold the same parameters
-    places: Tensor  # among the record's steps
+    indices: Tensor  # among the record's steps
     own: Tensor
     dropped: Tensor
 
@@ -28,12 +28,12 @@ class Recording(NamedTuple):
     world: int
     is_of_run: bool
 
-    def ranks_at(self, place: int) -> list[RankNorm]:
+    def ranks_at(self, index: int) -> list[RankNorm]:
         """Those whose files have the step."""
         found = []
         for series in self.ranks:
-            for row in (series.places == place).nonzero().flatten().tolist():
-                steps = self.calls.field("step")[series.places]
+            for row in (series.indices == index).nonzero().flatten().tolist():
+                steps = self.calls.field("step")[series.indices]
                 found.append(RankNorm.at(series.rank, row, steps, series.own, int(series.dropped[row]), series.peers))
         return found
 

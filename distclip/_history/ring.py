@@ -82,12 +82,15 @@ class Ring:
         if not entries.keys() <= set(self._names):
             refuse_capture()
             left_at = {name: at for name, at in left_at.items() if self._count - at < self.length}
-            old, names = {name: place for place, name in enumerate(self._names)}, [*entries, *left_at]
-            places, kept = tuple([old.get(name, len(old)) for name in names]), ("norms", "factors")
+            old = {name: index for index, name in enumerate(self._names)}
+            names = [*entries, *left_at]
+            indices = tuple([old.get(name, len(old)) for name in names])
+            kept = ("norms", "factors")
             with self._allocating(len(names)):
-                self._tensors |= {key: _columns(self._tensors[key], places) for key in kept if key in self._tensors}
+                self._tensors |= {key: _columns(self._tensors[key], indices) for key in kept if key in self._tensors}
             self._names = names
-        self._left_at, self._entries = left_at, tuple([entries.get(name, len(entries)) for name in self._names])
+        self._left_at = left_at
+        self._entries = tuple([entries.get(name, len(entries)) for name in self._names])
 
     @contextmanager
     def _allocating(self, columns: int) -> Iterator[None]:
@@ -108,10 +111,12 @@ class Ring:
         Returns:
             New tensors with what was written: all the fields, and a norm for each of `names`.
         """
-        tensors, row = self._tensors, self._tensors["row"]
+        tensors = self._tensors
+        row = self._tensors["row"]
         # Stacking mixed dtypes would take a launch for each.
         values = [x.double() if isinstance(x, Tensor) else vector((x,), torch.float64, row.device)[0] for x in fields]
-        call, by_name = torch.stack([tensors["step"], *values]), _columns(norms[None], self._entries)
+        call = torch.stack([tensors["step"], *values])
+        by_name = _columns(norms[None], self._entries)
         tensors["calls"].index_copy_(0, row, call[None])
         tensors["norms"].index_copy_(0, row, by_name)
         if factors is not None and "factors" not in tensors:
@@ -138,7 +143,8 @@ class Ring:
 
     def snapshot(self, step: int | None = None) -> Snapshot:
         """All calls, or only those that `step` needs. Of two calls with one number, as after a rollback, the later."""
-        tensors, start = self._tensors, int(self._tensors["row"])
+        tensors = self._tensors
+        start = int(self._tensors["row"])
         steps = tensors["calls"][:, FIELDS["step"]]
         count = start if steps[start] == ABSENT else self.length
         rows = torch.arange(start - (min(count, 1) if step == -1 else count), start, device="cpu") % self.length
@@ -148,18 +154,19 @@ class Ring:
         elif not (numbers.diff() > 0).all():
             numbers, order = numbers.sort(stable=True)
             rows = rows[order[numbers.diff(append=numbers[-1:] + 1) != 0].sort().values]
-        calls, forgotten = tensors["calls"][rows.to(steps.device)].cpu(), max(0, self._count - count)
+        calls = tensors["calls"][rows.to(steps.device)].cpu()
+        forgotten = max(0, self._count - count)
         return Snapshot(calls, self._names, rows, tensors["norms"], tensors.get("factors"), forgotten)
 
 
-def _columns(matrix: Tensor, places: tuple[int, ...]) -> Tensor:
-    """A new matrix of these columns. The place after the last stands for one that is absent."""
-    if _is_identity(places) and len(places) == matrix.shape[1]:
+def _columns(matrix: Tensor, indices: tuple[int, ...]) -> Tensor:
+    """A new matrix of these columns. The index after the last stands for one that is absent."""
+    if _is_identity(indices) and len(indices) == matrix.shape[1]:
         return matrix.clone()
     padded = torch.nn.functional.pad(matrix, (0, 1), value=ABSENT)
-    return padded.index_select(1, vector(places, torch.int64, matrix.device))
+    return padded.index_select(1, vector(indices, torch.int64, matrix.device))
 
 
 @memoised
-def _is_identity(places: tuple[int, ...]) -> bool:
-    return places == tuple(range(len(places)))
+def _is_identity(indices: tuple[int, ...]) -> bool:
+    return indices == tuple(range(len(indices)))

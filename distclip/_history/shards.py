@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
 from distclip._history.reader import RankFile
-from distclip._util.graphs import components
+from distclip._layout.copies import sets_of_copies
+from distclip._layout.fingerprints import Fingerprints
+from distclip._util.graphs import components, grouped
 
-_NEIGHBOURS = 16  # that a tensor is compared with, beside those that have its very bits
-_Place: TypeAlias = tuple[int, int]  # a file, and a column of it
+
+class FileColumn(NamedTuple):
+    file: int
+    column: int
 
 
 class Tensors(NamedTuple):
@@ -20,39 +24,42 @@ class Tensors(NamedTuple):
 
     tensor_of: list[list[int]]
     is_counted: list[list[bool]]  # Of the copies of a shard, the one in the longest file is.
-    replicas: list[list[_Place]]  # the sets of copies that a wrapper declares
+    replicas: list[list[FileColumn]]  # the sets of copies that a wrapper declares
 
 
 def tensors_in(files: Sequence[RankFile]) -> Tensors:
-    places = [(file, column) for file in range(len(files)) for column in range(len(files[file].columns))]
+    columns = [FileColumn(file, column) for file in range(len(files)) for column in range(len(files[file].columns))]
     numbers: dict[Hashable, int] = {}
-    cuts, copies = list[list[Hashable]](), list[list[Hashable]]()
+    cuts = list[list[Hashable]]()
+    copies = list[list[Hashable]]()
     for file in files:
         groups = [numbers.setdefault(group, len(numbers)) for group in file.groups]
         for column in file.columns:
             cuts.append([("cut", groups[group], column.name, column.shape) for group in column.cuts])
             copies.append([(groups[group], column.name, column.shape, column.shard_index) for group in column.copies])
     declared = components(copies)
-    found = _undeclared_copies(files, {item: places[item] for item in dict.fromkeys(declared)})
+    found = _undeclared_copies(files, {item: columns[item] for item in dict.fromkeys(declared)})
     shard_of = [found[item] for item in declared]
-    whole_of = components([[shard, *links] for shard, links in zip(shard_of, cuts, strict=True)])
+    tensor_of = components([[shard, *links] for shard, links in zip(shard_of, cuts, strict=True)])
 
-    lengths, longest = [len(file) for file in files], dict[int, int]()
-    replicas: dict[int, list[_Place]] = {}
-    for item, (place, shard) in enumerate(zip(places, shard_of, strict=True)):
-        replicas.setdefault(declared[item], []).append(place)
-        if lengths[place[0]] > lengths[places[longest.setdefault(shard, item)][0]]:
+    lengths = [len(file) for file in files]
+    longest = dict[int, int]()
+    replicas: dict[int, list[FileColumn]] = {}
+    for item, shard in enumerate(shard_of):
+        replicas.setdefault(declared[item], []).append(columns[item])
+        if lengths[columns[item].file] > lengths[columns[longest.setdefault(shard, item)].file]:
             longest[shard] = item
-    tensors, counted = {whole: number for number, whole in enumerate(dict.fromkeys(whole_of))}, set(longest.values())
+    tensors = {tensor: number for number, tensor in enumerate(dict.fromkeys(tensor_of))}
+    counted = set(longest.values())
     result = Tensors([[] for _ in files], [[] for _ in files], [same for same in replicas.values() if len(same) > 1])
-    for item, (index, _) in enumerate(places):
-        result.tensor_of[index].append(tensors[whole_of[item]])
+    for item, (index, _) in enumerate(columns):
+        result.tensor_of[index].append(tensors[tensor_of[item]])
         result.is_counted[index].append(item in counted)
     return result
 
 
-def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, _Place]) -> dict[int, int]:
-    """The first copy of each shard. Namesakes are copies if their fingerprints and their later norms agree."""
+def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, FileColumn]) -> dict[int, int]:
+    """One copy for each shard. Those with one name are copies if their fingerprints and later norms agree."""
     common = functools.reduce(lambda one, other: one[torch.isin(one, other)], (file.field("step") for file in files))
     sampled = common[[len(common) // 2, 3 * len(common) // 4, -1]] if len(common) else common
 
@@ -61,27 +68,31 @@ def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, _Place]) -> 
         rows = torch.isin(files[index].field("step"), sampled).nonzero().flatten()
         return [norms for _, some in files[index].norms(0, rows) for norms in some.tolist()]
 
-    def are_copies(one: _Place, other: _Place) -> bool:
-        ours, theirs = (files[index].fingerprints(column) for index, column in (one, other))
-        is_comparable = files[one[0]].fingerprint_step == files[other[0]].fingerprint_step
+    @functools.cache
+    def fingerprints(item: int) -> Fingerprints | None:
+        return files[shards[item].file].fingerprints(shards[item].column)
+
+    def are_copies(first_item: int, second_item: int) -> bool:
+        one = shards[first_item]
+        other = shards[second_item]
+        ours = fingerprints(first_item)
+        theirs = fingerprints(second_item)
+        is_comparable = files[one.file].fingerprint_step == files[other.file].fingerprint_step
         if ours and theirs and is_comparable and not ours.is_near(theirs):
             return False
         tolerance = ours.grad.tolerance if ours else 1e-3
-        pairs = [
-            (first[one[1]], second[other[1]]) for first, second in zip(*map(samples, (one[0], other[0])), strict=True)
-        ]
-        return 2 * sum(abs(a - b) > tolerance * max(a, b) for a, b in pairs) <= len(pairs)
+        steps = zip(samples(one.file), samples(other.file), strict=True)
+        pairs = [(first[one.column], second[other.column]) for first, second in steps]
+        differences = sum(abs(a - b) > tolerance * max(a, b) for a, b in pairs)
+        return 2 * differences <= len(pairs)
 
-    found: dict[int, int] = {}
-    namesakes: dict[Hashable, list[int]] = {}
-    alike: dict[Hashable, int] = {}
-    for item, (index, number) in shards.items():
-        column, prints = files[index].columns[number], files[index].fingerprints(number)
-        others = namesakes.setdefault((column.name, column.shape, column.shard_index), [])
-        bits = column.name, column.shard_index, prints
-        candidates = [alike.get(bits), *others[-_NEIGHBOURS:]]
-        copies = (other for other in candidates if other is not None and are_copies(shards[other], (index, number)))
-        found[item] = alike[bits] = next(copies, item)
-        if found[item] == item:
-            others.append(item)
-    return found
+    def description(item: int) -> Hashable:
+        column = files[shards[item].file].columns[shards[item].column]
+        return column.name, column.shape, column.shard_index
+
+    return {
+        item: copies[0]
+        for candidates in grouped(shards, description)
+        for copies in sets_of_copies(candidates, fingerprints, are_copies)
+        for item in copies
+    }

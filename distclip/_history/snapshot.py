@@ -30,7 +30,7 @@ class StepRow(NamedTuple):
     scaled: bool  # whether a loss scaler was at work
 
 
-FIELDS = {name: place for place, name in enumerate(StepRow._fields)}
+FIELDS = {name: index for index, name in enumerate(StepRow._fields)}
 
 
 class Snapshot(NamedTuple):
@@ -43,8 +43,8 @@ class Snapshot(NamedTuple):
     factors: Tensor | None = None
     forgotten: int = 0  # how many calls came before these
 
-    def call(self, place: int) -> StepRow:
-        step, norm, order, clipped, skipped, scale, threshold, own, dropped, scaled = self.calls[place].tolist()
+    def call(self, index: int) -> StepRow:
+        step, norm, order, clipped, skipped, scale, threshold, own, dropped, scaled = self.calls[index].tolist()
         return StepRow(
             int(step), norm, order, bool(clipped), bool(skipped), scale, threshold, own, int(dropped), bool(scaled)
         )
@@ -52,8 +52,8 @@ class Snapshot(NamedTuple):
     def field(self, name: str) -> Tensor:
         return self.calls[:, FIELDS[name]]
 
-    def norms(self, place: int) -> list[float]:
-        return self.matrix[int(self.rows[place])].tolist()
+    def norms(self, index: int) -> list[float]:
+        return self.matrix[int(self.rows[index])].tolist()
 
     def series(self, columns: list[int]) -> Tensor:
         """The norms of these columns in every call."""
@@ -76,8 +76,8 @@ class Snapshot(NamedTuple):
         rows = torch.arange(len(calls), device="cpu")
         return Snapshot(calls, state["names"], rows, state["norms"], state["factors"], state["forgotten"])
 
-    def only(self, place: int) -> Snapshot:
-        return self._replace(calls=self.calls[place][None], rows=self.rows[place][None])
+    def only(self, index: int) -> Snapshot:
+        return self._replace(calls=self.calls[index][None], rows=self.rows[index][None])
 
 
 def merged(snapshot: Snapshot, depth: int | None) -> Iterator[tuple[str, Tensor]]:

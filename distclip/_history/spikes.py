@@ -52,7 +52,7 @@ def spikes_in(snapshot: Snapshot, count: int) -> list[Spike]:
     ratios = usable(norms) / torch.cat(usual)
     found = ((ratios >= _SPIKE) & (order + snapshot.forgotten >= WARMUP_STEPS)).nonzero().flatten()
     found = found[ratios[found].argsort(descending=True, stable=True)[:count]]
-    return [Spike(int(steps[place]), float(norms[place]), float(ratios[place])) for place in found.tolist()]
+    return [Spike(int(steps[index]), float(norms[index]), float(ratios[index])) for index in found.tolist()]
 
 
 class RankNorm(NamedTuple):
@@ -66,10 +66,11 @@ class RankNorm(NamedTuple):
     peers: str = ""  # equal for ranks that hold the same parameters, as far as that is known
 
     @classmethod
-    def at(cls, rank: int, place: int, steps: Tensor, own: Tensor, dropped: int, peers: str = "") -> RankNorm:
-        """From a rank's step numbers and own norms, and the place of the step among them."""
-        near = usable(own[(steps - steps[place]).abs() <= _REACH]).tolist()
-        logs, norm = [math.log(value) for value in near if not math.isnan(value)], float(own[place])
+    def at(cls, rank: int, index: int, steps: Tensor, own: Tensor, dropped: int, peers: str = "") -> RankNorm:
+        """From a rank's step numbers and own norms, and the index of the step among them."""
+        near = usable(own[(steps - steps[index]).abs() <= _REACH]).tolist()
+        logs = [math.log(value) for value in near if not math.isnan(value)]
+        norm = float(own[index])
         if len(logs) < _FEWEST:
             return cls(rank, norm, math.nan, math.nan, dropped, peers)
         middle = statistics.median(logs)

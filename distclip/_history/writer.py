@@ -130,10 +130,12 @@ class Writer:
         return True
 
     def _work(self) -> None:
-        idle, main = 0, threading.main_thread()
+        idle = 0
+        main = threading.main_thread()
         while main.is_alive():
             with self._waking:
-                idle, self._was_woken = 0 if self._was_woken else idle + 1, False
+                idle = 0 if self._was_woken else idle + 1
+                self._was_woken = False
                 if idle >= _IDLE_PAUSES and not self._queue:
                     self._is_awake = False
                     return
@@ -173,10 +175,13 @@ def this_job() -> JobRank:
     known = writer()
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     if dist.is_available() and dist.is_initialized():
-        group, rank, world = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+        group = dist.group.WORLD
+        rank = dist.get_rank()
+        world = dist.get_world_size()
         if group not in known.jobs:
             # A store may outlive its job, so the key also counts this rank's jobs.
-            store, prefix = default_store(), f"distclip/{attempt}/{world}"
+            store = default_store()
+            prefix = f"distclip/{attempt}/{world}"
             proposal = known.jobs[group] = new_name()
             with contextlib.suppress(RuntimeError):  # The store of the fake backend holds nothing.
                 key = f"{prefix}/job{store.add(f'{prefix}/rank{rank}', 1)}"

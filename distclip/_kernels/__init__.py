@@ -8,8 +8,16 @@ A *power* is the sum of |x|^order, or the largest |x| for the inf norm.
 """
 
 from distclip._kernels.batch import Batch, wide_norm_of_norms
-from distclip._kernels.choice import back_end, check_switch, on_host, reads_on_host, require_foreach, serving
-from distclip._kernels.devices import capturing, current_stream, is_on, refuse_capture, segment_sums, vector, wide
+from distclip._kernels.choice import back_end, check_switch, kernels_in_use, on_host, reads_on_host, require_foreach
+from distclip._kernels.devices import (
+    capturing,
+    current_stream,
+    float64_device,
+    is_on,
+    refuse_capture,
+    segment_sums,
+    vector,
+)
 from distclip._kernels.exact import ExactBatch
 from distclip._kernels.forms import Stretch
 from distclip._kernels.host import HostCopy, HostQueue, has_values
@@ -27,16 +35,16 @@ __all__ = [
     "capturing",
     "check_switch",
     "current_stream",
+    "float64_device",
     "has_values",
     "is_on",
+    "kernels_in_use",
     "on_host",
     "overlapping",
     "reads_on_host",
     "refuse_capture",
     "require_foreach",
     "segment_sums",
-    "serving",
     "vector",
-    "wide",
     "wide_norm_of_norms",
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from distclip._kernels import choice
-from distclip._kernels.devices import wide
+from distclip._kernels.devices import float64_device
 from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import overlapping
 from distclip._util.norms import norm_of_norms
@@ -18,7 +18,7 @@ from distclip._util.norms import norm_of_norms
 class Batch:
     """Strided local tensors of any devices and dtypes. It lasts for one call, and looks at them once.
 
-    `device` is where a result goes, and is always a `wide` one.
+    `device` is where a result goes, and always has float64.
     """
 
     def __init__(self, tensors: list[Tensor], foreach: bool | None = None) -> None:
@@ -38,16 +38,16 @@ class Batch:
         back_ends = self._back_ends()
         return back_ends[0] if len(back_ends) == 1 else None
 
-    def power(self, order: float, device: torch.device) -> Tensor:
-        """The precise power of all elements, as a float64 vector of one element."""
-        return _total([back_end.power(order) for back_end in self._back_ends()], order, device)
+    def sum_of_powers(self, order: float, device: torch.device) -> Tensor:
+        """The precise sum of powers of all elements, as a float64 vector of one element."""
+        return _total([back_end.sum_of_powers(order) for back_end in self._back_ends()], order, device)
 
     def excess(self, bound: float, device: torch.device) -> Tensor:
         """Whether clamping to ±`bound`, as each dtype rounds it, would change an element. A NaN may hide one."""
         return _any([back_end.excess(bound) for back_end in self._back_ends()], device)
 
     def square_and_excess(self, bound: float, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The L2 power and `excess`, in one read where the back end can."""
+        """The sum of squares and `excess`, in one read where the back end can."""
         pairs = [back_end.square_and_excess(bound) for back_end in self._back_ends()]
         return _total([pair[0] for pair in pairs], 2.0, device), _any([pair[1] for pair in pairs], device)
 
@@ -88,7 +88,9 @@ class Batch:
 def wide_norm_of_norms(tensors: list[Tensor], order: float) -> Tensor:
     """torch's formula in float64, for orders of zero and below, which have no partial sums."""
     norms = [
-        vector_norm(tensor.to(wide(tensor.device)), order, dtype=torch.promote_types(tensor.dtype, torch.float64))
+        vector_norm(
+            tensor.to(float64_device(tensor.device)), order, dtype=torch.promote_types(tensor.dtype, torch.float64)
+        )
         for tensor in tensors
     ]
     return norm_of_norms(torch.stack([norm.to(norms[0].device) for norm in norms]), order)

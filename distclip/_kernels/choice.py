@@ -66,7 +66,7 @@ def back_ends(
     return found
 
 
-def serving(tensors: list[Tensor]) -> str:
+def kernels_in_use(tensors: list[Tensor]) -> str:
     """One line on which back ends are used for these tensors, and why."""
     answers = set()
     for chosen, _ in back_ends(tensors, None):

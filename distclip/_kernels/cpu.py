@@ -23,9 +23,9 @@ class CpuBackEnd(ForeachBackEnd):
     on_host = True
     _packed: Packing | None = None
 
-    def power(self, order: float) -> Tensor:
+    def sum_of_powers(self, order: float) -> Tensor:
         with without_autocast():
-            return cpu_sums.power(self.pieces(), self._packing(), order).view(1)
+            return cpu_sums.sum_of_powers(self.pieces(), self._packing(), order).view(1)
 
     def excess(self, bound: float) -> Tensor:
         with without_autocast():
@@ -48,9 +48,9 @@ class CpuBackEnd(ForeachBackEnd):
     def overlaps(self) -> bool:
         return bool(overlapping(self.pieces(), self._packing().sizes))
 
-    def powers(self, order: float) -> Tensor:
+    def sums_of_powers(self, order: float) -> Tensor:
         with without_autocast():
-            return cpu_sums.powers(self.tensors, self._sizes(), order)
+            return cpu_sums.sums_of_powers(self.tensors, self._sizes(), order)
 
     def scale_each_(self, factors: Tensor) -> None:
         multiply_unless_one_(self._real(self.tensors), self._as_factors(factors), self.foreach)

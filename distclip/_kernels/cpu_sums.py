@@ -58,9 +58,9 @@ def packing(shapes: tuple[torch.Size, ...]) -> Packing:
     return Packing(sizes, large, alike, [mixed[batch] for batch in _batches([sizes[index] for index in mixed])])
 
 
-def power(tensors: list[Tensor], packed: Packing, order: float) -> Tensor:
+def sum_of_powers(tensors: list[Tensor], packed: Packing, order: float) -> Tensor:
     """The power of all the tensors together, in float64."""
-    return torch.tensor(_power(_vectors(tensors, packed), order), dtype=torch.float64, device="cpu")
+    return torch.tensor(_sum_of_powers(_vectors(tensors, packed), order), dtype=torch.float64, device="cpu")
 
 
 def exceeds(tensors: list[Tensor], packed: Packing, bound: float) -> bool:
@@ -69,14 +69,16 @@ def exceeds(tensors: list[Tensor], packed: Packing, bound: float) -> bool:
     return any(bool(_largest(chunk) > bound) for chunk in chunks)
 
 
-def powers(tensors: list[Tensor], sizes: Sequence[int], order: float) -> Tensor:
+def sums_of_powers(tensors: list[Tensor], sizes: Sequence[int], order: float) -> Tensor:
     """The power of each tensor, in float64. None is empty."""
     if max(sizes) <= SMALL:
-        return _small_powers(tensors, sizes, None, order)
-    large = [_power(_flattened(t), order) if size > SMALL else 0.0 for t, size in zip(tensors, sizes, strict=True)]
+        return _sums_of_small(tensors, sizes, None, order)
+    large = [
+        _sum_of_powers(_flattened(t), order) if size > SMALL else 0.0 for t, size in zip(tensors, sizes, strict=True)
+    ]
     result = torch.tensor(large, dtype=torch.float64, device="cpu")
     if small := [index for index, size in enumerate(sizes) if size <= SMALL]:
-        own = _small_powers([tensors[index] for index in small], [sizes[index] for index in small], None, order)
+        own = _sums_of_small([tensors[index] for index in small], [sizes[index] for index in small], None, order)
         result[_integers(small)] = own
     return result
 
@@ -89,7 +91,7 @@ def rows_squares(tensors: list[Tensor]) -> Tensor:
     start = 0
     for end in [*(index for index, size in enumerate(sizes) if size > SMALL), len(tensors)]:
         if start < end:
-            parts.append(_small_powers(tensors[start:end], sizes[start:end], rows[start:end], 2.0))
+            parts.append(_sums_of_small(tensors[start:end], sizes[start:end], rows[start:end], 2.0))
         if end < len(tensors):
             parts.append(row_squares(tensors[end]))
         start = end + 1
@@ -99,18 +101,18 @@ def rows_squares(tensors: list[Tensor]) -> Tensor:
 def row_squares(tensor: Tensor) -> Tensor:
     """The same for one tensor."""
     width = tensor.numel() // len(tensor)
-    wide = torch.promote_types(tensor.dtype, torch.float32)
+    sum_dtype = torch.promote_types(tensor.dtype, torch.float32)
     pieces = -(-width // ROW)
     # The kernel for 16 bits has a cost for each row, which short ones cannot afford.
-    if tensor.is_contiguous() and width % pieces == 0 and (tensor.dtype == wide or width >= 256):
+    if tensor.is_contiguous() and width % pieces == 0 and (tensor.dtype == sum_dtype or width >= 256):
         sums = _sums_of_squares(tensor.view(-1, width // pieces))
         return sums.double() if pieces == 1 else sums.view(-1, pieces).sum(1, dtype=torch.float64)
     if width > CHUNK:
-        return torch.tensor([_power(_flattened(row), 2.0) for row in tensor], dtype=torch.float64, device="cpu")
+        return torch.tensor([_sum_of_powers(_flattened(row), 2.0) for row in tensor], dtype=torch.float64, device="cpu")
     squares = tensor.new_zeros(len(tensor), dtype=torch.float64)
     rows = CHUNK // width
     for block, part in zip(tensor.split(rows), squares.split(rows), strict=True):
-        for columns in in_scratch(block, wide).view(-1, width).split(ROW, dim=1):
+        for columns in in_scratch(block, sum_dtype).view(-1, width).split(ROW, dim=1):
             part += vector_norm(columns, dim=1).double().square_()
     return squares
 
@@ -128,12 +130,13 @@ def in_scratch(block: Tensor, dtype: torch.dtype) -> Tensor:
     return scratch[: block.numel()].view(block.shape).copy_(block)
 
 
-def _power(vectors: Iterable[Tensor], order: float) -> float:
+def _sum_of_powers(vectors: Iterable[Tensor], order: float) -> float:
     # Parts are folded as they come. Kept in a list, they would pin the freed copies between them in malloc's heap.
     total = 0.0
     for vector in vectors:
-        for chunk in (part.abs() for part in vector.split(CHUNK)) if vector.is_complex() else [vector]:
-            part = _vector_power(chunk, order)
+        chunks = (part.abs() for part in vector.split(CHUNK)) if vector.is_complex() else [vector]
+        for chunk in chunks:
+            part = _sum_for_vector(chunk, order)
             if order != math.inf:
                 total += part
             elif part > total or math.isnan(part):
@@ -141,12 +144,12 @@ def _power(vectors: Iterable[Tensor], order: float) -> float:
     return total
 
 
-def _vector_power(vector: Tensor, order: float) -> float:
+def _sum_for_vector(vector: Tensor, order: float) -> float:
     if order == math.inf:
         return _largest(vector).item()
     if order != 2:  # `sum` adds in a cascade, so it keeps its digits.
-        wide = torch.promote_types(vector.dtype, torch.float32 if order == 1 else torch.float64)
-        copies = (in_scratch(chunk, wide).abs_() for chunk in vector.split(CHUNK))
+        sum_dtype = torch.promote_types(vector.dtype, torch.float32 if order == 1 else torch.float64)
+        copies = (in_scratch(chunk, sum_dtype).abs_() for chunk in vector.split(CHUNK))
         return sum((sizes if order == 1 else sizes.pow_(order)).sum().item() for sizes in copies)
     total = 0.0
     (rows, rest) = divmod(vector.numel(), ROW)
@@ -159,7 +162,7 @@ def _vector_power(vector: Tensor, order: float) -> float:
     return total
 
 
-def _small_powers(tensors: list[Tensor], sizes: Sequence[int], rows: list[int] | None, order: float) -> Tensor:
+def _sums_of_small(tensors: list[Tensor], sizes: Sequence[int], rows: list[int] | None, order: float) -> Tensor:
     """The power of each small tensor, or of each of its rows, from a few copies that hold many of them."""
     parts = []
     for batch in _batches(sizes):

@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 _WITH_STREAMS = ("cuda", "xpu")
 
 
-def wide(device: torch.device) -> torch.device:
+def float64_device(device: torch.device) -> torch.device:
     """Where float64 arithmetic runs for the tensors of `device`."""
     kind = device.type
     lacks_float64 = kind == "mps" or (kind == "xpu" and not torch.xpu.get_device_properties(device).has_fp64)

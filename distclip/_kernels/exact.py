@@ -34,7 +34,7 @@ class ExactBatch(Batch):
             return torch.nn.utils.get_total_norm(tensors, order, False, self._foreach)
         back_ends = self._back_ends()
         if order == math.inf and all(each.on_host and each.dtype.is_floating_point for each in back_ends):
-            largest = self.power(order, tensors[0].device)[0]
+            largest = self.sum_of_powers(order, tensors[0].device)[0]
             if not largest.isnan():  # NaN comes in many bit patterns, and torch's is the one to return.
                 return largest.to(functools.reduce(torch.promote_types, [each.dtype for each in back_ends]))
         if not all(each.ordinary for each in back_ends):

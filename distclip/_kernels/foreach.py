@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from distclip._kernels.devices import vector, wide
+from distclip._kernels.devices import float64_device, vector
 from distclip._kernels.forms import Form, UnitViews
 from distclip._kernels.interface import BackEnd, UnitKernels
 from distclip._kernels.memory import joined_neighbours, overlapping
@@ -24,18 +24,18 @@ class ForeachBackEnd(BackEnd):
         super().__init__(tensors, foreach, ordinary)
         self._joined: list[Tensor] | None = None
 
-    def power(self, order: float) -> Tensor:
+    def sum_of_powers(self, order: float) -> Tensor:
         filled = [tensor for tensor in self.pieces() if tensor.numel()]
         if not filled:
-            return torch.zeros(1, dtype=torch.float64, device=wide(self.device))
-        each = self._powers(filled, order)
+            return torch.zeros(1, dtype=torch.float64, device=float64_device(self.device))
+        each = self._sums_of_powers(filled, order)
         return each.amax(0, keepdim=True) if order == math.inf else each.sum(0, keepdim=True)
 
     def excess(self, bound: float) -> Tensor:
-        return self.power(math.inf)[0].to(self.dtype) > reachable(bound, self.dtype)
+        return self.sum_of_powers(math.inf)[0].to(self.dtype) > reachable(bound, self.dtype)
 
     def square_and_excess(self, bound: float) -> tuple[Tensor, Tensor]:
-        return self.power(2.0), self.excess(bound)
+        return self.sum_of_powers(2.0), self.excess(bound)
 
     def scale_(self, factor: Tensor) -> None:
         self._scale_(self.pieces(), factor)
@@ -82,9 +82,9 @@ class ForeachBackEnd(BackEnd):
 
     # The four kernels behind `by_units` and `by_rows`. No tensor is empty.
 
-    def powers(self, order: float) -> Tensor:
+    def sums_of_powers(self, order: float) -> Tensor:
         """The power of each tensor."""
-        return self._powers(self.tensors, order)
+        return self._sums_of_powers(self.tensors, order)
 
     def scale_each_(self, factors: Tensor) -> None:
         """Multiply each tensor by its own factor."""
@@ -99,7 +99,7 @@ class ForeachBackEnd(BackEnd):
         """The squared L2 norm of each index of the first dimension, tensor after tensor."""
         dtype = self._accumulator(2.0)
         norms = [vector_norm(t, dim=tuple(range(1, t.ndim)), dtype=dtype) for t in self.tensors]
-        return torch.cat(norms).to(wide(self.device)).double().square()
+        return torch.cat(norms).to(float64_device(self.device)).double().square()
 
     def scale_rows_(self, factors: Tensor) -> None:
         """Multiply each index of the first dimension by its own factor."""
@@ -113,9 +113,9 @@ class ForeachBackEnd(BackEnd):
     def _over(self, views: list[Tensor]) -> ForeachBackEnd:
         return type(self)(views, self.foreach, self.ordinary)
 
-    def _powers(self, tensors: list[Tensor], order: float) -> Tensor:
+    def _sums_of_powers(self, tensors: list[Tensor], order: float) -> Tensor:
         dtype = self._accumulator(order)
-        device = wide(self.device)
+        device = float64_device(self.device)
         if device != self.device and dtype.to_real() == torch.float64:
             norms = [vector_norm(tensor.to(device), order, dtype=dtype) for tensor in tensors]
         elif self.foreach and not torch.compiler.is_compiling():
@@ -148,7 +148,8 @@ class ForeachBackEnd(BackEnd):
         if self.device.type == "cpu" or torch.compiler.is_compiling():
             multiply_(tensors, factor, self.foreach)
         elif self.dtype == torch.float16:  # `_foreach_mul_` would round the factor to float16.
-            for some in [[tensor] for tensor in tensors] if len(tensors) > 1 and overlapping(tensors) else [tensors]:
+            batches = [[tensor] for tensor in tensors] if len(tensors) > 1 and overlapping(tensors) else [tensors]
+            for some in batches:
                 unscale_(some, factor)
         else:  # CUDA's fused kernel needs the factor in the tensors' dtype.
             multiply_(tensors, factor.to(tensors[0].dtype), self.foreach)
@@ -161,7 +162,7 @@ class _WholeTensors(NamedTuple):
     units: tuple[int, ...]
 
     def read_into(self, powers: Tensor, order: float) -> None:
-        own = self.back_end.powers(order).to(powers.device)
+        own = self.back_end.sums_of_powers(order).to(powers.device)
         if len(own) == len(powers):
             powers.copy_(own)
         else:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distclip._kernels.devices import vector, wide
+from distclip._kernels.devices import float64_device, vector
 
 
 class Stretch(NamedTuple):
@@ -54,7 +54,7 @@ class UnitViews:
         counts = [matrix.shape[0] for matrix in self.matrices]
         before = list(accumulate([0, *counts]))
         total = before.pop()
-        device = wide(self.matrices[0].device)
+        device = float64_device(self.matrices[0].device)
         shifts = tuple([first - done for first, done in zip(self._first_rows, before, strict=True)])
         lengths = vector(tuple(counts), torch.int64, device)
         repeated = vector(shifts, torch.int64, device).repeat_interleave(lengths, output_size=total)

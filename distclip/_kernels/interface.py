@@ -19,7 +19,7 @@ class UnitKernels(Protocol):
     """Reads and scales some tensors unit by unit. Both vectors also cover the units of all other tensors."""
 
     def read_into(self, powers: Tensor, order: float) -> None:
-        """Put the power of each of these tensors' units into `powers`, a float64 vector that has zeros there."""
+        """Put each unit's sum of powers into `powers`, a float64 vector that has zeros there."""
 
     def scale_(self, factors: Tensor) -> None:
         """Multiply each of these tensors' units by its entry of `factors`."""
@@ -28,8 +28,9 @@ class UnitKernels(Protocol):
 class BackEnd(ABC):
     """Kernels for a list of strided tensors of one device and dtype. An instance lasts for one call.
 
-    Powers are float64, lie on `wide(device)`, and are NaN if an element is. Factors and conditions may come from any
-    device. A write bumps the tensors' version counters, and writes tensors that overlap one after another.
+    Sums of powers are float64, lie on `float64_device(device)`, and are NaN if an element is. Factors and conditions
+    may come from any device. A write bumps the tensors' version counters, and writes tensors that overlap one after
+    another.
 
     Args:
         tensors: At least one.
@@ -48,8 +49,8 @@ class BackEnd(ABC):
         self.foreach = ordinary and has_foreach(self.device) if foreach is None else foreach
 
     @abstractmethod
-    def power(self, order: float) -> Tensor:
-        """The power of all elements, as a vector of one element."""
+    def sum_of_powers(self, order: float) -> Tensor:
+        """The sum of powers of all elements, as a vector of one element."""
 
     @abstractmethod
     def excess(self, bound: float) -> Tensor:
@@ -57,7 +58,7 @@ class BackEnd(ABC):
 
     @abstractmethod
     def square_and_excess(self, bound: float) -> tuple[Tensor, Tensor]:
-        """`power(2.0)` and `excess(bound)`, in one read if possible."""
+        """`sum_of_powers(2.0)` and `excess(bound)`, in one read if possible."""
 
     @abstractmethod
     def scale_(self, factor: Tensor) -> None:

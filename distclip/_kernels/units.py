@@ -44,7 +44,7 @@ class Units:
         if batch is None and {tensor.layout for tensor in self._tensors} - {torch.strided}:
             self._set_sparse_aside()
 
-    def powers(self, order: float, device: torch.device) -> Tensor:
+    def sums_of_powers(self, order: float, device: torch.device) -> Tensor:
         """The precise power of each unit, in float64. Rows have order 2 only."""
         powers = torch.zeros(self._count, dtype=torch.float64, device=device)
         for kernels in self._kernels():

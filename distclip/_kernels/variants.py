@@ -76,7 +76,7 @@ class GuardedTensors:
         for vector in (self.values, self.buffer):
             vector[self._spans[tensor]][element] = value
 
-    def powers(self, order: float) -> Tensor:
+    def sums_of_powers(self, order: float) -> Tensor:
         """The right power of each unit."""
         sizes = self.values[self.units >= 0].abs()
         units = self.units[self.units >= 0]
@@ -153,8 +153,8 @@ def _require_close(found: Tensor, expected: Tensor) -> None:
 def _total(subject: _Subject, order: float) -> None:
     for last in (-9.0, math.nan):
         subject.plant(last, 0, -1)
-        each = subject.powers(order)
-        _require_close(subject.back_end.power(order), (each.max() if order == math.inf else each.sum()).view(1))
+        each = subject.sums_of_powers(order)
+        _require_close(subject.back_end.sum_of_powers(order), (each.max() if order == math.inf else each.sum()).view(1))
     subject.expect()
 
 
@@ -163,7 +163,7 @@ def _each(subject: _Subject, order: float) -> None:
     powers = torch.zeros(subject.count, dtype=torch.float64, device=subject.device)
     for kernels in subject.unit_kernels():
         kernels.read_into(powers, order)
-    _require_close(powers, subject.powers(order))
+    _require_close(powers, subject.sums_of_powers(order))
     subject.expect()
 
 
@@ -173,7 +173,7 @@ def _excess(subject: _Subject) -> None:
         subject.plant(first, 0, 0)
         subject.plant(last, 0, -1)
         square, excess = subject.back_end.square_and_excess(8.0)
-        _require_close(square, subject.powers(2.0).sum().view(1))
+        _require_close(square, subject.sums_of_powers(2.0).sum().view(1))
         if bool(excess) != expected:
             raise WrongResultError(f"it {'missed an' if expected else 'reported a false'} element beyond the bound")
     subject.expect()

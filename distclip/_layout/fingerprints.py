@@ -1,6 +1,6 @@
 """A few numbers that stand for a tensor.
 
-They depend on each element's place in the whole tensor and add up over shards, so they are the same however the tensor
+They depend on each element's index in the full tensor and add up over shards, so they are the same however the tensor
 is sharded. The distance between two tensors' projections estimates that between the tensors.
 """
 
@@ -15,11 +15,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distclip._kernels import wide
+from distclip._kernels import float64_device
 from distclip._layout.groups import Cut
 from distclip._layout.rows import Row
+from distclip._torch.modes import mode_of
 
-_BINS, _PROJECTIONS = 2048, 8
+_BINS = 2048
+_PROJECTIONS = 8
 # The share of a norm by which copies may differ. Mixed precision leaves 16-bit values in wider tensors.
 _TOLERANCE = 1e-3
 _NARROW = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
@@ -43,10 +45,6 @@ class Fingerprint(NamedTuple):
     def is_constant(self, numel: int) -> bool:
         return abs(self.total) >= (1 - 1e-12) * math.sqrt(numel * self.square)
 
-    def direction(self) -> float:
-        """A key that sorts copies side by side."""
-        return self.projections[0] / math.sqrt(self.square) if self.square else 0.0
-
 
 class Fingerprints(NamedTuple):
     weight: Fingerprint
@@ -63,14 +61,14 @@ def joined(parts: Sequence[Fingerprint]) -> Fingerprint:
     return Fingerprint(sum(squares), sum(totals), tuple(map(sum, zip(*projections, strict=True))), min(tolerances))
 
 
-def fingerprint(local: Tensor | None, piece: Row, cuts: Sequence[Cut], finite: bool = False) -> Fingerprint:
-    """Of a piece's weights or gradient. With `finite`, NaN and inf count as zero."""
+def fingerprint(local: Tensor | None, row: Row, cuts: Sequence[Cut], finite: bool = False) -> Fingerprint:
+    """Of a row's weights or gradient. With `finite`, NaN and inf count as zero."""
     if local is None or local.is_meta or not local.numel():
         return Fingerprint()
-    device = wide(local.device)
+    device = float64_device(local.device)
     bins = torch.zeros(_BINS, dtype=torch.float64, device=device)
     sums = bins.new_zeros(3 + len(_NARROW))
-    for values, numbers in _chunks(local.detach(), piece, cuts, device):
+    for values, numbers in _chunks(local.detach(), row, cuts, device):
         values = values.to(device).flatten()
         if values.is_complex():
             parts = torch.view_as_real(values.resolve_conj()).double()
@@ -104,19 +102,22 @@ def _bins_of_(numbers: Tensor) -> Tensor:
     return numbers.bitwise_right_shift_(40).bitwise_and_(_BINS - 1)
 
 
-def _chunks(local: Tensor, piece: Row, cuts: Sequence[Cut], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """Small views of the elements, each with their numbers in the whole tensor."""
+def _chunks(local: Tensor, row: Row, cuts: Sequence[Cut], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Small views of the elements, each with their numbers in the full tensor."""
     if local.layout != torch.strided:
         yield from _sparse_chunks(local, device)
         return
-    if piece.original is not None:
-        strides, runs = [1], [[range(piece.original.start, piece.original.start + len(local))]]
+    if row.original is not None:
+        strides = [1]
+        runs = [[range(row.original.start, row.original.start + len(local))]]
     else:
-        strides, runs = _strides(piece.shape), _runs(piece.shape, cuts)
+        strides = _strides(row.shape)
+        runs = _runs(row.shape, cuts)
         if [sum(map(len, along)) for along in runs] != list(local.shape):  # Its shards were given sizes by hand.
             first = functools.reduce(lambda code, cut: code * cut.axis.size + cut.axis.position, cuts, 0) << 40
-            strides, runs, local = [1, *_strides(local.shape)], [[range(first, first + 1)]], local.unsqueeze(0)
-            runs += [[range(size)] for size in local.shape[1:]]
+            strides = [1, *_strides(local.shape)]
+            runs = [[range(first, first + 1)], *([range(size)] for size in local.shape)]
+            local = local.unsqueeze(0)
     limit = _chunk_size(local)
     placed = [list(zip(itertools.accumulate(map(len, along), initial=0), along, strict=False)) for along in runs]
     for box in itertools.product(*placed):
@@ -130,8 +131,10 @@ def _chunks(local: Tensor, piece: Row, cuts: Sequence[Cut], device: torch.device
 
 
 def _sparse_chunks(local: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    sparse = local.to_sparse_coo().coalesce()
-    values, indices = sparse.values(), sparse.indices()
+    with mode_of(local):
+        sparse = local.to_sparse_coo().coalesce()
+        values = sparse.values()
+        indices = sparse.indices()
     width = math.prod(values.shape[1:])
     rows = max(_chunk_size(values) // width, 1)
     for start in range(0, len(values), rows):

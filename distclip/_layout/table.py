@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._kernels import Stretch, wide
+from distclip._kernels import Stretch, float64_device
 from distclip._layout import dtensor
 from distclip._layout.declared import declare_
 from distclip._layout.groups import PLAIN, Sharding, message_device_type
@@ -212,11 +212,11 @@ class ParameterTable(LocalParameters):
         for param in self.params:
             device = dtensor.local(param).device
             if device.type != "meta" and param.requires_grad:
-                return wide(device)
+                return float64_device(device)
             if fallback is None or fallback.type == "meta":
                 fallback = device
         if fallback is not None:
-            return wide(fallback)
+            return float64_device(fallback)
         axis = self.pipeline or next(iter(self.private), None)
         return torch.device((axis and message_device_type(axis.name, axis.device_type)) or "cpu")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip._kernels import wide
+from distclip._kernels import float64_device
 from distclip._layout.parameters import LocalParameters
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
@@ -45,7 +45,9 @@ class LossScale:
     def inverse(self) -> Tensor:
         """It has the bits of the scaler's own."""
         scale = self.value()
-        return scale.double().reciprocal().float() if wide(scale.device) == scale.device else scale.reciprocal()
+        return (
+            scale.double().reciprocal().float() if float64_device(scale.device) == scale.device else scale.reciprocal()
+        )
 
     def belongs_to(self, scaler: GradScaler | None) -> bool:
         return self._scaler() is scaler

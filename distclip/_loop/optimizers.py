@@ -66,7 +66,8 @@ def all_held(optimizers: Optimizers) -> list[Held]:
     if not is_one and isinstance(optimizers, Iterator) and not torch.compiler.is_compiling() and has_ended(optimizers):
         raise ValueError("optimizers is an iterator that has been read before, so none would step; pass a list.")
     found: dict[int, Held] = {}
-    for optimizer in [optimizers] if is_one or not isinstance(optimizers, Iterable) else optimizers:
+    given = [optimizers] if is_one or not isinstance(optimizers, Iterable) else optimizers
+    for optimizer in given:
         if not (hasattr(optimizer, "step") and hasattr(optimizer, "param_groups")):
             raise TypeError(f"optimizers must be an Optimizer or a sequence of them, not {type(optimizer).__name__}.")
         one = held(optimizer)

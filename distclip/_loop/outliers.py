@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip._kernels import current_stream, wide
+from distclip._kernels import current_stream, float64_device
 from distclip._kernels.devices import CPU
 from distclip._layout import dtensor
 from distclip._layout.adapters import wrapped_children
@@ -211,7 +211,7 @@ class OutlierFilter(Listener):
         if self._is_replaced or module.is_training not in (None, module.mode()) or not has_room:
             module.has_other_pass = True
             return None
-        device = CPU if isinstance(norm, float) else wide(norm.device)
+        device = CPU if isinstance(norm, float) else float64_device(norm.device)
         if first_leaf not in module.usual or module.usual[first_leaf].device != device:
             module.usual[first_leaf] = UsualNorm(self.ratio, device)
         # Gradients that are handed on, as between stages, have a scale and no scaled loss.

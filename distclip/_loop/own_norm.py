@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from distclip._kernels import Batch, reads_on_host, wide
+from distclip._kernels import Batch, float64_device, reads_on_host
 from distclip._layout.adapters.adapter import Spans
 from distclip._layout.gradients import dense_values, local_tensor
 from distclip._layout.parameters import LocalParameters
@@ -102,7 +102,11 @@ class GradientNorms(Listener):
         if spans is not None or (is_on_host and values.numel() > _MEDIUM):
             parts = [values] if spans is None else [values[start:end] for start, end in spans]
             # Triton's launches are planned for lists that come back, and these tensors are new in every pass.
-            norm = Batch(parts, None if values.is_cpu else True).power(2.0, wide(values.device))[0].sqrt()
+            norm = (
+                Batch(parts, None if values.is_cpu else True)
+                .sum_of_powers(2.0, float64_device(values.device))[0]
+                .sqrt()
+            )
         else:  # Accelerators add in a tree, where float32 is enough.
             least = torch.float64 if values.is_cpu else torch.float32
             norm = vector_norm(values, dtype=torch.promote_types(values.dtype, least))
@@ -168,4 +172,4 @@ def _squares(norms: list[LeafNorm]) -> Iterator[Tensor]:
         yield torch.tensor(math.hypot(*numbers), dtype=torch.float64, device="cpu").square()
     if len(numbers) < len(norms):
         for alike, _ in by_device_and_dtype([norm for norm in norms if isinstance(norm, Tensor)]):
-            yield torch.stack(alike).to(wide(alike[0].device)).double().square().sum()
+            yield torch.stack(alike).to(float64_device(alike[0].device)).double().square().sum()

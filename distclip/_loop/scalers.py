@@ -23,7 +23,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from distclip._kernels import Batch, wide
+from distclip._kernels import Batch, float64_device
 from distclip._layout import dtensor
 from distclip._layout.gradients import stored_gradients, unshare_
 from distclip._loop import events, watched
@@ -333,7 +333,7 @@ def holding_updates(scaler: GradScaler | None, then_update: bool = False) -> Ite
 
 def largest(params: list[Tensor], device: torch.device) -> Tensor:
     """The largest local gradient element, which is finite only if all are."""
-    return Batch(stored_gradients(params)).power(math.inf, wide(device))[0]
+    return Batch(stored_gradients(params)).sum_of_powers(math.inf, float64_device(device))[0]
 
 
 def overflow_found_by_the_user(scaler: GradScaler, optimizers: Sequence[Any], device: torch.device) -> Tensor | None:
@@ -341,7 +341,8 @@ def overflow_found_by_the_user(scaler: GradScaler, optimizers: Sequence[Any], de
     statuses = amp.statuses(scaler)
     found = None
     for status in [statuses[id(each)] for each in optimizers if id(each) in statuses]:
-        for overflow in () if status.is_ours else status.overflows:
-            found = torch.zeros(1, dtype=torch.float64, device=wide(device)) if found is None else found
+        overflows = () if status.is_ours else status.overflows
+        for overflow in overflows:
+            found = torch.zeros(1, dtype=torch.float64, device=float64_device(device)) if found is None else found
             found = found.masked_fill(dtensor.local(overflow).to(found.device) > 0, math.inf)
     return found

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from distclip._kernels import Units, wide
+from distclip._kernels import Units, float64_device
 from distclip._layout import dtensor
 from distclip._torch.hooks import memory_of, stored_values
 from distclip._torch.modes import lasting_tensors
@@ -55,7 +55,7 @@ def peaks(params: list[Tensor]) -> Tensor:
     parts: list[Tensor | None] = [stored_values(dtensor.local(grad)).detach() for grad in grads if grad is not None]
     assert parts[0] is not None
     with lasting_tensors():
-        return Units(parts).powers(math.inf, wide(parts[0].device))
+        return Units(parts).sums_of_powers(math.inf, float64_device(parts[0].device))
 
 
 _VERSION = attrgetter("_version")

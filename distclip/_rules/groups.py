@@ -67,7 +67,8 @@ class Groups(Combination):
         return MappingProxyType(self._rules)
 
     def _names(self) -> list[str]:
-        return [*self._partition, *[_REST] * (len(self._rules) > len(self._partition))]
+        has_rest = len(self._rules) > len(self._partition)
+        return [*self._partition, _REST] if has_rest else [*self._partition]
 
     def _inner(self) -> Sequence[Rule]:
         return [self._rules[name] for name in self._names()]

@@ -170,7 +170,9 @@ def described(rule: Rule, with_patterns: bool = False) -> str:
 def shown_selection(entries: Selection) -> str:
     """Patterns as text that parses back. Live tensors and modules have none."""
     patterns = [repr(entry) for entry in entries if isinstance(entry, str)]
-    return f"[{', '.join(patterns + ['...'] * (len(patterns) < len(entries)))}]"
+    if len(patterns) < len(entries):
+        patterns.append("...")
+    return f"[{', '.join(patterns)}]"
 
 
 def limits_nothing(rule: Rule) -> bool:

@@ -8,7 +8,8 @@ from torch.distributed.tensor._ops._math_ops import _NormPartial
 
 def ranks_of_partial_norm(norm: DTensor) -> tuple[int, ...] | None:
     """The ranks whose local values are the norms of this norm's parts. None: they are something else."""
-    mesh, coordinate = norm.device_mesh, norm.device_mesh.get_coordinate()
+    mesh = norm.device_mesh
+    coordinate = norm.device_mesh.get_coordinate()
     partial = [each for each in norm.placements if isinstance(each, Partial)]
     if coordinate is None or not all(isinstance(each, _NormPartial) or each.reduce_op == "max" for each in partial):
         return None

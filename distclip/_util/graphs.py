@@ -1,8 +1,19 @@
-"""Connected components, by union-find."""
+"""Sorting items into sets: by a key, or by the links between them."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    """The items that have the same key, in the order of their first ones."""
+    found: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return list(found.values())
 
 
 def components(links: Sequence[Iterable[Hashable]]) -> list[int]:

@@ -11,7 +11,6 @@ from torch import nn
 from distclip import Clipper, Norm
 from distclip._cli.main import main
 from distclip._history import format
-from distclip._history.history import Observation
 from ranks import FIXTURES
 
 WATCHED = FIXTURES / "records" / "run"  # `loop fsdp1 spike` of training_scripts.py on 2 ranks. Never write it again.
@@ -94,8 +93,13 @@ def test_findings_and_steps_are_those_of_the_latest_launch(tmp_path, capsys):
 
 
 def test_dropped_passes_are_shown_with_their_rank(tmp_path, capsys):
-    one, no = torch.ones((), dtype=torch.float64), torch.tensor(False)
-    record(tmp_path, [1]).history._record(Observation(2.0, one, no, no, None, None, one[None], None, dropped=one))
+    model = nn.Linear(1, 1)
+    clipper = Clipper(model, Norm(1), record=tmp_path, drop_outliers=True)
+    for factors in ([1.0] * 20, [1.0, 1000.0]):
+        model.zero_grad()
+        for factor in factors:
+            (factor * model(torch.ones(1))).sum().backward()
+        clipper.clip()
     assert "Dropped 1 backward pass, in step 1 (rank 0)." in report(capsys, tmp_path)[1]
     assert json.loads(report(capsys, tmp_path, "--json")[1])["records"][0]["dropped"] == [
         {"step": 1, "rank": 0, "passes": 1}

@@ -168,7 +168,7 @@ def test_scripts_get_their_findings_and_no_others(world, expected, tmp_path):
     assert not wrong, "\n".join(f"{words}: {text_of(tmp_path / words)}" for words in wrong)
     for words, found in reports.items():
         spans = [(record["first_step"], record["last_step"], record["ranks"]) for record in found["records"]]
-        count = 2 if "in_turn" in words else 1
+        count = 2 if "in_turn" in words or "auxiliary" in words else 1
         assert spans == [(0, 5, [*range(world)])] * count, words
         if words in ("loop never", "loop value", "ours agc", "loop fsdp2 l1", "loop fsdp1 inf"):
             assert found["records"][0]["clipped_fraction"] == (not words.endswith(("never", "inf"))), words

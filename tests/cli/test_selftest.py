@@ -19,6 +19,7 @@ from distclip._kernels.triton import launcher
 from distclip._kernels.triton.back_end import TritonBackEnd
 from distclip._kernels.triton.launcher import Launcher
 from distclip._kernels.triton.tiling import SegmentField
+from distclip._selftest.times import gpt2_gradients
 
 CPU = torch.device("cpu")
 DO_NOT = "Do not set DISTCLIP_KERNELS=triton"
@@ -31,8 +32,9 @@ def _quick_interpreter():
 
 @pytest.fixture
 def briefly(monkeypatch):
-    for name, value in [("_ROUNDS", 1), ("_CPU_BYTES", 2**20), ("_INTERPRETER_BYTES", 2**17)]:
-        monkeypatch.setattr(selftest, name, value)
+    monkeypatch.setattr("distclip._selftest.times._ROUNDS", 1)
+    monkeypatch.setattr("distclip._selftest.machine._CPU_BYTES", 2**20)
+    monkeypatch.setattr("distclip._selftest.machine._INTERPRETER_BYTES", 2**17)
 
 
 def without_triton(monkeypatch):
@@ -110,7 +112,7 @@ def test_on_a_card_the_advice_follows_the_times(milliseconds, advice, monkeypatc
 
 @pytest.mark.parametrize("memory", [2**18, 10**8, 498_000_000, 2**40])
 def test_the_timed_gradients_fit_their_memory_and_are_gpt2s_where_they_can(memory):
-    buffer, params = selftest._gpt2(memory, torch.device("meta"))
+    buffer, params = gpt2_gradients(memory, torch.device("meta"))
     assert min(memory, 497_000_000) / 3 < buffer.nbytes <= memory
     assert (sum(param.grad.numel() for param in params) == 124_439_808) == (memory > 10**8)
 

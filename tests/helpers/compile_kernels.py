@@ -14,9 +14,9 @@ from distclip._kernels.triton.launcher import Launcher
 
 HALF = torch.tensor(0.5, dtype=torch.float64)
 CALLS = [  # the form, the call, and how many aligned loops load and store in its kernel
-    (1, lambda launcher: launcher.power(2.0), 1, 0),
-    (1, lambda launcher: launcher.power(1.0), 1, 0),
-    (1, lambda launcher: launcher.power(math.inf), 1, 0),
+    (1, lambda launcher: launcher.sum_of_powers(2.0), 1, 0),
+    (1, lambda launcher: launcher.sum_of_powers(1.0), 1, 0),
+    (1, lambda launcher: launcher.sum_of_powers(math.inf), 1, 0),
     (1, lambda launcher: launcher.square_and_excess(0.5), 1, 0),
     (1, lambda launcher: launcher.read_units(HALF.repeat(1), math.inf), 1, 0),
     (2, lambda launcher: launcher.read_units(HALF.repeat(2), 2.0), 4, 0),

@@ -83,8 +83,11 @@ def test_norms_are_unscaled_and_unclipped_and_the_step_is_the_same(rule):
 
 
 def test_the_ring_keeps_the_last_calls_under_their_numbers():
-    clipper = recorded(Norm(1), [9], [1], [5], [2], history=3)
-    history, model = clipper.history, clipper._sources[0]
+    model = weights("a")
+    clipper = Clipper(model, Norm(1), history=3)
+    for norm in (9, 1, 5, 2):
+        clip(clipper, model, norm)
+    history = clipper.history
     assert (history.next_step, history.worst_step, history.norms(1), history.norms(-2)) == (4, 2, {"a": 1}, {"a": 5})
     with pytest.raises(IndexError, match=r"Step 0 is not in the history, which holds 3 from 1 to 3\. Ask sooner"):
         history.norms(0)
@@ -123,7 +126,7 @@ def test_the_history_follows_a_model_that_changes_and_does_not_grow():
     for turn in range(10, 40):
         model[f"p{turn}"] = model.pop(next(iter(model)))
         clip(clipper, model, turn)
-        sizes.append(sum(tensor.numel() for tensor in clipper.history._ring._tensors.values()))
+        sizes.append(clipper.history.__getstate__()["norms"].numel())
     assert clipper.history.norms(-3) == {"p37": 37} and sizes[-1] == sizes[5]
 
 

@@ -19,7 +19,6 @@ from torch import nn
 import distclip
 from distclip import Clipper, Norm, Spike, Topology, read_records
 from distclip._history import format
-from distclip._history.history import Observation
 from distclip._history.writer import writer
 from models import batch, loss, mlp, wrapped
 from ranks import FIXTURES, on_ranks, run
@@ -64,9 +63,11 @@ def test_spikes_follow_their_definition_in_memory_and_on_disk(tmp_path):
 
 
 def test_a_spike_is_measured_against_near_steps_only():
-    clipper = recorded([1] * 30, history=100)
+    model = nn.Linear(4, 1, bias=False)
+    clipper = Clipper(model, Norm(1), history=100)
+    train(clipper, model, [1] * 30)
     clipper.history.next_step = 1000
-    train(clipper, clipper._sources[0], [10] * 3)
+    train(clipper, model, [10] * 3)
     assert clipper.history.spikes() == []
 
 
@@ -86,7 +87,11 @@ def test_a_record_has_every_step_and_answers_as_the_ring_does(tmp_path):
         found = history.norms(step), history.by_rank(step), history.norms(step, depth=1)
         assert found == tuple(map(pytest.approx, expected)) and list(found[0]) == list(expected[0])
     assert isinstance(history, distclip.History) and "Norm clipped it to 0.1." in history.explain()
-    assert Clipper(model, Norm(1), record=tmp_path).history._ring.length == 1000
+
+
+def test_beside_a_record_the_history_keeps_a_thousand_steps(tmp_path):
+    with pytest.raises(IndexError, match="holds 1,000 from 1 to 1,000"):
+        recorded([1] * 1001, record=tmp_path).history.norms(0)
 
 
 def test_a_record_follows_a_model_that_changes_and_a_copy_makes_its_own(tmp_path, monkeypatch):
@@ -176,12 +181,14 @@ def test_a_torn_end_is_ignored_and_any_other_damage_is_named(tmp_path):
 
 @pytest.mark.parametrize("action", ["always", "error"])
 def test_a_disk_that_fails_gives_one_warning_and_training_goes_on(action, tmp_path, capsys):
-    clipper = recorded([1], record=tmp_path)
+    model = nn.Linear(4, 1, bias=False)
+    clipper = Clipper(model, Norm(1), record=tmp_path)
+    train(clipper, model, [1])
     only_file(tmp_path).unlink()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter(action)
         for _ in range(2):
-            train(clipper, clipper._sources[0], [2, 3])
+            train(clipper, model, [2, 3])
             writer().flush()
     said = "".join(str(each.message) for each in caught) + capsys.readouterr().err
     assert said.count("cannot write its record") == 1 and clipper.history.next_step == 5
@@ -268,9 +275,14 @@ def test_stages_make_one_record_and_separate_models_their_own(tmp_path):
 
 @on_ranks(2)
 def test_a_dropped_pass_is_kept_with_its_rank(tmp_path):
-    clipper, rank = recorded([1], record=tmp_path), dist.get_rank()
-    one, no = torch.ones((), dtype=torch.float64), torch.tensor(False)
-    clipper.history._record(Observation(2.0, one, no, no, None, None, one[None], None, dropped=2 * rank * one))
+    rank = dist.get_rank()
+    model = nn.Linear(4, 1, bias=False)
+    clipper = Clipper(model, Norm(1), record=tmp_path, drop_outliers=True)
+    for factors in ([1.0] * 20, [1.0, *[1000.0] * 2 * rank]):
+        model.zero_grad()
+        for factor in factors:
+            (factor * model(torch.ones(4))).sum().backward()
+        clipper.clip()
     all_written()
     line = "Rank 1 dropped 2 backward passes."
     assert clipper.history.explain(1).endswith(line) == bool(rank) and "dropped" not in clipper.history.explain(0)

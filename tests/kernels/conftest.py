@@ -22,7 +22,7 @@ def _switch(monkeypatch, name, kind):
     device = torch.empty(0, device=kind).device
     assert _kernels.back_end(device) == name
     if name == "triton":  # The checks on first use, which would show in the tests' counts.
-        _kernels.serving([torch.ones(1, dtype=dtype, device=device) for dtype in NARROW])
+        _kernels.kernels_in_use([torch.ones(1, dtype=dtype, device=device) for dtype in NARROW])
     return device
 
 

@@ -31,7 +31,7 @@ def holders(grads):
 def test_powers_are_precise(on, dtype):
     tensors = Arena(dtype, on).awkward()
     for order in (1.0, 2.0, 3.0, math.inf):
-        found = Batch(tensors).power(order, on)
+        found = Batch(tensors).sum_of_powers(order, on)
         assert (found.shape, found.dtype, found.device) == ((1,), torch.float64, on)
         assert found.item() == pytest.approx(power_of(tensors, order), rel=1e-6)
 
@@ -39,7 +39,7 @@ def test_powers_are_precise(on, dtype):
 @pytest.mark.parametrize("size", [1e-12, 1e18])
 def test_a_norm_at_either_end_of_the_range_is_precise(on, size):
     tensors = [torch.full((10_000,), size / 100, device=on)]
-    assert Batch(tensors).power(2.0, on).sqrt().item() == pytest.approx(size, rel=1e-5, abs=0)
+    assert Batch(tensors).sum_of_powers(2.0, on).sqrt().item() == pytest.approx(size, rel=1e-5, abs=0)
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.nan, -math.inf])
@@ -48,13 +48,13 @@ def test_a_last_element_that_is_not_finite_shows_in_every_order(on, value, lengt
     tensors = [torch.ones(3, device=on), torch.ones(length, device=on), torch.ones(2, dtype=torch.float16, device=on)]
     tensors[1][-1] = value
     for order in (1.0, 2.0, math.inf):
-        assert Batch(tensors).power(order, on).item() == pytest.approx(abs(value), nan_ok=True)
+        assert Batch(tensors).sum_of_powers(order, on).item() == pytest.approx(abs(value), nan_ok=True)
 
 
 def test_no_elements_have_no_power_and_no_excess(on):
     for tensors in ([], [torch.empty(0, 2, device=on)]):
         batch = Batch(tensors)
-        assert [batch.power(order, on).tolist() for order in (2.0, math.inf)] == [[0], [0]]
+        assert [batch.sum_of_powers(order, on).tolist() for order in (2.0, math.inf)] == [[0], [0]]
         assert [part.item() for part in batch.square_and_excess(1.0, on)] == [0, False]
         batch.scale_(torch.tensor(0.5, device=on))
         batch.clamp_(1.0)
@@ -112,7 +112,7 @@ def test_an_excess_is_judged_by_the_bound_as_the_dtype_rounds_it(on, place):
 def test_views_of_one_buffer_in_two_dtypes_stay_apart(on):
     buffer = torch.ones(8, dtype=torch.complex64, device=on)
     tensors = [buffer[:2], torch.view_as_real(buffer[2:4]), torch.view_as_real(buffer[4:5]), buffer[5:7]]
-    assert Batch(tensors).power(1.0, on).item() == 7
+    assert Batch(tensors).sum_of_powers(1.0, on).item() == 7
     Batch(tensors).scale_(torch.tensor(0.5, device=on))
     assert buffer.tolist() == [0.5] * 7 + [1]
 
@@ -128,10 +128,10 @@ def test_neighbours_stand_for_their_own_elements_whatever_they_are_views_of(on):
     ]:
         storage.fill_(1)
         batch = Batch(list(views_of().split([2, 4])))
-        assert batch.power(1.0, on).item() == 6
+        assert batch.sum_of_powers(1.0, on).item() == 6
         batch.scale_(torch.tensor(0.5, device=on))
         assert storage.tolist() == [0.5 if index in changed else 1 for index in range(12)]
-    assert Batch(list(torch.ones(6, device=on).to_sparse().values().split(3))).power(1.0, on).item() == 6
+    assert Batch(list(torch.ones(6, device=on).to_sparse().values().split(3))).sum_of_powers(1.0, on).item() == 6
 
 
 def test_the_cpu_joins_many_small_tensors_of_any_shapes_follows_changes_and_keeps_none_alive():
@@ -142,7 +142,7 @@ def test_the_cpu_joins_many_small_tensors_of_any_shapes_follows_changes_and_keep
         change()
         batch, expected = Batch(tensors), [widened(tensor) / 2 for tensor in tensors]
         for order in (1.0, 2.0, math.inf):
-            assert batch.power(order, cpu).item() == pytest.approx(power_of(tensors, order), rel=1e-6)
+            assert batch.sum_of_powers(order, cpu).item() == pytest.approx(power_of(tensors, order), rel=1e-6)
         batch.scale_(torch.tensor(0.5))
         assert not batch.overlaps() and all(map(torch.equal, map(widened, tensors), expected))
     row = torch.ones(9)
@@ -187,7 +187,7 @@ def test_the_callers_modes_change_nothing(on, mode):
             tensors = [torch.full((len(mode),), 2.0, dtype=dtype, device=on) for dtype in NARROW * 2]
             batch = Batch(tensors)
             batch.scale_(torch.tensor(0.5, device=on))
-            assert batch.power(2.0, on).item() == pytest.approx(6 * len(mode), rel=1e-6)
+            assert batch.sum_of_powers(2.0, on).item() == pytest.approx(6 * len(mode), rel=1e-6)
             assert batch.excess(0.5, on)
 
 

@@ -8,7 +8,17 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distclip._kernels import Batch, ExactBatch, Stretch, Units, devices, overlapping, segment_sums, vector, wide
+from distclip._kernels import (
+    Batch,
+    ExactBatch,
+    Stretch,
+    Units,
+    devices,
+    float64_device,
+    overlapping,
+    segment_sums,
+    vector,
+)
 
 CPU = torch.device("cpu")
 
@@ -73,13 +83,13 @@ def test_segments_are_summed_apart(device):
 def everything(tensors):
     device, results = tensors[0].device, []
     batch, exact = Batch(tensors), ExactBatch(tensors)
-    results += [batch.power(3.0, device), *batch.square_and_excess(0.5, device)]
+    results += [batch.sum_of_powers(3.0, device), *batch.square_and_excess(0.5, device)]
     batch.clamp_(1.5, results[-1])
     batch.scale_(1 / results[0][0])
     exact.scale_(1 / exact.norm(2.0))
     exact.scale_each_([grads / (values + 1) for grads, values in exact.norm_pairs(tensors)])
     units = Units([*tensors, None], [4, Stretch(1, 9, 2, 4, 5), 2])
-    powers = units.powers(2.0, device)
+    powers = units.sums_of_powers(2.0, device)
     units.scale_(1 / (1 + powers))
     return [*results, powers, segment_sums(powers, (4, 0, 7)), *tensors]
 
@@ -116,12 +126,14 @@ def test_a_device_without_float64_is_never_asked_for_it(monkeypatch):
                 )
             return result
 
-    assert wide(torch.device("mps")) == CPU and wide(torch.device("cuda", 1)) == torch.device("cuda", 1)
+    assert float64_device(torch.device("mps")) == CPU and float64_device(torch.device("cuda", 1)) == torch.device(
+        "cuda", 1
+    )
     for module in ("foreach", "forms"):
-        monkeypatch.setattr(f"distclip._kernels.{module}.wide", lambda device: CPU)
+        monkeypatch.setattr(f"distclip._kernels.{module}.float64_device", lambda device: CPU)
     tensors = [torch.empty(2, 4, device="meta")]
     with WithoutFloat64():
-        assert Batch(tensors).power(3.0, CPU).item() == pytest.approx(8)
+        assert Batch(tensors).sum_of_powers(3.0, CPU).item() == pytest.approx(8)
         Batch(tensors).scale_(Batch(tensors).square_and_excess(1.0, CPU)[0][0])
         for units in (Units(tensors), Units(tensors, [2])):
-            units.scale_(units.powers(2.0, CPU))
+            units.scale_(units.sums_of_powers(2.0, CPU))

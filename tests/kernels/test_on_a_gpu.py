@@ -44,7 +44,7 @@ def test_tables_that_are_still_on_their_way_are_not_rewritten():
         squares = []
         for step in tensors:
             batch = Batch(step)
-            squares.append(batch.power(2.0, CUDA))
+            squares.append(batch.sum_of_powers(2.0, CUDA))
             batch.scale_(half)
         return tensors, squares, not torch.cuda.current_stream().query()
 
@@ -58,7 +58,7 @@ def test_tables_that_are_still_on_their_way_are_not_rewritten():
 
 
 def test_a_side_stream_does_not_use_what_another_has_yet_to_upload():
-    Batch([torch.ones(3, device=CUDA)]).power(2.0, CUDA)
+    Batch([torch.ones(3, device=CUDA)]).sum_of_powers(2.0, CUDA)
     tensors, results = [torch.full((12_345,), 2.0, device=CUDA)], []
     slow, quick = torch.cuda.Stream(), torch.cuda.Stream()
     torch.cuda.synchronize()
@@ -66,7 +66,7 @@ def test_a_side_stream_does_not_use_what_another_has_yet_to_upload():
         with torch.cuda.stream(stream):
             if stream is slow:
                 torch.cuda._sleep(A_WHILE)
-            results.append(Batch(tensors).power(2.0, CUDA) + vector((314, 159), torch.float64, CUDA).sum())
+            results.append(Batch(tensors).sum_of_powers(2.0, CUDA) + vector((314, 159), torch.float64, CUDA).sum())
     torch.cuda.synchronize()
     assert torch.cat(results).tolist() == [4 * 12_345 + 473] * 2
 
@@ -86,7 +86,7 @@ def test_a_write_on_a_side_stream_follows_that_streams_work():
 def test_tensors_may_lie_on_a_device_that_is_not_current():
     tensors = [torch.ones(4, 5, device=f"cuda:{index}") for index in (1, 0)]
     Batch(tensors).scale_(torch.tensor(0.5, device=CUDA))
-    assert Units(tensors, [1, 4]).powers(2.0, CUDA).tolist() == [5] + [1.25] * 4
+    assert Units(tensors, [1, 4]).sums_of_powers(2.0, CUDA).tolist() == [5] + [1.25] * 4
 
 
 @pytest.mark.parametrize("dtype", NARROW)
@@ -110,8 +110,8 @@ def test_elements_beyond_two_to_the_31_are_reached():
     batch, units = Batch([tensor]), Units([tensor], [len(tensor)])
     batch.scale_(torch.tensor(0.5, device=CUDA))
     units.scale_(torch.full((len(tensor),), 0.5, device=CUDA))
-    assert [batch.power(2.0, CUDA).item(), units.powers(2.0, CUDA)[-1].item()] == [4, 4]
-    assert Units([tensor]).powers(math.inf, CUDA).item() == 2
+    assert [batch.sum_of_powers(2.0, CUDA).item(), units.sums_of_powers(2.0, CUDA)[-1].item()] == [4, 4]
+    assert Units([tensor]).sums_of_powers(math.inf, CUDA).item() == 2
 
 
 @pytest.mark.parametrize("rule", [Norm(1.0), Value(0.5), AGC(0.1), AGC(0.1, unitwise=True)], ids=repr)

@@ -22,12 +22,12 @@ CPU = torch.device("cpu")
 def use_every_kernel(tensors, on):
     present = [tensor for tensor in tensors if tensor is not None]
     batch = Batch(present)
-    batch.scale_(1 / batch.power(math.inf, on)[0])
+    batch.scale_(1 / batch.sum_of_powers(math.inf, on)[0])
     batch.clamp_(0.5, batch.square_and_excess(0.5, on)[1])
     flat = torch.ones(6 * len(tensors), device=on)
     stretches = [Stretch(6 * index, 6, 1, 4, 2) for index in range(len(tensors))]
     for units in (Units(tensors), Units(tensors + [flat] * len(tensors), [2] * len(tensors) + stretches)):
-        units.scale_(1 / (1 + units.powers(2.0, on)))
+        units.scale_(1 / (1 + units.sums_of_powers(2.0, on)))
 
 
 def test_the_work_does_not_grow_with_the_number_of_tensors(on_triton, monkeypatch):
@@ -63,7 +63,7 @@ def test_a_sum_does_not_depend_on_alignment(on_triton, dtype):
     for shift in (0, 1):
         tensors = [arena.take(*each.shape, shift=shift).copy_(each) for each in values]
         by_row = Units(tensors, [len(tensor) for tensor in tensors])
-        results.append([Batch(tensors).power(2.0, on_triton), by_row.powers(2.0, on_triton)])
+        results.append([Batch(tensors).sum_of_powers(2.0, on_triton), by_row.sums_of_powers(2.0, on_triton)])
     assert_same_bits(*results)
 
 
@@ -110,7 +110,7 @@ def test_tensors_that_move_vanish_or_change_at_one_address_are_followed(on_trito
         expected = [
             square for t in tensors for square in ([0, 0] if t is None else t.double().square().sum(1).tolist())
         ]
-        assert Units(tensors, [2, 2]).powers(2.0, on_triton).tolist() == pytest.approx(expected)
+        assert Units(tensors, [2, 2]).sums_of_powers(2.0, on_triton).tolist() == pytest.approx(expected)
 
 
 def test_only_tensors_with_memory_of_their_own_enter_a_table(on_triton):
@@ -128,7 +128,7 @@ def test_only_tensors_with_memory_of_their_own_enter_a_table(on_triton):
         assert not counts
         Batch(tensors).scale_(torch.tensor(0.5))
     assert counts == {"scale": 1} and [tensor.tolist() for tensor in tensors] == [[0.25] * 3, [0.5] * 2]
-    assert "triton (" in _kernels.serving(tensors) and "foreach (" in _kernels.serving(tensors)
+    assert "triton (" in _kernels.kernels_in_use(tensors) and "foreach (" in _kernels.kernels_in_use(tensors)
 
 
 @pytest.mark.parametrize("form", [4, Stretch(2, 5, 0, 2, 3), Stretch(0, 6, 1, 2, 3), Stretch(-1, 2, 0, 2, 3)])
@@ -168,7 +168,7 @@ def test_an_explicit_foreach_other_dtypes_and_other_orders_launch_nothing(on_tri
     with launches() as counts:
         batches = [(Batch([tensor], True), 2.0), (Batch([tensor], False), 2.0), (Batch([tensor.double()]), 2.0)]
         for batch, order in [*batches, (Batch([tensor]), 3.0)]:
-            assert batch.power(order, on_triton).item() == pytest.approx(3)
+            assert batch.sum_of_powers(order, on_triton).item() == pytest.approx(3)
     assert not counts
 
 
@@ -176,7 +176,7 @@ def test_an_explicit_foreach_other_dtypes_and_other_orders_launch_nothing(on_tri
 def test_the_switch_is_read_on_each_call(setting, name, monkeypatch):
     monkeypatch.setenv("DISTCLIP_KERNELS", setting)
     _kernels.check_switch()
-    assert _kernels.back_end(CPU) == name and _kernels.serving([torch.ones(1)]).startswith(f"{name} (")
+    assert _kernels.back_end(CPU) == name and _kernels.kernels_in_use([torch.ones(1)]).startswith(f"{name} (")
     assert _kernels.on_host(torch.ones(1)) == (name == "cpu")
     monkeypatch.setenv("DISTCLIP_KERNELS", "cuda")
     with pytest.raises(ValueError, match="auto, triton or foreach"):
@@ -233,11 +233,11 @@ def test_auto_falls_back_and_warns_once(device, first_use, monkeypatch):
     for count in (1, 0):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert Batch(tensors).power(2.0, tensors[0].device).item() == pytest.approx(9)
+            assert Batch(tensors).sum_of_powers(2.0, tensors[0].device).item() == pytest.approx(9)
         heard = [str(each.message) for each in caught]
         assert len(heard) == count
         assert all("DISTCLIP_KERNELS=foreach on all ranks" in text for text in heard)
-    assert _kernels.back_end(device) == "foreach" and "no C compiler" in _kernels.serving(tensors)
+    assert _kernels.back_end(device) == "foreach" and "no C compiler" in _kernels.kernels_in_use(tensors)
 
 
 @pytest.mark.long

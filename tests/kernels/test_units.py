@@ -36,7 +36,7 @@ def check(tensors, forms, on):
             squares.index_add_(0, own, values[inside].abs().square())
             values[inside] *= factors[own]
     units = Units(tensors, forms)
-    torch.testing.assert_close(units.powers(2.0, on).cpu(), squares, rtol=2e-6, atol=0)
+    torch.testing.assert_close(units.sums_of_powers(2.0, on).cpu(), squares, rtol=2e-6, atol=0)
     units.scale_(factors.double().to(on))
     for tensor in tensors:
         if tensor is not None:
@@ -96,7 +96,7 @@ def test_whole_tensors_have_powers_of_any_order_in_the_order_given(on, order):
     sizes = [torch.zeros(1).double() if t is None or not t.numel() else widened(t).abs() for t in tensors]
     expected = torch.stack([size.max() if order == math.inf else size.pow(order).sum() for size in sizes])
     with torch.autocast(on.type, torch.float16):
-        found = Units(tensors).powers(order, on)
+        found = Units(tensors).sums_of_powers(order, on)
     torch.testing.assert_close(found.cpu(), expected, rtol=2e-6, atol=0, equal_nan=True)
 
 
@@ -110,7 +110,7 @@ def test_the_cpu_takes_more_small_tensors_and_longer_rows_than_one_copy_holds(dt
     cpu, tensors = torch.device("cpu"), [torch.randn(8, 1000 - index).to(dtype) for index in range(70)]
     tensors += [torch.randn(2**18 + 1, 2).to(dtype).t(), torch.randn(2, 2**18 + 1).to(dtype)]
     total = sum(tensor.double().square().sum().item() for tensor in tensors)
-    assert Batch(tensors).power(2.0, cpu).item() == pytest.approx(total, rel=1e-6)
+    assert Batch(tensors).sum_of_powers(2.0, cpu).item() == pytest.approx(total, rel=1e-6)
     for forms in ([1] * len(tensors), [len(tensor) for tensor in tensors]):
         check(tensors, forms, cpu)
 
@@ -131,6 +131,6 @@ def test_units_that_overlap_are_written_in_turn(on):
 def test_rows_refuse_another_order_and_too_few_factors(on):
     units = Units([torch.ones(3, 2, device=on)], [3])
     with pytest.raises(ValueError, match="L2 norms only"):
-        units.powers(1.0, on)
+        units.sums_of_powers(1.0, on)
     with pytest.raises(ValueError, match="3 units"):
         units.scale_(torch.ones(2, device=on))

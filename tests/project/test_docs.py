@@ -17,7 +17,7 @@ import distclip
 from models import FSDP1, Regression, batch, loss, mesh, mlp, wrapped
 from ranks import ROOT, device, run
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks" / "README.md"])
 
 
 def blocks(page):
@@ -40,8 +40,8 @@ def sharded_training(block):
         "FullyShardedDataParallel": FSDP1,
         "device": device(),
         "model": model,
-        "loss": loss(model, batch(1, 0)) if "loss" in block else None,  # It leaves the root unsharded.
         "optimizer": torch.optim.AdamW(model.parameters()),
+        "loss": loss(model, batch(1, 0)) if "loss" in block else None,  # It leaves the root unsharded.
         "scaler": torch.amp.GradScaler("cpu"),
         "loader": [batch(step, dist.get_rank()) for step in range(3)],
         "mesh": mesh(pp=2, dp=2) if '"pp"' in block else mesh(tp=2, ep=2),
@@ -96,10 +96,16 @@ def test_the_code_runs(page, tmp_path):
     assert all(run(1 if page.name == "frameworks.md" else 4, _run_page, page, tmp_path))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
 
 
 def test_the_docs_cover_every_public_name():

@@ -15,7 +15,6 @@ import torch.distributed as dist
 import distclip
 from corpus import read_text
 from distclip._cli.main import main
-from distclip._history.writer import writer
 from marks import gloo_pipelines
 from ranks import ROOT, command, finish, free_port, run, start, torchrun
 
@@ -119,40 +118,45 @@ def test_two_nodes_train_through_the_slurm_script_and_the_multinode_recipe(tmp_p
     assert_trained(output, plot)
 
 
-def _as_a_script(example, port, record):
+def _as_a_script(example, port, record, folder=ROOT / "examples"):
     """Watch an example with torchrun's variables, in a rank that has imported torch already."""
     dist.destroy_process_group()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, CUDA_VISIBLE_DEVICES="")
     if example != "pipeline_fsdp2":
         warnings.filterwarnings("error", "FSDP2-wrapped module .* returned a view tensor")
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        main(["run", "--record", str(record), str(ROOT / "examples" / f"{example}.py")])
-    writer().flush()  # These ranks leave without Python's handlers.
+        main(["run", "--record", str(record), str(folder / f"{example}.py")])
     return output.getvalue()
 
 
-def findings(record, capsys):
+def verdict(record, capsys):
+    """Or the kinds of the findings."""
     main(["report", str(record), "--json"])
     found = json.loads(capsys.readouterr().out)
-    assert found["records"]
-    return [each["kind"] for each in found["findings"]]
+    return [each["kind"] for each in found["findings"]] or found["verdict"]
 
 
-def test_the_loop_with_a_mistake_is_found_out(tmp_path, capsys):
+def test_the_loop_with_a_mistake_is_found_out_and_verified_after_the_readmes_cure(tmp_path, capsys):
     run(2, _as_a_script, "wrong_clipping", free_port(), tmp_path)
-    assert findings(tmp_path, capsys) == ["wrong_norm"]
+    assert verdict(tmp_path, capsys) == ["wrong_norm"]
     assert [spike.step for spike in distclip.read_records(tmp_path)[0].spikes(1)] == [70]
+    number, cure = re.search(r"Make line (\d+) `(.*?)`", (ROOT / "README.md").read_text("utf-8")).groups()
+    lines = (ROOT / "examples" / "wrong_clipping.py").read_text("utf-8").splitlines()
+    lines[int(number) - 1] = " " * 8 + cure
+    (tmp_path / "cured.py").write_text("\n".join(lines), "utf-8")
+    run(2, _as_a_script, "cured", free_port(), tmp_path, tmp_path)
+    assert verdict(tmp_path, capsys) == "verified"
 
 
 @pytest.mark.parametrize("example", [pytest.param("pipeline_fsdp2", marks=gloo_pipelines), "fsdp2_tensor_parallel"])
 def test_parallel_examples_match_one_process(example, tmp_path, capsys):
     output = "".join(run(4, _as_a_script, example, free_port(), tmp_path))
-    assert "on 4 ranks end with the weights of one process" in output and not findings(tmp_path, capsys)
+    assert "on 4 ranks end with the weights of one process" in output and verdict(tmp_path, capsys) == "verified"
 
 
 def test_an_agent_with_three_optimizers_on_one_scaler_matches_one_process(tmp_path, capsys):
     output = "".join(run(2, _as_a_script, "dreamer", free_port(), tmp_path))
-    assert not findings(tmp_path, capsys)
+    assert verdict(tmp_path, capsys) == "verified"
     assert "on 2 ranks end with the weights of one process, and its scale of 32768" in output
     counts = re.findall(r"(.+): clipped [1-9]\d*, skipped (\d+)", output)
     assert counts == [("world model", "0"), ("actor", "0"), ("critic", "1")]

@@ -1,4 +1,4 @@
-"""Imports point down the table in docs/development.md."""
+"""Imports point down the table in CONTRIBUTING.md."""
 
 import ast
 import re
@@ -11,6 +11,7 @@ PACKAGE = ROOT / "distclip"
 LAYERS = [
     "integrations",
     "_cli",
+    "_selftest",
     "top",
     "_diagnose",
     "_history",

@@ -1,6 +1,8 @@
-"""The audit. Ranks make `statements` of `fingerprints`; one takes a `census`, works out `views` and gives a `verdict`.
+"""The audit. Each rank describes its shards, and one rank judges them all.
 
-A *piece* is what one rank holds of a tensor. A *whole* is the pieces that DTensor or FSDP1 shows to be one tensor, so a
-slice cut by hand is a whole. A *family* is the wholes that are copies of each other. A rank's *view* is the wholes that
-its norm adds up, and is right if it holds one of each family.
+1. `shards`: a rank takes fingerprints of what it holds.
+2. `full_tensors`: the shards are joined as DTensor and FSDP1 say, so a slice cut by hand is a full tensor. Full tensors
+   with equal values form a replica set.
+3. `declared`: the topology says which full tensors each rank's norm adds up.
+4. `verdict`: a norm is right if it adds up one of each replica set. `causes` explains one that does not.
 """

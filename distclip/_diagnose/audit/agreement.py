@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from distclip._diagnose.audit.statements import Ranks, Traffic
+from distclip._diagnose.audit.shards import PlannedMessages, Ranks
 from distclip._diagnose.finding import Finding, texts
 
 
@@ -28,13 +28,13 @@ class Mismatches(NamedTuple):
     gradients: list[str]
 
 
-def agreement(answers: Sequence[tuple[int, Traffic | Refusal]]) -> Mismatches:
+def agreement(answers: Sequence[tuple[int, PlannedMessages | Refusal]]) -> Mismatches:
     """Raise if any rank has refused its arguments."""
-    schedules = {}
+    planned = {}
     for rank, answer in answers:
         if isinstance(answer, Refusal):
             raise answer.kind(f"The audit cannot run, because of rank {rank}: {answer.text}")
-        schedules[rank] = answer
+        planned[rank] = answer
     norm = Finding(
         "A clipping call would hang or mix up its messages: those of {ranks} do not match those of {others}.",
         ("Give all ranks of a group the same pipeline and Splits, empty ones too, and the same sharded parameters.",),
@@ -44,16 +44,16 @@ def agreement(answers: Sequence[tuple[int, Traffic | Refusal]]) -> Mismatches:
         ("Give such a gradient, a Partial one for example, to every rank of its mesh, and pass all those ranks.",),
     )
     return Mismatches(
-        texts(_mismatches({rank: schedule.norm for rank, schedule in schedules.items()}, norm)),
-        texts(_mismatches({rank: schedule.gradients for rank, schedule in schedules.items()}, gradients)),
+        texts(_mismatches({rank: messages.norm for rank, messages in planned.items()}, norm)),
+        texts(_mismatches({rank: messages.gradients for rank, messages in planned.items()}, gradients)),
     )
 
 
-def _mismatches(messages: Mapping[int, Mapping[Ranks, object]], fault: Finding) -> Iterator[Finding]:
+def _mismatches(messages: Mapping[int, Mapping[Ranks, object]], finding: Finding) -> Iterator[Finding]:
     firsts: dict[Ranks, int] = {}
     for rank, groups in messages.items():
         for group in groups:
             firsts.setdefault(group, rank)
     for group, first in firsts.items():
         if odd := [rank for rank in group if messages.get(rank, {}).get(group) != messages[first][group]]:
-            yield fault._replace(ranks=odd, others=[first])
+            yield finding._replace(ranks=odd, others=[first])

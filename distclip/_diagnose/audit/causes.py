@@ -1,12 +1,12 @@
-"""From the families that a view leaves out, or counts again, to the causes and their cures."""
+"""From the replica sets that a norm leaves out, or counts again, to the causes and their cures."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from distclip._diagnose.audit.census import Family, Whole
-from distclip._diagnose.audit.views import View, Views
+from distclip._diagnose.audit.declared import DeclaredLayout, RankNorm
+from distclip._diagnose.audit.full_tensors import FullTensor, ReplicaSet
 from distclip._diagnose.finding import Finding
 
 _PIPELINE = "pass Topology(pipeline=group), with the group that joins each rank to its peers on the other stages"
@@ -19,51 +19,52 @@ _AVERAGE = (
 )
 
 
-class _Pair(NamedTuple):
-    """A rank whose tensors a view leaves out, beside the rank of the view that it passes for a replica of."""
+class _RankPair(NamedTuple):
+    """A rank whose tensors a norm leaves out, beside the rank within the norm that is taken for its replica."""
 
-    namesakes: dict[str | int, Whole]  # on the rank of the view
+    by_name: dict[str | int, FullTensor]  # on the rank within the norm
     shared: int  # tensors of which both have a copy
     may_be_stages: bool
 
 
-def left_out(views: Views, view: View, families: Iterable[Family]) -> Iterator[Finding]:
-    seen = {_weights_key(found[0].whole): found[0].whole for found in view.counted.values()}
-    stages = {views.statements[rank].stage: rank for rank in views.statements[view.rank].pipeline or ()}
-    by_rank: dict[int, list[Family]] = {}
-    for family in families:
-        if family in view.duplicates:
-            whole = view.duplicates[family].whole
-            yield _needless_duplicate(family, whole, seen.get(_weights_key(whole)))
+def left_out(layout: DeclaredLayout, norm: RankNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
+    by_weights = {_weights_key(terms[0].full): terms[0].full for terms in norm.counted.values()}
+    stages = {layout.all_ranks[rank].stage: rank for rank in layout.all_ranks[norm.rank].pipeline or ()}
+    by_rank: dict[int, list[ReplicaSet]] = {}
+    for replica_set in replica_sets:
+        if replica_set in norm.duplicates:
+            full = norm.duplicates[replica_set].full
+            yield _needless_duplicate(replica_set, full, by_weights.get(_weights_key(full)))
         else:
-            by_rank.setdefault(family.first.rank, []).append(family)
-    strangers = []
+            by_rank.setdefault(replica_set.first.rank, []).append(replica_set)
+    undeclared = []
     for rank, missed in by_rank.items():
-        pair = _pair(views, stages.get(views.statements[rank].stage, view.rank), rank, len(missed))
-        twins = {family: _twin(family.first, pair, seen) for family in missed}
+        pair = _pair(layout, stages.get(layout.all_ranks[rank].stage, norm.rank), rank, len(missed))
+        matches = {replica_set: _with_same_weights(replica_set.first, pair, by_weights) for replica_set in missed}
         # LayerNorm's ones and zero biases are equal on all stages, and say nothing against the other tensors.
-        has_nothing_in_common = not pair.shared and any(twin is None for twin in twins.values())
-        for family, twin in twins.items():
-            if twin is None or (has_nothing_in_common and twin.has_bland_weights()):
-                strangers.append((family, pair))
+        has_nothing_in_common = not pair.shared and any(same_weights is None for same_weights in matches.values())
+        for replica_set, same_weights in matches.items():
+            if same_weights is None or (has_nothing_in_common and same_weights.has_trivial_weights()):
+                undeclared.append((replica_set, pair))
             else:
-                yield _unsynchronised(family, twin, pair)
-    dim = _slices_dim(strangers)
-    yield from (_undeclared(family, pair, view.rank, dim) for family, pair in strangers)
+                yield _unsynchronised(replica_set, same_weights, pair)
+    dim = _slices_dim(undeclared)
+    yield from (_undeclared(replica_set, pair, norm.rank, dim) for replica_set, pair in undeclared)
 
 
-def counted_again(view: View, families: Iterable[Family]) -> Iterator[Finding]:
-    stages = [{sighting.stage for sighting in found} for found in view.counted.values()]
-    are_replicas = all(len(found) > 1 for found in stages)
-    for family in families:
-        first, *others = view.counted[family]
+def counted_again(norm: RankNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
+    stages = [{term.stage for term in terms} for terms in norm.counted.values()]
+    are_replicas = all(len(terms) > 1 for terms in stages)
+    for replica_set in replica_sets:
+        first, *others = norm.counted[replica_set]
         what = "There are copies of {names} on {ranks}, equal in weights and gradient, and each copy is counted."
         doubt = (
             ["If they are different tensors that start equal and get the same gradient, the topology is right."]
-            if first.whole.has_bland_weights()
+            if first.full.has_trivial_weights()
             else []
         )
-        tensors, ranks = {first.tensor}, {first.stage}
+        tensors = {first.tensor}
+        ranks = {first.stage}
         for other in others:
             if other.tensor in tensors:
                 cures = [
@@ -79,15 +80,16 @@ def counted_again(view: View, families: Iterable[Family]) -> Iterator[Finding]:
                     )
             tensors.add(other.tensor)
             ranks.add(other.stage)
-            labels = [first.whole.record.label, other.whole.record.label]
-            yield Finding(what, tuple(cures), labels, first.whole.ranks | other.whole.ranks, hints=tuple(doubt))
+            labels = [first.full.shard.label, other.full.shard.label]
+            yield Finding(what, tuple(cures), labels, first.full.ranks | other.full.ranks, hints=tuple(doubt))
 
 
-def _needless_duplicate(family: Family, whole: Whole, twin: Whole | None) -> Finding:
-    copies = [whole, *(other for other in family.wholes if other.record.is_duplicate)]
-    names, ranks = [copy.record.label for copy in copies], set[int]().union(*(copy.ranks for copy in copies))
+def _needless_duplicate(replica_set: ReplicaSet, full: FullTensor, same_weights: FullTensor | None) -> Finding:
+    copies = [full, *(other for other in replica_set.full_tensors if other.shard.is_duplicate)]
+    names = [copy.shard.label for copy in copies]
+    ranks = set[int]().union(*(copy.ranks for copy in copies))
     drop = "drop the entry from duplicates. One stage must count each tied weight"
-    if twin is None:
+    if same_weights is None:
         what = "On {ranks}, duplicates lists {names}, of which no rank counts a copy."
         return Finding(what, (f"To count it, {drop}.",), names, ranks)
     what = "On {ranks}, duplicates lists {names}. The same weights are counted on {others}, but with another gradient."
@@ -95,14 +97,14 @@ def _needless_duplicate(family: Family, whole: Whole, twin: Whole | None) -> Fin
         "If they are tied, their gradients are not synchronised: sum them over the stages before you clip.",
         f"If they only start equal, {drop}.",
     )
-    return Finding(what, cures, names, ranks, twin.ranks)
+    return Finding(what, cures, names, ranks, same_weights.ranks)
 
 
-def _unsynchronised(family: Family, twin: Whole, pair: _Pair) -> Finding:
+def _unsynchronised(replica_set: ReplicaSet, same_weights: FullTensor, pair: _RankPair) -> Finding:
     what = "The weights of {names} are the same on {others} as on {ranks}, but the gradients differ."
-    whole = family.first
-    groups = {group for _, record in whole.pieces for group in record.spread.replicas}
-    if any(twin.rank in group for group in groups):
+    full = replica_set.first
+    groups = {group for _, shard in full.shards for group in shard.groups.replicas}
+    if any(same_weights.rank in group for group in groups):
         cures = [f"They are replicas whose gradients are not synchronised: {_AVERAGE}."]
     else:
         cures = [
@@ -110,13 +112,15 @@ def _unsynchronised(family: Family, twin: Whole, pair: _Pair) -> Finding:
             f"If they are experts that start equal, {_PRIVATE}; for slices, give it their dim.",
             *([f"If they are pipeline stages that start equal, {_PIPELINE}."] if pair.may_be_stages else []),
         ]
-    return Finding(what, tuple(cures), [whole.record.label], _holders(family), twin.ranks)
+    return Finding(what, tuple(cures), [full.shard.label], _holders(replica_set), same_weights.ranks)
 
 
-def _undeclared(family: Family, pair: _Pair, viewer: int, dim: str) -> Finding:
-    record, uneven = family.first.record, _uneven_dims(family.first, pair)
-    cures, hints = [f"If the tensors are private to their ranks, as experts are, {_PRIVATE}."], []
-    if uneven is not None and record.shape and len(uneven) < 2:
+def _undeclared(replica_set: ReplicaSet, pair: _RankPair, norm_rank: int, dim: str) -> Finding:
+    shard = replica_set.first.shard
+    uneven = _uneven_dims(replica_set.first, pair)
+    cures = [f"If the tensors are private to their ranks, as experts are, {_PRIVATE}."]
+    hints = []
+    if uneven is not None and shard.shape and len(uneven) < 2:
         hints.append(f"If they are slices cut by hand, {_SLICES.format(dim=dim)}.")
     if pair.may_be_stages and pair.shared:
         hints.append(f"If these ranks are pipeline stages, {_PIPELINE}{_TIED}.")
@@ -125,51 +129,55 @@ def _undeclared(family: Family, pair: _Pair, viewer: int, dim: str) -> Finding:
     if uneven == []:
         hints.append("If they should be replicas, they are not synchronised: start them equal, and average gradients.")
     what = "The norm on {others} leaves out {names} on {ranks}."
-    return Finding(what, tuple(cures), [record.label], _holders(family), {viewer}, tuple(hints))
+    return Finding(what, tuple(cures), [shard.label], _holders(replica_set), {norm_rank}, tuple(hints))
 
 
-def _uneven_dims(whole: Whole, pair: _Pair) -> list[int] | None:
-    """In which its shape is not its namesake's. None if it has none that it could be cut from one tensor with."""
-    shape, namesake = whole.record.shape, pair.namesakes.get(_title(whole))
-    if namesake is None or len(namesake.record.shape) != len(shape):
+def _uneven_dims(full: FullTensor, pair: _RankPair) -> list[int] | None:
+    """Where its shape differs from that of the tensor with its name. None if the two cannot be slices of one."""
+    shape = full.shard.shape
+    same_name = pair.by_name.get(_name_or_index(full))
+    if same_name is None or len(same_name.shard.shape) != len(shape):
         return None
-    return [dim for dim, size in enumerate(shape) if size != namesake.record.shape[dim]]
+    return [dim for dim, size in enumerate(shape) if size != same_name.shard.shape[dim]]
 
 
-def _slices_dim(strangers: list[tuple[Family, _Pair]]) -> str:
+def _slices_dim(undeclared: list[tuple[ReplicaSet, _RankPair]]) -> str:
     """Only slices of different sizes show it, and it is given only if it is the same for all."""
     dims: dict[str | int, set[int]] = {}
-    for family, pair in strangers:
-        dims.setdefault(_title(family.first), set()).update(_uneven_dims(family.first, pair) or ())
-    found = {str(min(some)) if len(some) == 1 else "..." for some in dims.values()}
-    return found.pop() if len(found) == 1 else "..."
+    for replica_set, pair in undeclared:
+        dims.setdefault(_name_or_index(replica_set.first), set()).update(_uneven_dims(replica_set.first, pair) or ())
+    shown = {str(min(some)) if len(some) == 1 else "..." for some in dims.values()}
+    return shown.pop() if len(shown) == 1 else "..."
 
 
-def _title(whole: Whole) -> str | int:
-    return whole.record.name or whole.record.place
+def _name_or_index(full: FullTensor) -> str | int:
+    return full.shard.name or full.shard.position
 
 
-def _pair(views: Views, peer: int, rank: int, missed: int) -> _Pair:
-    ours, theirs = views.held_by(peer), views.held_by(rank)
-    wholes = [whole for tensor in ours for whole in tensor.wholes if peer in whole.ranks]
-    families = {whole.family for whole in wholes} - {None}
-    shared = sum(whole.family in families for tensor in theirs for whole in tensor.wholes if rank in whole.ranks)
+def _pair(layout: DeclaredLayout, peer: int, rank: int, missed: int) -> _RankPair:
+    ours = layout.held_by(peer)
+    theirs = layout.held_by(rank)
+    full_tensors = [full for tensor in ours for full in tensor.full_tensors if peer in full.ranks]
+    replica_sets = {full.replica_set for full in full_tensors} - {None}
+    shared = sum(
+        full.replica_set in replica_sets for tensor in theirs for full in tensor.full_tensors if rank in full.ranks
+    )
     # Stages never shard a tensor between them, and they tie only a few.
-    may_be_stages = views.statements[rank].pipeline is None and set(ours).isdisjoint(theirs) and shared <= 2 * missed
-    return _Pair({_title(whole): whole for whole in wholes}, shared, may_be_stages)
+    may_be_stages = layout.all_ranks[rank].pipeline is None and set(ours).isdisjoint(theirs) and shared <= 2 * missed
+    return _RankPair({_name_or_index(full): full for full in full_tensors}, shared, may_be_stages)
 
 
-def _twin(whole: Whole, pair: _Pair, seen: dict[Hashable, Whole]) -> Whole | None:
-    """A whole of the view that has the same weights."""
-    namesake = pair.namesakes.get(_title(whole))
-    if namesake is not None and namesake.record.shape == whole.record.shape and namesake.weight.is_near(whole.weight):
-        return namesake
-    return None if whole.has_bland_weights() else seen.get(_weights_key(whole))
+def _with_same_weights(full: FullTensor, pair: _RankPair, by_weights: dict[Hashable, FullTensor]) -> FullTensor | None:
+    """A full tensor within the norm that has the same weights."""
+    same_name = pair.by_name.get(_name_or_index(full))
+    if same_name is not None and same_name.shard.shape == full.shard.shape and same_name.weight.is_near(full.weight):
+        return same_name
+    return None if full.has_trivial_weights() else by_weights.get(_weights_key(full))
 
 
-def _weights_key(whole: Whole) -> Hashable:
-    return whole.record.shape, f"{whole.weight.square:.8g} {whole.weight.projections[0]:.8g}"
+def _weights_key(full: FullTensor) -> Hashable:
+    return full.shard.shape, f"{full.weight.square:.8g} {full.weight.projections[0]:.8g}"
 
 
-def _holders(family: Family) -> set[int]:
-    return set[int]().union(*(whole.ranks for whole in family.wholes))
+def _holders(replica_set: ReplicaSet) -> set[int]:
+    return set[int]().union(*(full.ranks for full in replica_set.full_tensors))

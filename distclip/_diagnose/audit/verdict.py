@@ -1,4 +1,4 @@
-"""The true norm and the findings, from all ranks' statements."""
+"""The true norm and the findings, from all ranks' shards."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distclip._diagnose.audit import causes
-from distclip._diagnose.audit.census import Family, families_of, wholes_of
-from distclip._diagnose.audit.statements import Statement
-from distclip._diagnose.audit.views import Declared, View, Views
+from distclip._diagnose.audit.declared import DeclaredLayout, DeclaredTensor, RankNorm
+from distclip._diagnose.audit.full_tensors import ReplicaSet, full_tensors_of, replica_sets_of
+from distclip._diagnose.audit.shards import RankShards
 from distclip._diagnose.finding import Finding, texts
 from distclip._layout.fingerprints import Fingerprint, joined
 from distclip._util.wording import listed, rank_list
 
-_MOST_VIEWS = 16  # that are searched for causes. All ranks' norms are compared.
+_MOST_NORMS = 16  # that are searched for causes. All ranks' norms are compared.
 # A gradient that should be zero, as a key's bias has, is all rounding. This share of a tolerance of the norm covers it.
 _NOISE = 0.01
 
@@ -25,121 +25,163 @@ class Verdict(NamedTuple):
     remarks: list[str]
 
 
-def verdict(statements: list[Statement]) -> Verdict:
-    statements = sorted(statements, key=lambda statement: statement.rank)
-    if silence := _without_evidence(statements):
-        return silence
-    wholes = wholes_of(statements)
-    families, views = families_of(wholes), Views(statements, wholes)
-    seen = [views.of(rank) for rank in views.distinct(families)[:_MOST_VIEWS]]
-    recut = {family for view in seen for family in _cut_otherwise(view)}
-    families = sorted((f for f in families if f not in recut), key=lambda f: (f.first.rank, f.first.record.place))
+def verdict(all_ranks: list[RankShards]) -> Verdict:
+    all_ranks = sorted(all_ranks, key=lambda held: held.rank)
+    if without_evidence := _without_evidence(all_ranks):
+        return without_evidence
+    full_tensors = full_tensors_of(all_ranks)
+    replica_sets = replica_sets_of(full_tensors)
+    layout = DeclaredLayout(all_ranks, full_tensors)
+    norms = [layout.norm_of(rank) for rank in layout.ranks_with_distinct_norms(replica_sets)[:_MOST_NORMS]]
+    resharded = {replica_set for norm in norms for replica_set in _resharded_duplicates(norm)}
+    replica_sets = [each for each in replica_sets if each not in resharded]
+    replica_sets.sort(key=lambda each: (each.first.rank, each.first.shard.position))
 
-    scale = max(sum(found[0].whole.grad.square for found in view.counted.values()) for view in seen)
-    faint = {f for f in families if f.first.grad.square <= (_NOISE * f.first.grad.tolerance) ** 2 * scale}
-    squares = {family: 0.0 if family in faint else family.first.grad.square for family in families}
-    trusted: dict[str, None] = {}
-    for view in seen:
-        for family, found in view.counted.items():
-            if family.is_doubtful and len(found) > 1 and family in squares:
-                squares[family] = max(squares[family], sum(sighting.whole.grad.square for sighting in found))
-                trusted[family.first.record.label] = None
-            elif family in faint and view is seen[0]:
-                squares[family] = found[0].whole.grad.square
-    square, clear = math.fsum(squares.values()), [family for family in families if family not in faint]
-
-    faults = [*_repeats(statements), *_miscounts(views, seen, clear)]
-    slack = 2e-5 * square + sum(_leeway(family, family in faint) for family in families)
-    faults = faults or list(_wrong_norms(statements, square, slack))
-    remarks = [_summary(statements, math.sqrt(square))]
+    negligible = _negligible(replica_sets, norms)
+    square, trusted = _true_square(replica_sets, negligible, norms)
+    significant = [each for each in replica_sets if each not in negligible]
+    findings = [*_repeats(all_ranks), *_miscounts(layout, norms, significant)]
+    if not findings:
+        slack = 2e-5 * square + sum(_allowed_error(each, each in negligible) for each in replica_sets)
+        findings += _wrong_norms(all_ranks, square, slack)
+    remarks = [_summary(all_ranks, math.sqrt(square))]
     if trusted:
         remarks.append(f"The topology was trusted on {listed(trusted)}: equal on several ranks, but constant or tiny.")
-    return Verdict(math.sqrt(square), texts(faults), remarks)
+    return Verdict(math.sqrt(square), texts(findings), remarks)
 
 
-def _without_evidence(statements: Sequence[Statement]) -> Verdict | None:
-    pieces = [(statement.rank, record) for statement in statements for record in statement.records]
+def _negligible(replica_sets: Sequence[ReplicaSet], norms: Sequence[RankNorm]) -> set[ReplicaSet]:
+    """Those whose gradients are so small that they may be all rounding."""
+    largest = max(sum(terms[0].full.grad.square for terms in norm.counted.values()) for norm in norms)
+    return {
+        each for each in replica_sets if each.first.grad.square <= (_NOISE * each.first.grad.tolerance) ** 2 * largest
+    }
+
+
+def _true_square(
+    replica_sets: Sequence[ReplicaSet], negligible: set[ReplicaSet], norms: Sequence[RankNorm]
+) -> tuple[float, list[str]]:
+    """The square of the true norm, and the tensors whose values left it to the topology how often they count."""
+    squares = {each: 0.0 if each in negligible else each.first.grad.square for each in replica_sets}
+    trusted: dict[str, None] = {}
+    for norm in norms:
+        for replica_set, terms in norm.counted.items():
+            if replica_set.is_doubtful and len(terms) > 1 and replica_set in squares:
+                squares[replica_set] = max(squares[replica_set], sum(term.full.grad.square for term in terms))
+                trusted[replica_set.first.shard.label] = None
+            elif replica_set in negligible and norm is norms[0]:
+                squares[replica_set] = terms[0].full.grad.square
+    return math.fsum(squares.values()), [*trusted]
+
+
+def _without_evidence(all_ranks: Sequence[RankShards]) -> Verdict | None:
+    shards = [(held.rank, shard) for held in all_ranks for shard in held.shards]
     what = "No verdict: the gradients of {names} are not finite on {ranks}."
     cure = "Audit after a backward pass without NaN or inf; under a loss scale, after one that does not overflow."
-    faults = [Finding(what, (cure,), [r.label], [rank]) for rank, r in pieces if not math.isfinite(r.grad.square)]
-    square = sum(record.grad.square for _, record in pieces)
+    findings = [
+        Finding(what, (cure,), names=[shard.label], ranks=[rank])
+        for rank, shard in shards
+        if not math.isfinite(shard.grad.square)
+    ]
+    square = sum(shard.grad.square for _, shard in shards)
     if not square:
         what = "No verdict: there are no gradients on {ranks}, or only zeros."
         cure = "Audit after a backward pass and before zero_grad(), with the parameters of the wrapped model."
-        faults = [Finding(what, (cure,), ranks=[statement.rank for statement in statements])]
-    return Verdict(square, texts(faults), []) if faults else None
+        findings = [Finding(what, (cure,), ranks=[held.rank for held in all_ranks])]
+    return Verdict(square, texts(findings), []) if findings else None
 
 
-def _cut_otherwise(view: View) -> Iterator[Family]:
+def _resharded_duplicates(norm: RankNorm) -> Iterator[ReplicaSet]:
     """Duplicates whose counted copy is transposed, or sliced in another way. Only sums can show that."""
-    strays = {sighting.tensor for family, sighting in view.duplicates.items() if family not in view.counted}
-    counted: dict[int, list[tuple[Declared, tuple[Fingerprint, Fingerprint]]]] = {}
-    for tensor in {sighting.tensor for found in view.counted.values() for sighting in found} if strays else ():
+    unmatched = {term.tensor for replica_set, term in norm.duplicates.items() if replica_set not in norm.counted}
+    if not unmatched:
+        return
+    counted: dict[int, list[tuple[DeclaredTensor, tuple[Fingerprint, Fingerprint]]]] = {}
+    for tensor in {term.tensor for terms in norm.counted.values() for term in terms}:
         counted.setdefault(_numel(tensor), []).append((tensor, _sums(tensor)))
-    for stray in strays:
-        shapes, sums = [whole.record.shape for whole in stray.wholes], _sums(stray)
+    for duplicate in unmatched:
+        shapes = [full.shard.shape for full in duplicate.full_tensors]
+        sums = _sums(duplicate)
         if any(
-            all(map(Fingerprint.is_near, sums, theirs)) and shapes != [whole.record.shape for whole in tensor.wholes]
-            for tensor, theirs in counted.get(_numel(stray), ())
+            all(map(Fingerprint.is_near, sums, theirs)) and shapes != [full.shard.shape for full in tensor.full_tensors]
+            for tensor, theirs in counted.get(_numel(duplicate), ())
         ):
-            yield from (whole.family for whole in stray.wholes if whole.family and whole.family not in view.counted)
+            yield from (
+                full.replica_set
+                for full in duplicate.full_tensors
+                if full.replica_set and full.replica_set not in norm.counted
+            )
 
 
-def _numel(tensor: Declared) -> int:
-    return sum(whole.numel for whole in tensor.wholes)
+def _numel(tensor: DeclaredTensor) -> int:
+    return sum(full.numel for full in tensor.full_tensors)
 
 
-def _sums(tensor: Declared) -> tuple[Fingerprint, Fingerprint]:
+def _sums(tensor: DeclaredTensor) -> tuple[Fingerprint, Fingerprint]:
     """Fingerprints that ignore the order of the elements."""
-    weight, grad = joined([whole.weight for whole in tensor.wholes]), joined([whole.grad for whole in tensor.wholes])
+    weight = joined([full.weight for full in tensor.full_tensors])
+    grad = joined([full.grad for full in tensor.full_tensors])
     return weight._replace(projections=(weight.total.real,)), grad._replace(projections=(grad.total.real,))
 
 
-def _repeats(statements: Sequence[Statement]) -> Iterator[Finding]:
+def _repeats(all_ranks: Sequence[RankShards]) -> Iterator[Finding]:
     what = "The parameters on {ranks} list {names} more than once, and the norm counts each entry, as torch's does."
-    for statement in statements:
-        for record in statement.records:
-            if record.times_listed > 1 and record.grad.square:
-                yield Finding(
-                    what, ("List each parameter once, or pass the module.",), [record.label], [statement.rank]
-                )
+    for held in all_ranks:
+        for shard in held.shards:
+            if shard.times_listed > 1 and shard.grad.square:
+                yield Finding(what, ("List each parameter once, or pass the module.",), [shard.label], [held.rank])
 
 
-def _miscounts(views: Views, seen: Sequence[View], families: Sequence[Family]) -> Iterator[Finding]:
+def _miscounts(
+    layout: DeclaredLayout, norms: Sequence[RankNorm], replica_sets: Sequence[ReplicaSet]
+) -> Iterator[Finding]:
     is_explained = False
-    for view in seen:
-        again = [family for family in families if not family.is_doubtful and len(view.counted.get(family, ())) > 1]
-        yield from causes.counted_again(view, again)
-        # What one rank leaves out of another's, that one leaves out of the first's: one view tells it all.
+    for norm in norms:
+        again = [
+            replica_set
+            for replica_set in replica_sets
+            if not replica_set.is_doubtful and len(norm.counted.get(replica_set, ())) > 1
+        ]
+        yield from causes.counted_again(norm, again)
+        # What one rank leaves out of another's, that one leaves out of the first's: one norm tells it all.
         if not is_explained:
-            missed = [f for f in families if f not in view.counted and f.first.record.spread.home not in view.outside]
+            missed = [
+                each
+                for each in replica_sets
+                if each not in norm.counted and each.first.shard.groups.home not in norm.outside
+            ]
             is_explained = bool(missed)
-            yield from causes.left_out(views, view, missed)
+            yield from causes.left_out(layout, norm, missed)
 
 
-def _leeway(family: Family, is_faint: bool) -> float:
+def _allowed_error(replica_set: ReplicaSet, is_negligible: bool) -> float:
     """How far the square of a rank's norm may be off, because of which copies it hears of."""
-    squares = [whole.grad.square for whole in family.wholes]
-    return sum(squares) if is_faint else (max(squares) - min(squares)) * (len(squares) if family.is_doubtful else 1)
+    squares = [full.grad.square for full in replica_set.full_tensors]
+    return (
+        sum(squares)
+        if is_negligible
+        else (max(squares) - min(squares)) * (len(squares) if replica_set.is_doubtful else 1)
+    )
 
 
-def _wrong_norms(statements: Sequence[Statement], square: float, slack: float) -> Iterator[Finding]:
+def _wrong_norms(all_ranks: Sequence[RankShards], square: float, slack: float) -> Iterator[Finding]:
     what = "The norm on {ranks} is not the true one."
     cure = (
         "If a mesh leaves those ranks out, no group of the call brings them its part of the norm: "
         "declare Topology(pipeline=group), or a Split without a dim, over a group that joins them."
     )
-    for statement in statements:
-        is_bystander = statement.outside and not statement.records
-        if statement.norm is not None and not is_bystander and not abs(statement.norm**2 - square) <= slack:
-            yield Finding(what, (cure,), ranks=[statement.rank])
+    for held in all_ranks:
+        holds_nothing = held.outside and not held.shards
+        if held.norm is not None and not holds_nothing and not abs(held.norm**2 - square) <= slack:
+            yield Finding(what, (cure,), ranks=[held.rank])
 
 
-def _summary(statements: Sequence[Statement], true_norm: float) -> str:
-    norms = sorted((statement.norm, statement.rank) for statement in statements if statement.norm is not None)
+def _summary(all_ranks: Sequence[RankShards], true_norm: float) -> str:
+    norms = sorted((held.norm, held.rank) for held in all_ranks if held.norm is not None)
     if not norms:
         return f"The true norm is {true_norm:.6g}."
-    (least, lowest), (most, highest) = norms[0], norms[-1]
+    (least, lowest) = norms[0]
+    (most, highest) = norms[-1]
     given = f"from {least:.6g} on rank {lowest} to {most:.6g} on rank {highest}"
     if f"{least:.6g}" == f"{most:.6g}":
         given = f"{least:.6g} on {rank_list([rank for _, rank in norms])}"

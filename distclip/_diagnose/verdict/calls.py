@@ -22,7 +22,7 @@ class RecordedCall(NamedTuple):
     number: int  # among the calls of a step
     site: CallSite
     rows: Tensor  # of the file
-    places: Tensor  # of those steps in the record
+    indices: Tensor  # of those steps in the record
     values: Tensor
     tensors: frozenset[int]
     tensors_of_step: frozenset[int]  # of all the step's calls on this rank
@@ -44,9 +44,9 @@ def calls_in(record: Record) -> list[RecordedCall]:
         for sites, rows, values in file.patterns:
             sets = [frozenset(t for first, end in site.columns for t in tensor_of[first:end]) for site in sites]
             *sets, of_step = [shared.setdefault(each, each) for each in (*sets, frozenset[int]().union(*sets))]
-            places = record.places[index][rows]
+            indices = record.indices[index][rows]
             for number, (site, tensors) in enumerate(zip(sites, sets, strict=True)):
-                found.append(RecordedCall(index, number, site, rows, places, values[:, number], tensors, of_step))
+                found.append(RecordedCall(index, number, site, rows, indices, values[:, number], tensors, of_step))
     return found
 
 
@@ -59,5 +59,5 @@ def steps_of(calls: Iterable[RecordedCall], record: Record) -> Tensor:
     """For each step of the record, whether one of these calls has a limit in it."""
     found = torch.zeros(len(record.snapshot.calls), dtype=torch.bool)
     for call in calls:
-        found[call.places[call.is_limited]] = True
+        found[call.indices[call.is_limited]] = True
     return found

@@ -150,7 +150,7 @@ def _about_call(record: Record, calls: Sequence[RecordedCall]) -> str:
         limit = f"limits {_LIMITED[site.limits]} {least if least == most else f'between {least} and {most}'}"
     clipped = steps_of([], record)
     for call in calls:
-        clipped[call.places[call.field("clipped") > 0]] = True
+        clipped[call.indices[call.field("clipped") > 0]] = True
     name = "DeepSpeed's step" if site.function == DEEPSPEED else site.function
     steps = counted(int(steps_of(calls, record).sum()), "step")
     return f"{name} at {site.where} {limit}, and clipped {int(clipped.sum()):,} of {steps}."

@@ -41,12 +41,12 @@ class NormCheck:
         self._norm_of = functools.lru_cache(64)(lambda tensors: record.norm_of(sorted(tensors)))
         self._held = [*map(frozenset, self._tensor_of)]
         self._all = frozenset(range(len(record.snapshot.names)))
-        counts = torch.bincount(torch.cat(record.places))
+        counts = torch.bincount(torch.cat(record.indices))
         self._is_whole = (counts == len(record.files)) & (not record.missing)  # whether all ranks have the step
 
     def norm_of_call(self, call: RecordedCall) -> Tensor:
         """Of its tensors, as they were before any clipping, and without a loss scale."""
-        return self._norm_of(call.tensors)[call.places]
+        return self._norm_of(call.tensors)[call.indices]
 
     def has_unscaled_norm(self, call: RecordedCall, rows: Tensor) -> bool:
         is_given = call.site.function.endswith("with_norm_")
@@ -64,10 +64,10 @@ class NormCheck:
                 continue
             where = call.site.where
             used = self._used(call)
-            total = self._record.snapshot.field("norm")[call.places]
-            judged = call.field("limit").isfinite() & ~spared[call.places]
+            total = self._record.snapshot.field("norm")[call.indices]
+            judged = call.field("limit").isfinite() & ~spared[call.indices]
             judged &= call.field("local").isfinite() & (total * call.field("loss_scale") < _LARGEST)
-            if (judged & used.isnan() & self._is_whole[call.places]).any():
+            if (judged & used.isnan() & self._is_whole[call.indices]).any():
                 yield _doubt(f"The norm that the call at {where} clips by could not be read.", where)
             judged &= ~used.isnan()
             if not judged.any():
@@ -82,11 +82,11 @@ class NormCheck:
                 continue
             right = self._norm_at_the_call(call)
             # Where parts are missing, the norm is known to be at least that of the others.
-            is_certain = unexplained & ~right.isnan() & (self._is_whole[call.places] | (used < right))
+            is_certain = unexplained & ~right.isnan() & (self._is_whole[call.indices] | (used < right))
             if is_certain.any():
                 row = int(is_certain.nonzero()[0])
                 first = _Wrong(
-                    step=int(steps[call.places[row]]),
+                    step=int(steps[call.indices[row]]),
                     rank=self._record.files[call.file].rank,
                     used=float(used[row]),
                     right=float(right[row]),
@@ -94,8 +94,8 @@ class NormCheck:
                     function=call.site.function,
                 )
                 wrong.setdefault(where, []).append(first)
-                wrong_steps.setdefault(where, torch.zeros_like(spared))[call.places[is_certain]] = True
-            elif right[unexplained].isnan().all() and self._is_whole[call.places][unexplained].any():
+                wrong_steps.setdefault(where, torch.zeros_like(spared))[call.indices[is_certain]] = True
+            elif right[unexplained].isnan().all() and self._is_whole[call.indices][unexplained].any():
                 what = (
                     f"The call at {where} clips sharded gradients that an earlier call has changed, or by another "
                     "norm_type, and the record does not hold their norm at that point."
@@ -115,7 +115,7 @@ class NormCheck:
         is_meant = call.site.function in ("distclip.clip_grad_norm_", "distclip.Clipper") or len(call.tensors) == 1
         is_meant &= call.site.function.startswith("distclip") or len(self._held[call.file]) > 1
         own = self._near(call, used, self._norm_at_the_call(call))
-        if call.site.is_of_a_stage and not is_meant and (rows & own & self._is_whole[call.places]).any():
+        if call.site.is_of_a_stage and not is_meant and (rows & own & self._is_whole[call.indices]).any():
             what = f"The call at {call.site.where} clips each stage of a pipeline by its own norm, not by the model's."
             cure = "Call distclip.clip_grad_norm_(stage, max_norm, topology=distclip.Topology(pipeline=group)) instead."
             yield Finding(what, (cure,), kind="wrong_norm", about="separately")
@@ -125,7 +125,7 @@ class NormCheck:
     def _used(self, call: RecordedCall) -> Tensor:
         if not call.site.partial:
             return call.field("norm")
-        return self._record.call_sum(call.site.partial, call.number, "norm", call.site.order)[call.places]
+        return self._record.call_sum(call.site.partial, call.number, "norm", call.site.order)[call.indices]
 
     @staticmethod
     def _near(call: RecordedCall, used: Tensor, norms: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ class NormCheck:
         if not call.site.is_repeat and (call.field("loss_scale") == 1).all():
             return self.norm_of_call(call)
         if len(cuts) == 1 and len(groups := cuts.pop()) == 1:
-            return self._record.call_sum(file.groups[groups[0]], call.number, "local", call.site.order)[call.places]
+            return self._record.call_sum(file.groups[groups[0]], call.number, "local", call.site.order)[call.indices]
         return self.norm_of_call(call) * (math.nan if call.site.is_repeat else call.field("loss_scale"))
 
     def _right_norms(
@@ -148,7 +148,7 @@ class NormCheck:
     ) -> Iterator[Tensor]:
         """The norms that the call may rightly use, the likeliest first."""
         yield self._norm_at_the_call(call)
-        if call.site.order == float(self._record.snapshot.field("order")[call.places[0]]):
+        if call.site.order == float(self._record.snapshot.field("order")[call.indices[0]]):
             for tensors in (call.tensors, call.tensors_of_step, self._held[call.file]):
                 yield from self._either_scale(call, tensors)
             yield from self._norms_of_all_ranks(call, clipped)
@@ -159,7 +159,7 @@ class NormCheck:
             yield from self._either_scale(call, tensors)
 
     def _either_scale(self, call: RecordedCall, tensors: frozenset[int]) -> Iterator[Tensor]:
-        yield (norms := self._norm_of(tensors)[call.places])
+        yield (norms := self._norm_of(tensors)[call.indices])
         yield norms * call.field("loss_scale")
 
     def _tensors_with_the_same_norm(self, call: RecordedCall, calls: Sequence[RecordedCall]) -> frozenset[int]:
@@ -167,9 +167,9 @@ class NormCheck:
         if call.site.partial or not call.site.function.endswith(("with_norm_", "Clipper", "distclip.clip_grad_norm_")):
             return call.tensors
         row = int(call.field("norm").nan_to_num(0, 0).argmax())
-        place = call.places[row]
+        index = call.indices[row]
         norm = call.field("norm")[row]
-        same = {other.tensors for other in calls if (other.field("norm")[other.places == place] == norm).any()}
+        same = {other.tensors for other in calls if (other.field("norm")[other.indices == index] == norm).any()}
         return call.tensors.union(*same)
 
     @functools.cached_property

@@ -25,8 +25,8 @@ _ENGINE_ROUNDING = 0.03  # DeepSpeed may take its norm in 16 bits.
 def marked(record: Record, marks: Mark) -> Tensor:
     """For each step, whether any rank has given it one of these."""
     found = torch.zeros(len(record.snapshot.calls), dtype=torch.bool)
-    for file, places in zip(record.files, record.places, strict=True):
-        found[places[file.marked(marks)]] = True
+    for file, indices in zip(record.files, record.indices, strict=True):
+        found[indices[file.marked(marks)]] = True
     return found
 
 
@@ -40,7 +40,7 @@ def misplaced_calls(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
     unclipped = marked(record, Mark.UNCLIPPED)
     for call in calls:
         where = call.site.where
-        is_unused = call.site.fate == Fate.UNUSED and where not in received and bool(unclipped[call.places].any())
+        is_unused = call.site.fate == Fate.UNUSED and where not in received and bool(unclipped[call.indices].any())
         if not (is_unused or call.site.fate in (Fate.LATE, Fate.EARLY)) or only_logs(call, record):
             continue
         if call.site.fate == Fate.LATE:
@@ -99,7 +99,7 @@ def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
     for call in calls:
         if call.site.function == DEEPSPEED and call.file == 0 and not record.missing:
             expected = torch.minimum(call.field("norm"), call.field("limit"))
-            received = record.received[call.places]
+            received = record.received[call.indices]
             if (is_off := ((received - expected).abs() > _ENGINE_ROUNDING * expected) & expected.isfinite()).any():
                 row = int(is_off.nonzero()[0])
                 what = (
@@ -132,33 +132,33 @@ def unclipped_steps(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
 def nonfinite(record: Record) -> Iterator[Finding]:
     stepped = marked(record, Mark.STEPPED)
     spoiled = torch.zeros_like(stepped)
-    for file, places in zip(record.files, record.places, strict=True):
-        spoiled[places[file.marked(Mark.STEPPED) & ~file.field("received").isfinite()]] = True
+    for file, indices in zip(record.files, record.indices, strict=True):
+        spoiled[indices[file.marked(Mark.STEPPED) & ~file.field("received").isfinite()]] = True
     is_broken = ~record.snapshot.field("norm").isfinite()
     if spoiled.any():
-        place = int(spoiled.nonzero()[0])
-        what = f"The optimizer stepped on NaN or inf in {which_steps(record, spoiled)}{_origin(record, place)}"
+        index = int(spoiled.nonzero()[0])
+        what = f"The optimizer stepped on NaN or inf in {which_steps(record, spoiled)}{_origin(record, index)}"
         cure = "Skip a step whose norm is not finite, as distclip.Clipper does, and look for the cause in that step."
         yield Finding(what, (cure,), kind="nonfinite", about="all")
     elif record.files[0].version != 1:
         skipped = ~stepped & (is_broken | (record.snapshot.field("skipped") > 0))
         values, lengths = skipped.unique_consecutive(return_counts=True)
         if len(long := (values & (lengths >= _IN_A_ROW)).nonzero()):
-            index = int(long[0])
-            place = int(lengths[:index].sum())
-            step = int(record.snapshot.field("step")[place])
-            what = f"{int(lengths[index]):,} steps in a row were skipped, from step {step:,}{_origin(record, place)}"
+            streak = int(long[0])
+            index = int(lengths[:streak].sum())
+            step = int(record.snapshot.field("step")[index])
+            what = f"{int(lengths[streak]):,} steps in a row were skipped, from step {step:,}{_origin(record, index)}"
             cure = "The model does not train then. Look for the cause in the first of those steps."
             yield Finding(what, (cure,), kind="nonfinite", about="all")
 
 
-def _origin(record: Record, place: int) -> str:
-    if math.isfinite(record.snapshot.call(place).norm):
+def _origin(record: Record, index: int) -> str:
+    if math.isfinite(record.snapshot.call(index).norm):
         return ". The gradients were finite before clipping."
-    found = culprits(record, place)
+    found = culprits(record, index)
     ranks = found["ranks"] or [file.rank for file in record.files]
     return f", in {listed([*map(spoken, found['parameters'])], 3) or 'the gradients'} on {rank_list(ranks)}."
 
 
 def _line_of(calls: Sequence[RecordedCall], steps: Tensor) -> str:
-    return next((call.site.where for call in calls if (steps[call.places] & call.is_limited).any()), "an earlier step")
+    return next((call.site.where for call in calls if (steps[call.indices] & call.is_limited).any()), "an earlier step")

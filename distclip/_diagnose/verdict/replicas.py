@@ -25,11 +25,11 @@ def clipped_alone(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Fin
     called = defaultdict[int, Tensor](lambda: steps_of([], record))  # for each file, the steps with a limited call
     clipped = defaultdict[frozenset[int], Tensor](lambda: steps_of([], record))  # for each set of tensors
     for call in calls:
-        called[call.file][call.places[call.is_limited]] = True
-        clipped[call.tensors_of_step][call.places[call.field("clipped") > 0]] = True
+        called[call.file][call.indices[call.is_limited]] = True
+        clipped[call.tensors_of_step][call.indices[call.field("clipped") > 0]] = True
     for index, (file, held) in enumerate(zip(record.files, record.tensors.tensor_of, strict=True)):
-        places = record.places[index][:-1]  # The last step may be unfinished.
-        if not len(idle := places[~called[index][places]]):
+        indices = record.indices[index][:-1]  # The last step may be unfinished.
+        if not len(idle := indices[~called[index][indices]]):
             continue
         for tensors, acted in clipped.items():
             if len(missed := idle[acted[idle]]) and not tensors.isdisjoint(held):
@@ -44,7 +44,7 @@ def clipped_alone(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Fin
 def averaged_afterwards(record: Record, calls: Sequence[RecordedCall]) -> Finding | None:
     """Replicas that no wrapper declares: equal weights, different gradients at the call, equal ones in the step."""
     first = record.files[0]
-    changed = first.marked(Mark.EDITED | Mark.REPLACED) & steps_of(calls, record)[record.places[0]]
+    changed = first.marked(Mark.EDITED | Mark.REPLACED) & steps_of(calls, record)[record.indices[0]]
     if not changed.any():
         return None
     for index, other in enumerate(record.files[1:], 1):
@@ -58,8 +58,8 @@ def averaged_afterwards(record: Record, calls: Sequence[RecordedCall]) -> Findin
         if all(ours.grad.is_near(theirs.grad) for ours, theirs in known):
             continue
         received = torch.full_like(record.received, math.nan)
-        received[record.places[index]] = other.field("received")
-        is_equal = torch.isclose(received[record.places[0]], first.field("received"), rtol=1e-6, atol=0)
+        received[record.indices[index]] = other.field("received")
+        is_equal = torch.isclose(received[record.indices[0]], first.field("received"), rtol=1e-6, atol=0)
         if 2 * (is_equal & changed).sum() > changed.sum():
             what = (
                 f"Ranks {first.rank} and {other.rank} have the same weights. Each clips its own gradients at "
@@ -81,7 +81,7 @@ def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[
     sums: dict[tuple[int, tuple[int, ...]], Tensor] = {}  # of the first file of each pair, which comes back
     found: dict[bool, Finding] = {}
     for pair, columns in _pairs_of_replicas(record, calls).items():
-        one, two = (record.files[index] for index in pair)
+        one, two = (record.files[file] for file in pair)
         our_columns, their_columns = zip(*columns, strict=True)
         if (pair[0], our_columns) not in sums:
             sums[pair[0], our_columns] = _sum_of_norms(record, pair[0], our_columns)
@@ -99,11 +99,11 @@ def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[
         if not apart.any():
             continue
         differing |= apart
-        place = int(apart.nonzero()[0])
-        progress = [record.files[index].field("progress")[record.places[index] == place] for index in pair]
+        index = int(apart.nonzero()[0])
+        progress = [record.files[file].field("progress")[record.indices[file] == index] for file in pair]
         is_certain = torch.equal(*progress)
         what = (
-            f"Ranks {one.rank} and {two.rank} are replicas, but in step {int(steps[place]):,} they had different "
+            f"Ranks {one.rank} and {two.rank} are replicas, but in step {int(steps[index]):,} they had different "
             f"gradients{f' for {listed(names)}' if names else ''} when the script clipped."
         )
         cure = (
@@ -130,7 +130,7 @@ def _pairs_of_replicas(record: Record, calls: Sequence[RecordedCall]) -> dict[tu
 def _sum_of_norms(record: Record, index: int, columns: tuple[int, ...]) -> Tensor:
     sums = torch.full_like(record.received, math.nan)
     for rows, norms in record.files[index].norms():
-        sums[record.places[index][rows]] = norms[:, columns].sum(1, dtype=torch.float64)
+        sums[record.indices[index][rows]] = norms[:, columns].sum(1, dtype=torch.float64)
     return sums
 
 

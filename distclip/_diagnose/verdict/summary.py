@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distclip._history.explanation import largest_parameters
-from distclip._history.history import place_of
+from distclip._history.history import index_of
 from distclip._history.record import Record
 from distclip._history.snapshot import medians, merged
 from distclip._history.spikes import standing_out
@@ -38,7 +38,7 @@ def summary_of(record: Record) -> dict[str, Any]:
         "clipped_fraction": float(snapshot.field("clipped").mean()),
         "largest_received": largest_received(record),
         "spikes": [
-            spike._asdict() | culprits(record, place_of(snapshot, spike.step)) for spike in record.history.spikes()
+            spike._asdict() | culprits(record, index_of(snapshot, spike.step)) for spike in record.history.spikes()
         ],
         "nonfinite": _nonfinite(record),
     }
@@ -54,9 +54,9 @@ def largest_received(record: Record) -> float | None:
     return float(finite.max()) if len(finite) else None
 
 
-def culprits(record: Record, place: int) -> dict[str, Any]:
-    names = [record.snapshot.names[column] for column in largest_parameters(record.snapshot, place)]
-    return {"parameters": names, "ranks": sorted(one.rank for one in standing_out(record.ranks_at(place)))}
+def culprits(record: Record, index: int) -> dict[str, Any]:
+    names = [record.snapshot.names[column] for column in largest_parameters(record.snapshot, index)]
+    return {"parameters": names, "ranks": sorted(one.rank for one in standing_out(record.ranks_at(index)))}
 
 
 def largest_module(record: Record) -> LargestModule | None:
@@ -88,11 +88,11 @@ def _nonfinite(record: Record) -> list[dict[str, Any]]:
     scaled = record.snapshot.field("scaled")
     broken = (~record.snapshot.field("norm").isfinite()).nonzero().flatten().tolist()
     # Routine overflows come last, so that they do not crowd out the step that ended a job.
-    detailed = {*sorted(broken, key=lambda place: bool(scaled[place]))[: _DETAILED - 1], *broken[-1:]}
+    detailed = {*sorted(broken, key=lambda index: bool(scaled[index]))[: _DETAILED - 1], *broken[-1:]}
     found = []
-    for place in broken:
-        details = culprits(record, place) if place in detailed else {"parameters": [], "ranks": []}
-        found.append({"step": int(steps[place]), **details, "scaled": bool(scaled[place])})
+    for index in broken:
+        details = culprits(record, index) if index in detailed else {"parameters": [], "ranks": []}
+        found.append({"step": int(steps[index]), **details, "scaled": bool(scaled[index])})
     return found
 
 

@@ -16,7 +16,7 @@ from distclip._diagnose.watch.looks import Look, scalar_copy
 from distclip._diagnose.watch.step import SeenCall, WatchedStep
 from distclip._history.format import DEEPSPEED, CallSite, Fate, Mark
 from distclip._history.writer import this_job
-from distclip._kernels import HostCopy, Units, wide
+from distclip._kernels import HostCopy, Units, float64_device
 from distclip._loop.optimizers import parameters_of
 
 MODULE = "deepspeed.runtime.engine"
@@ -49,7 +49,7 @@ class EngineStep:
     def receive(self, optimizer: Optimizer) -> None:
         grads = [param.grad for param in parameters_of(optimizer) if param.grad is not None]
         if grads:
-            self._received.append(Units([*grads]).powers(2.0, wide(grads[0].device)).sqrt())
+            self._received.append(Units([*grads]).sums_of_powers(2.0, float64_device(grads[0].device)).sqrt())
 
     def seen(self) -> WatchedStep:
         """Once the engine has stepped."""
@@ -79,7 +79,7 @@ class EngineStep:
         elif norm is None:
             raise RuntimeError("DeepSpeed is set to compute no gradient norm; set gradient_clipping.")
         value = norm.detach() if isinstance(norm, Tensor) else torch.tensor(float(norm), device="cpu")
-        return value.to(wide(value.device), torch.float64, copy=True).reshape(1)
+        return value.to(float64_device(value.device), torch.float64, copy=True).reshape(1)
 
 
 def _look(tensor: WatchedTensor, norm: Tensor) -> Look:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distclip._diagnose.watch.catalog import WatchedTensor
-from distclip._kernels import HostCopy, Units, wide
+from distclip._kernels import HostCopy, Units, float64_device
 from distclip._layout import dtensor
 from distclip._layout.fingerprints import Fingerprints, fingerprint
 from distclip._layout.gradients import dense_values
@@ -37,7 +37,9 @@ class Look:
 def look_at(rows: Rows, order: float) -> Look:
     with dtensor.quick_attributes():
         grads = [_local_gradient(row) for row in rows.values()]
-    powers = Units(grads).powers(order, wide(next((g.device for g in grads if g is not None), torch.device("cpu"))))
+    powers = Units(grads).sums_of_powers(
+        order, float64_device(next((g.device for g in grads if g is not None), torch.device("cpu")))
+    )
     norms = powers if order == math.inf else powers.pow(1 / order)
     return Look([*rows], order, norms, HostCopy([norms]))
 
@@ -93,4 +95,4 @@ def rounding_of(grads: Sequence[Tensor], norm: Tensor | None) -> float:
 def scalar_copy(value: Tensor) -> HostCopy:
     """The script may go on to change the value in place."""
     local = dtensor.local(value).detach()
-    return HostCopy([local.to(wide(local.device)).to(torch.float64, copy=True).reshape(())])
+    return HostCopy([local.to(float64_device(local.device)).to(torch.float64, copy=True).reshape(())])

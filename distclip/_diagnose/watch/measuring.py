@@ -123,7 +123,8 @@ class OpenStep:
             seen.progress = looks.progress_mark(rows, self.passes)
         seen.before |= dict.fromkeys(rows, look)
         seen.has_fingerprints |= looks.take_fingerprints(rows, look)
-        for model in {tensor.model for tensor in rows} if seen.follows_a_pass else ():
+        models = {tensor.model for tensor in rows} if seen.follows_a_pass else set()
+        for model in models:
             if model is not None and model.own_norm is not None and (model, self.passes) not in seen.own:
                 own = model.own_norm.take_(None, look.on_device.device)
                 seen.own[model, self.passes] = None if own is None else scalar_copy(own)

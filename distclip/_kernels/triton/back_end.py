@@ -20,16 +20,18 @@ class TritonBackEnd(ForeachBackEnd):
     name = "triton"
     _halves: tuple[Launcher | None, ForeachBackEnd | None] | None = None
 
-    def power(self, order: float) -> Tensor:
+    def sum_of_powers(self, order: float) -> Tensor:
         if order not in ORDERS:
-            return super().power(order)
+            return super().sum_of_powers(order)
         launcher, rest = self._split()
         if launcher is None:
-            return super().power(order)
-        power = launcher.power(order)
+            return super().sum_of_powers(order)
+        power = launcher.sum_of_powers(order)
         if rest is None:
             return power
-        return torch.maximum(power, rest.power(order)) if order == math.inf else power + rest.power(order)
+        return (
+            torch.maximum(power, rest.sum_of_powers(order)) if order == math.inf else power + rest.sum_of_powers(order)
+        )
 
     def excess(self, bound: float) -> Tensor:
         return super().excess(bound) if self._split()[0] is None else self.square_and_excess(bound)[1]
@@ -39,7 +41,7 @@ class TritonBackEnd(ForeachBackEnd):
         if launcher is None:
             return super().square_and_excess(bound)
         square, excess = launcher.square_and_excess(reachable(bound, self.dtype))
-        return (square, excess) if rest is None else (square + rest.power(2.0), excess | rest.excess(bound))
+        return (square, excess) if rest is None else (square + rest.sum_of_powers(2.0), excess | rest.excess(bound))
 
     def scale_(self, factor: Tensor) -> None:
         launcher, rest = self._split()

@@ -35,7 +35,7 @@ class Launcher:
         self.overlaps = table.overlaps
         self.has_rows = table.tiling.has_rows
 
-    def power(self, order: float) -> Tensor:
+    def sum_of_powers(self, order: float) -> Tensor:
         if not self._tiling.programs:
             return torch.zeros(1, dtype=torch.float64, device=self.device)
         partials = self._empty(self._tiling.programs)

@@ -1,4 +1,4 @@
-"""What one rank says about its pieces, and the norm that distclip's plan makes of them. No value is changed."""
+"""What one rank says about its shards, and the norm that distclip's plan makes of them. No value is changed."""
 
 from __future__ import annotations
 
@@ -26,21 +26,21 @@ from distclip._reduce.redistribute import check_gradient, put_in_place_
 Ranks: TypeAlias = Sequence[int]  # a group's, sorted
 
 
-class Spread(NamedTuple):
+class ShardGroups(NamedTuple):
     """A `Sharding` as other ranks can read it."""
 
-    shown: tuple[Ranks, ...] = ()  # the groups over which DTensor or FSDP1 cuts it
+    by_wrapper: tuple[Ranks, ...] = ()  # the groups over which DTensor or FSDP1 cuts it
     replicas: tuple[Ranks, ...] = ()  # and those over which they replicate it
     by_hand: tuple[Ranks, ...] = ()
-    private: tuple[int, ...] = ()  # places in `Statement.private`
+    private: tuple[int, ...] = ()  # indices into `RankShards.private`
     home: Ranks | None = None
 
 
-class Record(NamedTuple):
+class Shard(NamedTuple):
     name: str | None
-    place: int  # in the rank's list
+    position: int  # in the rank's list
     shape: tuple[int, ...]
-    spread: Spread
+    groups: ShardGroups
     weight: Fingerprint
     grad: Fingerprint
     is_duplicate: bool = False
@@ -48,12 +48,14 @@ class Record(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.name or f"parameter {self.place} of shape {self.shape}"
+        return self.name or f"parameter {self.position} of shape {self.shape}"
 
 
-class Statement(NamedTuple):
+class RankShards(NamedTuple):
+    """What a rank sends to the one that judges."""
+
     rank: int
-    records: list[Record]
+    shards: list[Shard]
     norm: float | None  # None: the ranks' messages do not match, so none was sent
     pipeline: Ranks | None = None
     stage: int = 0
@@ -61,18 +63,19 @@ class Statement(NamedTuple):
     outside: frozenset[Ranks | None] = frozenset()  # the homes of its DTensors that it has no part of
 
 
-class Traffic(NamedTuple):
+class PlannedMessages(NamedTuple):
     """The messages that a rank would send over each group."""
 
     norm: dict[Ranks, list[int]]  # their lengths
     gradients: dict[Ranks, list[str]]  # those that must be redistributed
 
 
-class Reading:
-    """Making one is local, and fails wherever a clipping call would."""
+class LocalAudit:
+    """This rank's part. Making one is local, and fails wherever a clipping call would."""
 
     def __init__(self, table: ParameterTable) -> None:
-        self.table, self._messages = table, Messages(table, Needs())
+        self.table = table
+        self._messages = Messages(table, Needs())
         self._shardings = {id(param): key for key, params in table.buckets.items() for param in params}
         self._misplaced = misplaced_parameters(unique(table.params))
         for param in self._misplaced:
@@ -89,18 +92,20 @@ class Reading:
     def _read(self, param: Tensor) -> None:
         cuts = [cut for cut in self._shardings[id(param)].cuts if not cut.is_by_hand]
         if (param.requires_grad or param.grad is not None) and not is_elsewhere(param):
-            for piece in self.table.rows_of([param]):
-                self._weights[piece.key] = fingerprint(piece.value, piece, cuts, finite=True)
-                self._grads[piece.key] = fingerprint(piece.grad, piece, cuts)
+            for row in self.table.rows_of([param]):
+                self._weights[row.key] = fingerprint(row.value, row, cuts, finite=True)
+                self._grads[row.key] = fingerprint(row.grad, row, cuts)
 
-    def schedule(self) -> Traffic:
-        found = Traffic({}, {})
+    def planned_messages(self) -> PlannedMessages:
+        found = PlannedMessages({}, {})
         for axis, cells in self._messages.plan.messages:
             found.norm.setdefault(_ranks(axis.members), []).append(sum(1 + (cell.use != "take") for cell in cells))
         for param in self._misplaced:
             grad = param.grad
             assert isinstance(grad, DTensor)
-            for dim in () if is_elsewhere(grad) else range(grad.device_mesh.ndim):
+            if is_elsewhere(grad):
+                continue
+            for dim in range(grad.device_mesh.ndim):
                 members = torch.distributed.get_process_group_ranks(grad.device_mesh.get_group(dim))
                 if not isinstance(param, DTensor) or param.placements[dim] != grad.placements[dim]:
                     found.gradients.setdefault(_ranks(frozenset(members)), []).append(str(grad.placements))
@@ -124,9 +129,10 @@ class Reading:
 
     def norm(self) -> float:
         """This sends a clipping call's messages, with the sums of squares that the fingerprints hold."""
-        table, messages = self.table, self._messages
+        table = self.table
+        messages = self._messages
         squares = [
-            sum(self._grads[p.key].square for p in self._held(params) if id(p.param) not in table.duplicates)
+            sum(self._grads[row.key].square for row in self._held(params) if id(row.param) not in table.duplicates)
             for params in table.buckets.values()
         ]
         spare = sum(grad.square for key, grad in self._grads.items() if holder_of(key) in table.duplicates)
@@ -137,35 +143,50 @@ class Reading:
         return float(sums.total.sqrt())
 
     def _held(self, params: list[Tensor]) -> Iterator[Row]:
-        return (piece for piece in self.table.rows_of(params) if piece.key in self._grads)
+        return (row for row in self.table.rows_of(params) if row.key in self._grads)
 
-    def statement(self, norm: float | None) -> Statement:
-        table, names, blank = self.table, self.table.distinct_names(), Fingerprint()
-        spreads = {sharding: _spread(sharding, table.private) for sharding in table.buckets}
-        listed = Counter(map(id, table.params))
-        records, outside = [], set()
-        for place, param in enumerate(unique(table.params)):
-            spread = spreads[self._shardings[id(param)]]
+    def shards(self, norm: float | None) -> RankShards:
+        table = self.table
+        names = table.distinct_names()
+        groups_of = {sharding: _groups_of(sharding, table.private) for sharding in table.buckets}
+        times_listed = Counter(map(id, table.params))
+        shards = []
+        outside = set()
+        for index, param in enumerate(unique(table.params)):
+            groups = groups_of[self._shardings[id(param)]]
             if is_elsewhere(param):
-                outside.add(spread.home)
+                outside.add(groups.home)
                 continue
-            for piece in table.rows_of([param]):
-                prints = self._weights.get(piece.key, blank), self._grads.get(piece.key, blank)
-                marks = id(param) in table.duplicates, listed[id(param)]
-                records.append(Record(names.get(piece.key), place, tuple(piece.shape), spread, *prints, *marks))
-        axis = table.pipeline
-        pipeline, stage = (None, 0) if axis is None else (_ranks(axis.members), axis.position)
-        private = tuple(_ranks(group.members) for group in table.private)
-        return Statement(exchange.this_rank(), records, norm, pipeline, stage, private, frozenset(outside - {None}))
+            for row in table.rows_of([param]):
+                shard = Shard(
+                    name=names.get(row.key),
+                    position=index,
+                    shape=tuple(row.shape),
+                    groups=groups,
+                    weight=self._weights.get(row.key, Fingerprint()),
+                    grad=self._grads.get(row.key, Fingerprint()),
+                    is_duplicate=id(param) in table.duplicates,
+                    times_listed=times_listed[id(param)],
+                )
+                shards.append(shard)
+        return RankShards(
+            rank=exchange.this_rank(),
+            shards=shards,
+            norm=norm,
+            pipeline=None if table.pipeline is None else _ranks(table.pipeline.members),
+            stage=0 if table.pipeline is None else table.pipeline.position,
+            private=tuple(_ranks(axis.members) for axis in table.private),
+            outside=frozenset(outside - {None}),
+        )
 
 
-def _spread(sharding: Sharding, private: tuple[Axis, ...]) -> Spread:
-    return Spread(
-        tuple(_ranks(cut.axis.members) for cut in sharding.cuts if not cut.is_by_hand),
-        tuple(_ranks(axis.members) for axis in sharding.copies),
-        tuple(_ranks(cut.axis.members) for cut in sharding.cuts if cut.is_by_hand),
-        tuple(map(private.index, sharding.private)),
-        None if sharding.home is None else _ranks(sharding.home),
+def _groups_of(sharding: Sharding, private: tuple[Axis, ...]) -> ShardGroups:
+    return ShardGroups(
+        by_wrapper=tuple(_ranks(cut.axis.members) for cut in sharding.cuts if not cut.is_by_hand),
+        replicas=tuple(_ranks(axis.members) for axis in sharding.copies),
+        by_hand=tuple(_ranks(cut.axis.members) for cut in sharding.cuts if cut.is_by_hand),
+        private=tuple(map(private.index, sharding.private)),
+        home=None if sharding.home is None else _ranks(sharding.home),
     )
 
 
