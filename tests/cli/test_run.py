@@ -173,7 +173,8 @@ def test_scripts_get_their_findings_and_no_others(world, expected, tmp_path):
         if words in ("loop never", "loop value", "ours agc", "loop fsdp2 l1", "loop fsdp1 inf"):
             assert found["records"][0]["clipped_fraction"] == (not words.endswith(("never", "inf"))), words
         if words in ("loop ddp", "loop tp", "loop by_hand", "ours fsdp1", "stages", "scaled multiplied fused"):
-            assert found["records"][0]["largest_received"] == pytest.approx(0.5, rel=1e-4), words
+            jobs = world // 2 if words == "stages" else 1  # Each pair of stages clips alone.
+            assert found["records"][0]["largest_received"] == pytest.approx(0.5 * jobs**0.5, rel=1e-4), words
 
 
 def text_of(folder):
