@@ -83,8 +83,11 @@ class Record:
             if len(targets):
                 for rows, norms in file.norms():
                     cells = indices[rows, None], targets
-                    parts = torch.stack([matrix[cells].clamp_min_(0), norms[:, counted]], -1)
-                    matrix[cells] = norm_of_norms(parts, orders[cells[0]]).float()
+                    total = norms if counted.all() else norms[:, counted]
+                    if index > 0:  # Earlier files may hold other shards.
+                        parts = torch.stack([matrix[cells].clamp_min_(0), total], -1)
+                        total = norm_of_norms(parts, orders[cells[0]]).float()
+                    matrix[cells] = total
                     share[rows] = 1.0 if counted.all() else _share(norms, counted, orders[indices[rows]])
             self._add_received(file, indices, share)
         self.snapshot.field("norm").copy_(self.norm_of(range(len(owners))))

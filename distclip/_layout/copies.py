@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from distclip._layout.fingerprints import Fingerprints
@@ -12,11 +12,13 @@ _NEIGHBOURS = 16  # sets that a tensor is compared with, which keeps the time li
 
 
 def sets_of_copies(
-    items: Iterable[_Item],
+    items: Sequence[_Item],
     fingerprints_of: Callable[[_Item], Fingerprints | None],
     are_copies: Callable[[_Item, _Item], bool] | None = None,
 ) -> list[list[_Item]]:
     """By default, copies are those whose fingerprints differ only by rounding."""
+    if len(items) == 1:  # As for every shard of a fully sharded model.
+        return [[*items]]
 
     def match(one: _Item, other: _Item) -> bool:
         if are_copies is not None:

@@ -14,8 +14,9 @@ def norm_of_norms(norms: Tensor, order: float | Tensor) -> Tensor:
     if not isinstance(order, Tensor):
         total: Tensor = torch.linalg.vector_norm(norms, order, dim=-1)
         return total
-    total = norms.new_empty(norms.shape[:-1])
-    for one_order in order.unique().tolist():
+    first, *others = order.unique().tolist() or [2.0]
+    total = norm_of_norms(norms, first)
+    for one_order in others:
         total = norm_of_norms(norms, one_order).where(order == one_order, total)
     return total
 
