@@ -5,17 +5,19 @@ the quickest of many whole steps, over the quickest with torch's calls. The cont
 """
 
 import argparse
-import math
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch import nn
 
 import distclip
-from distclip._history.writer import writer
 from tables import hardware, markdown
+
+STEP: list[Callable[[], None]] = []  # the one of this process
 
 
 def training_step(rule: str | None, scaled: bool = False, **options: object) -> Callable[[], None]:
@@ -40,15 +42,29 @@ def training_step(rule: str | None, scaled: bool = False, **options: object) -> 
     return step
 
 
-def over_torch(ours: Callable[[], None], torchs: Callable[[], None], rounds: int) -> float:
-    quickest = {ours: math.inf, torchs: math.inf}
-    for _ in range(rounds):
-        for step in quickest:
-            step()  # It brings the step's own tensors back into the cache.
-            start = time.thread_time()
-            step()
-            quickest[step] = min(quickest[step], time.thread_time() - start)
-    return quickest[ours] / quickest[torchs]
+def prepare(**settings: object) -> None:
+    torch.set_num_threads(1)
+    STEP[:] = [training_step(**settings)]
+
+
+def time_a_step() -> float:
+    (step,) = STEP
+    step()  # It brings the step's own tensors back into the cache.
+    start = time.thread_time()
+    step()
+    return time.thread_time() - start
+
+
+def over_torch(settings: dict[str, object], rounds: int) -> float:
+    """Each contender has its own process, since a `Clipper` watches all passes and scalers of the one that it is in."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as torchs:
+        ready = ours.submit(prepare, **settings), torchs.submit(prepare, rule=None, scaled="scaled" in settings)
+        for each in ready:
+            each.result()
+        times = [[process.submit(time_a_step).result() for process in (ours, torchs)] for _ in range(rounds)]
+    our_best, torchs_best = map(min, zip(*times, strict=True))
+    return our_best / torchs_best
 
 
 def main() -> None:
@@ -57,7 +73,6 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     if rounds < 1:
         parser.error("--rounds must be 1 or more")
-    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         features = {
             "`Clipper` with `Norm`": {"rule": "Norm(1)"},
@@ -68,11 +83,7 @@ def main() -> None:
             "`by_rank`": {"rule": "Norm(1)", "history": 100, "by_rank": True},
             "`drop_outliers`": {"rule": "Norm(1)", "drop_outliers": True},
         }
-        rows = []
-        for name, settings in features.items():
-            torchs = training_step(None, scaled=settings.get("scaled", False))
-            rows.append([name, f"{over_torch(training_step(**settings), torchs, rounds):.2f}"])
-        writer().flush()
+        rows = [[name, f"{over_torch(settings, rounds):.2f}"] for name, settings in features.items()]
     print(f"{hardware()}; torch {torch.__version__}\n")
     print(markdown(["Feature", "A step's time over torch's"], rows), end="")
 

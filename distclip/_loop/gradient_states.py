@@ -7,6 +7,8 @@
 
 A change in place between two events is an edit, and keeps the status. Gradients can also come without a pass, as master
 weights' do; `_has_come_without_a_pass` tells those from edits.
+
+Following a pass costs a look at every gradient. So between its steps, a scaler ignores other models' passes.
 """
 
 from __future__ import annotations
@@ -105,6 +107,8 @@ class GradientStates:
         self._unwatched: set[int] = set()  # in some pass since their last event
         self._unreduced: dict[int, LossScale] = {}  # the scale of what a wrapper accumulates out of sight
         self._peaks: dict[int, tuple[Tensor, int]] = {}  # as their pass left them, with the index in that vector
+        self._has_ignored_a_pass = False  # since the last that it followed
+        self._has_unmarked_passes = False  # whether one may ever have reached its gradients
 
     def state_of(self, param: Tensor) -> GradientState | None:
         return self._states.get(id(param))
@@ -118,7 +122,10 @@ class GradientStates:
         self._losses += 1
         self._scale_of_last_loss = self.scale
 
-    def pass_began(self, backward: Pass, scale: LossScale) -> None:
+    def pass_began(self, backward: Pass, scale: LossScale, may_be_scaled: bool) -> None:
+        if not may_be_scaled and self._is_idle():
+            self._has_ignored_a_pass = True
+            return
         clipped = watched.of_clippers()
         by_id = watched.all_parameters(clipped)
         self._note_unwatched(set(by_id))
@@ -127,12 +134,15 @@ class GradientStates:
                 self._unreduced = dict.fromkeys(local.ids, self._scale_of_last_pass) | self._unreduced
         params = [*by_id.values()]
         grads = gradients_of(params)
-        present = [id(param) for param, grad in zip(params, grads, strict=True) if grad is not None]
-        suspects = [key for key in present if _is_suspect(self._states.get(key), scale)]
+        present = [key for key, grad in zip(by_id, grads, strict=True) if grad is not None]
+        known = [key for key in present if key in self._states]
+        if self._has_ignored_a_pass:
+            self._note_ignored_passes([by_id[key] for key in known], scale)
+        suspects = [key for key in known if _is_suspect(self._states[key], scale)]
         values = peaks([by_id[key] for key in suspects]) if suspects else None
         # The copy starts before the pass, so that a wait for it at the end does not wait for the pass.
         copy = HostCopy([values]) if values is not None and has_values(values) else None
-        self._before[backward] = _BeforePass(params, gradient_ids(grads) if present else [], suspects, copy)
+        self._before[backward] = _BeforePass(params, gradient_ids(grads), suspects, copy)
 
     def pass_ended(self, backward: Pass, scale: LossScale, keeps_peaks: bool) -> None:
         """With `keeps_peaks`, `still_scaled` can notice a write that the version counter misses."""
@@ -140,12 +150,15 @@ class GradientStates:
         if before is None:
             return
         after = gradient_ids(gradients_of(before.params))
-        reached = {id(param): new for param, new in zip(before.params, after, strict=True) if new is not None}
-        for param, old in zip(before.params, before.gradients, strict=False):
-            if old is not None and old.is_unchanged(param.grad):
-                del reached[id(param)]
+        reached = {
+            id(param): new
+            for param, old, new in zip(before.params, before.gradients, after, strict=True)
+            if new is not None and (old is None or old.memory is not new.memory or old.version != new.version)
+        }
         spoiled = self._spoiled(before, reached.keys(), scale)
         origin = Origin.SCALED_PASS if scale is backward.loss_scale else Origin.PASS
+        if origin is Origin.PASS and not self._states.keys().isdisjoint(reached):
+            self._has_unmarked_passes = True
         self._move([*reached], lambda old: GradientState(Status.NEW, scale, origin, self._losses, old and old.call))
         self._states.update({key: self._states[key]._replace(status=status) for key, status in spoiled.items()})
         self._gradients.update(reached)
@@ -219,6 +232,30 @@ class GradientStates:
 
     def _change(self, keys: list[int], **fields: Any) -> None:
         self._move(keys, lambda old: cast(GradientState, old)._replace(**fields))
+
+    def _is_idle(self) -> bool:
+        """Whether all its passes have been marked, all its gradients are used up, and no loss has been scaled since."""
+        if self._has_unmarked_passes or self._scale_of_last_loss is None or not self._scale_of_last_loss.has_ended:
+            return False
+        return all(
+            state.status is Status.STEPPED and state.scale.has_ended and state.origin is Origin.SCALED_PASS
+            for state in self._distinct_states()
+        )
+
+    def _distinct_states(self) -> Collection[GradientState]:
+        return {id(state): state for state in self._states.values()}.values()
+
+    def _note_ignored_passes(self, params: list[Tensor], scale: LossScale) -> None:
+        """A used-up gradient that has changed since may be one of theirs, as when a script scales a loss by hand."""
+        self._has_ignored_a_pass = False
+        changed = [
+            id(param)
+            for param in params
+            if self._states[id(param)].status is Status.STEPPED
+            if (known := self._gradients.get(id(param))) is None or not known.is_unchanged(param.grad)
+        ]
+        self._change(changed, status=Status.NEW, scale=scale, origin=Origin.PASS)
+        self._has_unmarked_passes |= bool(changed)
 
     def _note_unwatched(self, ids: set[int]) -> None:
         self._watched = ids
@@ -330,10 +367,9 @@ class GradientStates:
 
     def with_an_old_scale(self) -> set[int]:
         """The ids of the parameters that are known to be scaled by this scaler, and before its last update."""
-        states = dict(zip(map(id, self._states.values()), self._states.values(), strict=True))
         old = {
-            key
-            for key, state in states.items()
+            id(state)
+            for state in self._distinct_states()
             if state.status is Status.NEW
             and state.scale.has_ended
             and (state.origin is Origin.SCALED_PASS or state.call)
@@ -341,8 +377,8 @@ class GradientStates:
         return {key for key, state in self._states.items() if id(state) in old} if old else set()
 
 
-def _is_suspect(state: GradientState | None, scale: LossScale) -> bool:
-    return state is not None and not (state.status is Status.NEW and state.scale is scale)
+def _is_suspect(state: GradientState, scale: LossScale) -> bool:
+    return not (state.status is Status.NEW and state.scale is scale)
 
 
 def _differ(one: Tensor, other: Tensor) -> bool:

@@ -63,7 +63,8 @@ class ScalerState(Listener):
 
     def pass_began(self, backward: Pass) -> None:
         if backward.accumulates and self._scaler() is not None:
-            self.gradients.pass_began(backward, self._scale_of(backward))
+            scale = self._scale_of(backward)
+            self.gradients.pass_began(backward, scale, may_be_scaled=scale is backward.loss_scale or bool(_TRACED))
 
     def pass_ended(self, backward: Pass, failed: bool) -> None:
         may_be_unscaled_by_hand = not (self.is_in_use or self._unscalings)
@@ -263,6 +264,12 @@ def _unshared_batches(lists: list[list[Tensor]]) -> list[Batch]:
 
 
 _STATES: weakref.WeakKeyDictionary[GradScaler, ScalerState] = weakref.WeakKeyDictionary()
+_TRACED: set[str] = set()  # the scalers' methods that have been compiled, and so run unseen
+
+
+@hooks.run_when_traced
+def note_tracing(name: str) -> None:
+    _TRACED.add(name)
 
 
 def state_of(scaler: GradScaler) -> ScalerState:

@@ -42,10 +42,12 @@ def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
 
 def gradient_ids(grads: list[Any]) -> list[GradientId | None]:
     """It runs several times in a step, so plain dense gradients take no Python call each."""
-    if set(map(type, grads)) == {Tensor}:
+    present = [grad for grad in grads if grad is not None]
+    if set(map(type, present)) == {Tensor}:
         with suppress(RuntimeError, NotImplementedError):  # One is sparse, or was made under inference_mode.
-            memories = map(weakref.ref, map(Tensor.untyped_storage, grads))
-            return list(map(_new_id, zip(memories, map(_VERSION, grads), strict=True)))
+            memories = map(weakref.ref, map(Tensor.untyped_storage, present))
+            ids = map(_new_id, zip(memories, map(_VERSION, present), strict=True))
+            return [None if grad is None else next(ids) for grad in grads]
     return [None if grad is None else gradient_id(grad) for grad in grads]
 
 

@@ -132,7 +132,10 @@ def _wrap_new_scaler(kind: type[GradScaler], /, **options: Any) -> None:
 
 def _watched(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     def wrapper(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not scaler.is_enabled():
+        if torch.compiler.is_compiling():
+            scalers.note_tracing(name)
+            return method(scaler, *args, **kwargs)
+        if not scaler.is_enabled():
             return method(scaler, *args, **kwargs)
         return scalers.call(scaler, name, method, args, kwargs)
 

@@ -2,12 +2,14 @@
 
 import sys
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 from torch.amp import GradScaler
 
 from distclip import Clipper, Norm
+from distclip._loop import scalers
 from marks import compiles
 from models import batch, fsdp2, loss, mlp, wrapped
 from optimizers import ONES, weight, zero_layer
@@ -70,6 +72,56 @@ def test_another_models_scaler_leaves_an_unscaled_accumulation_alone():
         its_clipper.step(its_optimizer, scaler)
     clipper.step(optimizer)
     assert weight(layer) == weight(other) == -3
+
+
+@pytest.fixture
+def after_a_step(monkeypatch):
+    """A scaler between its steps, in a program that has compiled none of its methods."""
+    monkeypatch.setattr(scalers, "_TRACED", set())
+    layer, optimizer, clipper, scaler = setting(growth_interval=1)
+    scaler.scale(layer(ONES).sum()).backward()
+    clipper.step(optimizer, scaler)
+    return layer, optimizer, clipper, scaler
+
+
+def test_between_its_steps_a_scaler_does_not_look_at_another_models_pass(after_a_step):
+    other, _ = zero_layer()
+    scaler = after_a_step[-1]
+    with mock.patch.object(scalers.state_of(scaler).gradients, "_note_unwatched") as looked:
+        other(ONES).sum().backward()
+        assert not looked.called
+        scaler.scale(other(ONES).sum()).backward()
+        assert looked.called
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("marked_passes", [0, 1])
+def test_a_loss_that_is_scaled_by_hand_counts_all_the_same(after_a_step, set_to_none, marked_passes):
+    layer, optimizer, clipper, scaler = after_a_step
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=set_to_none)
+        (scaler.get_scale() * layer(ONES).sum()).backward()
+        for _ in range(marked_passes):
+            scaler.scale(layer(ONES).sum()).backward()
+        clipper.step(optimizer, scaler)
+    assert weight(layer) == -3 - 2 * marked_passes
+
+
+def test_another_models_pass_does_not_hide_a_missing_zero_grad(after_a_step):
+    layer, optimizer, clipper, scaler = after_a_step
+    zero_layer()[0](ONES).sum().backward()
+    scaler.scale(layer(ONES).sum()).backward()
+    with pytest.raises(RuntimeError, match="unscaled already"):
+        clipper.step(optimizer, scaler)
+
+
+@compiles
+def test_nor_does_a_scale_that_is_compiled_later(after_a_step, fresh_compiler):
+    layer, optimizer, clipper, scaler = after_a_step
+    scale = torch.compile(lambda value: scaler.scale(value), backend="aot_eager")
+    scale(layer(ONES).sum()).backward()
+    with pytest.raises(RuntimeError, match="unscaled already"):
+        clipper.step(optimizer, scaler)
 
 
 def test_a_scaler_that_has_scaled_nothing_is_refused():
@@ -156,13 +208,13 @@ def test_a_scalers_subclass_that_calls_its_base_unscales_once():
 @pytest.mark.long
 @compiles
 @pytest.mark.parametrize("set_to_none", [False, True])
-@pytest.mark.parametrize("compiled", ["autograd", "the whole step", "scale, in one graph"])
+@pytest.mark.parametrize("compiled", ["autograd", "the whole step", "scale"])
 def test_each_step_is_unscaled_once_under_the_compiler(compiled, set_to_none, fresh_compiler):
     layer, optimizer, clipper, scaler = setting(growth_interval=1)
     scale = scaler.scale
     if "scale" in compiled:
         scale(torch.ones(()))
-        scale = torch.compile(lambda value: scaler.scale(value), fullgraph=True, backend="aot_eager")
+        scale = torch.compile(lambda value: scaler.scale(value), backend="aot_eager")
 
     def step():
         optimizer.zero_grad(set_to_none=set_to_none)
