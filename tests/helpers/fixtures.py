@@ -17,7 +17,7 @@ from distclip import AGC, AutoClip, Chain, Clipper, Groups, Norm, SkipSpikes, Sp
 from distclip._cli.main import main
 from models import batch, loss, mlp
 from own_rules import Damp
-from ranks import FIXTURES, ROOT, command, mesh, run, torchrun
+from ranks import FIXTURES, command, mesh, run, torchrun
 
 SAVED_SIZES = [1.0, 1.1, 0.9, math.nan, 1.0, 1.2, 50.0, 1.0]  # the factors on the loss before the state was saved
 LATER_SIZES = [1.0, 80.0, 1.1, 0.9]
@@ -50,6 +50,12 @@ FINDINGS = {
     "no_effect": (1, "misplaced late"),
     "unsynchronised": (2, "loop ddp no_sync"),
     "none": (2, "loop fsdp2 spike"),
+}
+FINDINGS_SINCE_0_4 = {
+    "mid_accumulation": (1, "accumulating 0"),
+    "not_zeroed": (1, "zeroing nowhere"),
+    "bad_limit": (1, "limited 0"),
+    "nonfinite": (1, "spoiled steps"),
 }
 
 
@@ -168,8 +174,9 @@ def _pickled_on_a_topology():
 
 
 def write_records(folder):
-    script = ROOT / "tests" / "cli" / "training_scripts.py"
-    for kind, (ranks, words) in FINDINGS.items():
+    script = "tests/cli/training_scripts.py"
+    scripts = FINDINGS | FINDINGS_SINCE_0_4
+    for kind, (ranks, words) in scripts.items():
         arguments = ["-m", "distclip", "run", "--record", (folder / kind).resolve(), script, *words.split()]
         torchrun(ranks, *arguments) if ranks > 1 else command(sys.executable, *arguments)
     model = mlp()
@@ -177,7 +184,7 @@ def write_records(folder):
     train(model, clipper, [1.0] * 15 + [30.0] + [1.0] * 10 + [math.nan, 1.0])
     histories = {name: distclip.read_records(folder / name)[0] for name in ("clipper", "none")}
     (folder / "histories.pickle").write_bytes(pickle.dumps(histories))
-    for name in [*FINDINGS, "clipper"]:
+    for name in [*scripts, "clipper"]:
         with open(folder / f"{name}.json", "w") as file, contextlib.redirect_stdout(file):
             main(["report", str(folder / name), "--json"])
 

@@ -178,18 +178,30 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
-def test_the_fine_tuning_examples(tiny_model, tmp_path):
+def watched(example, record):
+    return "-m", "distclip", "run", "--record", record, f"examples/{example}.py"
+
+
+def test_the_accelerate_example(tiny_model, tmp_path, capsys):
     flags = ["--model", tiny_model, "--steps", 5, "--output", tmp_path]
-    output = command("launch/accelerate_cpu.sh", "examples/accelerate_finetune.py", *flags, MASTER_PORT=free_port())
+    script = watched("accelerate_finetune", tmp_path / "record")
+    output = command("launch/accelerate_cpu.sh", *script, *flags, MASTER_PORT=free_port())
     assert "step 5 on 2 ranks" in output and (tmp_path / "custom_checkpoint_0.pkl").exists()
-    assert "clip/total_norm" in torchrun(2, "examples/trainer_finetune.py", *flags)
+    assert verdict(tmp_path / "record", capsys) == "verified"
+
+
+def test_the_trainer_example(tiny_model, tmp_path, capsys):
+    flags = ["--model", tiny_model, "--steps", 5, "--output", tmp_path]
+    assert "clip/total_norm" in torchrun(2, *watched("trainer_finetune", tmp_path / "record"), *flags)
     assert (tmp_path / "checkpoint-5" / "distclip_state.pt").exists()
+    assert verdict(tmp_path / "record", capsys) == "verified"
 
 
-def test_the_lightning_example(tmp_path):
-    command(sys.executable, "examples/lightning_train.py", "--steps", 10, "--output", tmp_path)
+def test_the_lightning_example(tmp_path, capsys):
+    command(sys.executable, *watched("lightning_train", tmp_path / "record"), "--steps", 10, "--output", tmp_path)
     rows = list(csv.DictReader(next(tmp_path.rglob("metrics.csv")).read_text().splitlines()))
     assert len(rows) == 2 and all(float(row["grad_norm"]) > 0 for row in rows)
+    assert verdict(tmp_path / "record", capsys) == "verified"
 
 
 def test_the_comparison_of_rules(tmp_path):

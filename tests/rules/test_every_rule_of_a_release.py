@@ -13,12 +13,12 @@ import torch.distributed.checkpoint as dcp
 import distclip
 from distclip import Clipper
 from distclip._cli.main import main
-from fixtures import EVERY_RULE, FINDINGS, LATER_SIZES, SAVED_SIZES, scaled_run, scaled_steps, train
+from fixtures import EVERY_RULE, FINDINGS, FINDINGS_SINCE_0_4, LATER_SIZES, SAVED_SIZES, scaled_run, scaled_steps, train
 from models import mlp
 from ranks import FIXTURES, run
 
 
-@pytest.fixture(params=["0.3.0"])
+@pytest.fixture(params=["0.3.0", "0.4.0"])
 def release(request):
     return FIXTURES / request.param
 
@@ -92,7 +92,11 @@ def test_a_callback_that_was_pickled_after_a_fit_keeps_its_state_and_history(rel
     assert min(window) > 0
 
 
-@pytest.mark.parametrize("kind", [*FINDINGS, "clipper"])
+RECORDS = [(release, kind) for release in ("0.3.0", "0.4.0") for kind in [*FINDINGS, "clipper"]]
+RECORDS += [("0.4.0", kind) for kind in FINDINGS_SINCE_0_4]
+
+
+@pytest.mark.parametrize(("release", "kind"), RECORDS, indirect=["release"])
 def test_records_keep_their_norms_spikes_and_findings(release, kind, capsys):
     expected = json.loads((release / "records" / f"{kind}.json").read_text())
     main(["report", str(release / "records" / kind), "--json"])
@@ -132,8 +136,8 @@ class NamesSeen(pickle.Unpickler):
 def test_todays_pickles_name_only_public_classes():
     names = set()
     for path in FIXTURES.rglob("*.pickle"):
-        if not path.stem.startswith(("watched_model", "whole_run", "clipper_", "dropping_clippers", "history")):
-            (seen := NamesSeen(unpickled(path))).load()
-            names |= seen.names
+        seen = NamesSeen(unpickled(path))
+        seen.load()
+        names |= seen.names
     public = {f"distclip.{name}" for name in distclip.__all__} | {"distclip.integrations.lightning.ClipCallback"}
     assert "distclip.Clipper" in names and names <= public
