@@ -93,10 +93,12 @@ class GradientStates:
 
     Attributes:
         scale: The scaler's present one.
+        has_unmarked_passes: Whether the program may have passes with its scale that start from none of its losses.
     """
 
     def __init__(self, scale: LossScale) -> None:
         self.scale = scale
+        self.has_unmarked_passes = False
         self._states: dict[int, GradientState] = {}
         self._gradients: dict[int, GradientId | None] = {}  # as the last event left them
         self._losses = 0
@@ -107,8 +109,6 @@ class GradientStates:
         self._unwatched: set[int] = set()  # in some pass since their last event
         self._unreduced: dict[int, LossScale] = {}  # the scale of what a wrapper accumulates out of sight
         self._peaks: dict[int, tuple[Tensor, int]] = {}  # as their pass left them, with the index in that vector
-        self._has_ignored_a_pass = False  # since the last that it followed
-        self._has_unmarked_passes = False  # whether one may ever have reached its gradients
 
     def state_of(self, param: Tensor) -> GradientState | None:
         return self._states.get(id(param))
@@ -124,7 +124,6 @@ class GradientStates:
 
     def pass_began(self, backward: Pass, scale: LossScale, may_be_scaled: bool) -> None:
         if not may_be_scaled and self._is_idle():
-            self._has_ignored_a_pass = True
             return
         clipped = watched.of_clippers()
         by_id = watched.all_parameters(clipped)
@@ -135,10 +134,7 @@ class GradientStates:
         params = [*by_id.values()]
         grads = gradients_of(params)
         present = [key for key, grad in zip(by_id, grads, strict=True) if grad is not None]
-        known = [key for key in present if key in self._states]
-        if self._has_ignored_a_pass:
-            self._note_ignored_passes([by_id[key] for key in known], scale)
-        suspects = [key for key in known if _is_suspect(self._states[key], scale)]
+        suspects = [key for key in present if key in self._states and _is_suspect(self._states[key], scale)]
         values = peaks([by_id[key] for key in suspects]) if suspects else None
         # The copy starts before the pass, so that a wait for it at the end does not wait for the pass.
         copy = HostCopy([values]) if values is not None and has_values(values) else None
@@ -157,8 +153,8 @@ class GradientStates:
         }
         spoiled = self._spoiled(before, reached.keys(), scale)
         origin = Origin.SCALED_PASS if scale is backward.loss_scale else Origin.PASS
-        if origin is Origin.PASS and not self._states.keys().isdisjoint(reached):
-            self._has_unmarked_passes = True
+        if origin is Origin.PASS and reached:
+            self.has_unmarked_passes = True
         self._move([*reached], lambda old: GradientState(Status.NEW, scale, origin, self._losses, old and old.call))
         self._states.update({key: self._states[key]._replace(status=status) for key, status in spoiled.items()})
         self._gradients.update(reached)
@@ -235,7 +231,7 @@ class GradientStates:
 
     def _is_idle(self) -> bool:
         """Whether all its passes have been marked, all its gradients are used up, and no loss has been scaled since."""
-        if self._has_unmarked_passes or self._scale_of_last_loss is None or not self._scale_of_last_loss.has_ended:
+        if self.has_unmarked_passes or self._scale_of_last_loss is None or not self._scale_of_last_loss.has_ended:
             return False
         return all(
             state.status is Status.STEPPED and state.scale.has_ended and state.origin is Origin.SCALED_PASS
@@ -244,18 +240,6 @@ class GradientStates:
 
     def _distinct_states(self) -> Collection[GradientState]:
         return {id(state): state for state in self._states.values()}.values()
-
-    def _note_ignored_passes(self, params: list[Tensor], scale: LossScale) -> None:
-        """A used-up gradient that has changed since may be one of theirs, as when a script scales a loss by hand."""
-        self._has_ignored_a_pass = False
-        changed = [
-            id(param)
-            for param in params
-            if self._states[id(param)].status is Status.STEPPED
-            if (known := self._gradients.get(id(param))) is None or not known.is_unchanged(param.grad)
-        ]
-        self._change(changed, status=Status.NEW, scale=scale, origin=Origin.PASS)
-        self._has_unmarked_passes |= bool(changed)
 
     def _note_unwatched(self, ids: set[int]) -> None:
         self._watched = ids

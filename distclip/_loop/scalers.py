@@ -104,6 +104,10 @@ class ScalerState(Listener):
         events.tell(Listener.loss_scaled, self.scaler)
         return scaled
 
+    def get_scale(self, get_scale: Callable[[], float]) -> float:
+        self.gradients.has_unmarked_passes = True  # The script may scale a loss by hand.
+        return get_scale()
+
     def unscale_(self, unscale_: Callable[..., None], optimizer: Optimizer) -> None:
         events.tell(Listener.unscaling, self.scaler, optimizer)
         if self._unscale_the_rest(optimizer) is None:

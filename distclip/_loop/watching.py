@@ -21,7 +21,7 @@ from distclip._loop.events import Listener, Pass
 from distclip._torch import hooks
 from distclip._torch.hooks import never_compiled
 
-_SCALER_METHODS = ("scale", "unscale_", "step", "update")
+_SCALER_METHODS = ("scale", "get_scale", "unscale_", "step", "update")
 
 
 @functools.cache

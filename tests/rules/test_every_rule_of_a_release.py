@@ -140,4 +140,5 @@ def test_todays_pickles_name_only_public_classes():
         seen.load()
         names |= seen.names
     public = {f"distclip.{name}" for name in distclip.__all__} | {"distclip.integrations.lightning.ClipCallback"}
-    assert "distclip.Clipper" in names and names <= public
+    assert "distclip.Clipper" in names
+    assert names - public == {"distclip._pickles._OldForwardHook"}  # An old model keeps it until its next pass.
