@@ -18,7 +18,7 @@ from distclip._history.history import History
 from distclip._history.reader import RankFile
 from distclip._history.record import Record
 from distclip._history.writer import writer
-from distclip._util.graphs import components
+from distclip._util.graphs import components, grouped
 from distclip._util.warnings import warn
 from distclip._util.wording import printable, rank_list
 
@@ -39,8 +39,9 @@ class Launch(NamedTuple):
 
     def records(self) -> Iterator[Record]:
         """One at a time, since each may be large. What is loaded for them goes when they do."""
-        for job in dict.fromkeys(file.job for file in self.files):
-            files = [copy.copy(file) for file in self.files if file.job == job and file.first_row]
+        with_steps = [file for file in self.files if file.first_row]
+        for of_a_job in grouped(with_steps, lambda file: file.job):
+            files = [*map(copy.copy, of_a_job)]
             with _without_collecting():
                 for file in files:
                     file.load()

@@ -33,7 +33,7 @@ from distclip._loop.optimizers import held, parameters_of
 from distclip._loop.skipping import SKIPS, lifted_skip, obeying_skips, skips_by_itself
 from distclip._reduce.overflow import on_any_rank
 from distclip._torch import amp, hooks
-from distclip._torch.modes import lasting_tensors
+from distclip._torch.modes import compile_time_constant, lasting_tensors
 
 _MARK = "distclip"  # in the metadata of a scaled loss's node
 _MOST_NODES = 64  # that are searched for it. A script may divide or add up its losses after scaling them.
@@ -271,7 +271,7 @@ _STATES: weakref.WeakKeyDictionary[GradScaler, ScalerState] = weakref.WeakKeyDic
 _TRACED: set[str] = set()  # the scalers' methods that have been compiled, and so run unseen
 
 
-@hooks.run_when_traced
+@compile_time_constant
 def note_tracing(name: str) -> None:
     _TRACED.add(name)
 

@@ -140,6 +140,7 @@ class Skips(Listener):
             for optimizer in [*watched.OPTIMIZERS]:
                 if not self._pending[-1].ids.isdisjoint(map(id, parameters_of(optimizer))):
                     self._pending[-1].optimizers.add(optimizer)
+                    install_guard(optimizer)
 
 
 SKIPS = Skips()

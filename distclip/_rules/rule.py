@@ -60,7 +60,7 @@ class BuiltIn(Rule):
     """Its settings are checked whenever they are assigned, and it may ask for more than the protocol shows."""
 
     _checks: ClassVar[dict[str, Check]]
-    _since_format_1: ClassVar[bool] = False
+    _since_format_1: ClassVar[bool] = False  # whether states of format 1 may name it. Not for a new rule
     _added_in_format_2: ClassVar[tuple[str, ...]] = ()  # state keys
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -87,6 +87,7 @@ class BuiltIn(Rule):
         return ()
 
     def _limits_nothing(self) -> bool:
+        """Whether its settings, such as a limit of `None`, leave all finite gradients as they are."""
         return False
 
     def _group_names(self) -> list[str]:

@@ -18,12 +18,6 @@ def never_compiled(function: _Function) -> _Function:
     return cast(_Function, _compile._disable_dynamo(function))
 
 
-def run_when_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing the compiler. The graph holds nothing of the call."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
 def skip_frame(function: Callable[..., Any], and_all_below: bool = False) -> None:
     """Have a compiled caller run this function's code as it is. Unlike `never_compiled`, it costs a call nothing."""
     frames = cast(Any, torch._C._dynamo.eval_frame)

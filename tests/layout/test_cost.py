@@ -77,6 +77,7 @@ def test_sharded_calls_cost_linear_work_and_none_for_other_models():
 
     own, plain = trained(stack(2, shard)), [holder(torch.ones(2)) for _ in range(3)]
     calls = [lambda: distclip.clip_grad_norm_(own, 1), lambda: distclip.clip_grad_norm_(plain, 1), excluding(own, own)]
+    Clipper(plain, 1.0)  # From the first one on, every call tells the loop's listeners.
     alone, others = [work(call) for call in calls], []
 
     def sharded(size):
@@ -84,7 +85,8 @@ def test_sharded_calls_cost_linear_work_and_none_for_other_models():
         return lambda: distclip.clip_grad_agc_(model, 1, exclude=list(model))
 
     assert_linear(sharded)
-    assert all(work(call) <= 1.05 * before for call, before in zip(calls, alone, strict=True))
+    beside_others = [work(call) for call in calls]
+    assert all(now <= 1.05 * before for now, before in zip(beside_others, alone, strict=True)), (beside_others, alone)
     assert_linear(lambda size: with_splits(trained(stack(size))))
     # A Split is made once, so even its first time must not search the other models.
     fresh = work(lambda: Split(nn.Parameter(torch.ones(1)), dist.group.WORLD), warm=False)

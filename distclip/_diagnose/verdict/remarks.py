@@ -73,7 +73,7 @@ REMARKS = {
     "no_gradients": _doubt(
         "no_effect",
         "The call at {where} got no gradient, and an optimizer stepped unclipped.",
-        "If it should clip those, take the parameters from the model after wrapping it.",
+        "If it should clip those, pass that optimizer's parameters. Wrapping or copying a model makes new ones.",
     ),
     "piling_up": _doubt(
         "wrong_norm",

@@ -38,9 +38,8 @@ def still_scaled(calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Fi
             yield Finding(what, kind="still_scaled", is_certain=False, about=call.site.where)
         elif not is_multiplied:
             what += f", and its limit of {figure(limit)} acts as {figure(limit / scale)}." if is_known else "."
-            yield Finding(
-                what, ("Call scaler.unscale_(optimizer) before it.",), kind="still_scaled", about=call.site.where
-            )
+            cure = "Call scaler.unscale_(optimizer) before it, for each optimizer whose gradients it clips."
+            yield Finding(what, (cure,), kind="still_scaled", about=call.site.where)
 
 
 def _is_multiplied(limits: Tensor, scales: Tensor) -> bool | None:

@@ -486,6 +486,7 @@ def call_site() -> str:
             line = f"{os.path.basename(file)}:{frame.f_lineno}"
             if not file.startswith(_INSTALLED) and "/deepspeed/" not in file:
                 return line
-            found = found or line
+            if "/accelerate/" not in file:  # It only clips for its caller.
+                found = found or line
         frame = frame.f_back
     return found

@@ -31,7 +31,8 @@ class Ddp(Adapter):
 
     def __init__(self, found: Found) -> None:
         self._found = found
-        if not self.may_hide_parameters() or torch.compiler.is_compiling():
+        # A graph that has read `sys.modules` is compiled anew after each import.
+        if torch.compiler.is_compiling() or not self.may_hide_parameters():
             return
         if self.mark not in sys.modules[_OVER_DTENSORS]._reconstruct_dtensor.__code__.co_consts and self._wrappers():
             raise AttributeError(f"DDP no longer sets {self.mark}")
@@ -51,7 +52,7 @@ class Ddp(Adapter):
 
     @staticmethod
     def refuse_tracing(module: nn.Module) -> None:
-        if Ddp.may_hide_parameters() and any(isinstance(value, DTensor) for value in vars(module).values()):
+        if any(isinstance(value, DTensor) for value in vars(module).values()) and Ddp.may_hide_parameters():
             raise RuntimeError("DDP over DTensors cannot be traced; move the clipping call out of torch.compile.")
 
     def shardings(self, params: list[Tensor], marks: set[str]) -> dict[int, Sharding]:
