@@ -1,5 +1,7 @@
 """The calls under torch.compile."""
 
+import importlib
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -46,6 +48,7 @@ def test_the_functions_compile_to_one_graph_once(sharded, compiler, backend):
 
 @torch_at_least("2.13", "its compiler cannot trace the package")
 def test_compiled_steps_advance_a_rules_state(fresh_compiler):
+    importlib.import_module("torch.distributed.tensor.parallel.ddp")  # From then on, eager calls look for its views.
     model = backpropagated()
     clipper = Clipper(model, distclip.Chain(distclip.ZClip(), Damp()))
     compiled = torch.compile(clipper.clip, fullgraph=True, backend="aot_eager")

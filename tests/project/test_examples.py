@@ -191,9 +191,9 @@ def test_the_accelerate_example(tiny_model, tmp_path, capsys):
 
 
 def test_the_trainer_example(tiny_model, tmp_path, capsys):
-    flags = ["--model", tiny_model, "--steps", 5, "--output", tmp_path]
+    flags = ["--model", tiny_model, "--steps", 15, "--output", tmp_path]  # Its rule has no limit in the first 10.
     assert "clip/total_norm" in torchrun(2, *watched("trainer_finetune", tmp_path / "record"), *flags)
-    assert (tmp_path / "checkpoint-5" / "distclip_state.pt").exists()
+    assert (tmp_path / "checkpoint-15" / "distclip_state.pt").exists()
     assert verdict(tmp_path / "record", capsys) == "verified"
 
 

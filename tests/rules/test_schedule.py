@@ -76,7 +76,8 @@ def random_rule(rng, model, members, depth=0, in_a_group=False):
 
 
 def check_tree(model, rule, members, sizes=SIZES, history=0):
-    clipper = Clipper(nn.ParameterList(model.params), rule, topology=model.topology(), history=history)
+    named = nn.ParameterDict({f"rank{dist.get_rank()}_{index}": param for index, param in enumerate(model.params)})
+    clipper = Clipper(named, rule, topology=model.topology(), history=history)
     reference, start = Reference(rule, members), model.snapshot()
     values = {number: weight.value.numpy() for number, weight in enumerate(model.weights)}
     numbers = {id(weight): number for number, weight in enumerate(model.weights)}

@@ -109,7 +109,7 @@ class Judge:
         if not self._has_steps:
             return [_unseen("No clipping call and no optimizer step was seen.")]
         if not self._has_limits:
-            return [_unseen("The script does not clip: no known call has a limit, and no other code was seen to act.")]
+            return [_unseen("The script did not clip: no known call had a limit, and no other code was seen to act.")]
         if not self._has_received:
             return [_unseen("No torch optimizer was seen to step on the gradients that the script has clipped.")]
         return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 
 from distclip._layout.adapters.adapter import Adapter, Found
@@ -23,6 +24,8 @@ def adapt_(found: Found) -> list[Adapter]:
 
 
 def may_hide_parameters() -> bool:
+    if torch.compiler.is_compiling():  # `refuse_tracing` has ruled that out.
+        return False
     return any([kind.may_hide_parameters() for kind in ADAPTERS])  # noqa: C419  A list is quicker.
 
 
