@@ -273,7 +273,8 @@ class Clipper:
         state = self._prepare(execution)
         with without_autocast():
             grads = Gradients(table, unshare=True)
-            overflow = step.unscale_(table.params, execution.meter.device, has_pipeline=table.pipeline is not None)
+            has_pipeline = table.pipeline is not None
+            overflow = step.unscale_(table.params, execution.meter.device, has_pipeline=has_pipeline, batch=grads.all())
             order = execution.schedule.needs.order
             call = ClippingCall("distclip.Clipper", table, order=order, limits="rule", caller=self, scaler=step.scaler)
             tell(Listener.clipping, call)

@@ -26,6 +26,9 @@ class Batch:
         self._foreach = foreach
         self._chosen: list[BackEnd] | None = None
 
+    def __len__(self) -> int:
+        return len(self._tensors)
+
     def part(self, tensors: list[Tensor]) -> Batch:
         """A batch of some of these tensors, or of views of them."""
         part = Batch(tensors, self._foreach)

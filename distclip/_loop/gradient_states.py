@@ -221,8 +221,11 @@ class GradientStates:
 
     def _move(self, keys: list[int], transition: Callable[[GradientState | None], GradientState]) -> None:
         old = list(map(self._states.get, keys))
-        new = {key: transition(state) for key, state in dict(zip(map(id, old), old, strict=True)).items()}
-        self._states.update(zip(keys, map(new.__getitem__, map(id, old)), strict=True))
+        if old and old.count(old[0]) == len(old):  # As nearly always, they have shared all their events.
+            self._states.update(dict.fromkeys(keys, transition(old[0])))
+        else:
+            new = {key: transition(state) for key, state in dict(zip(map(id, old), old, strict=True)).items()}
+            self._states.update(zip(keys, map(new.__getitem__, map(id, old)), strict=True))
         if self._unwatched:
             self._unwatched.difference_update(keys)
 
@@ -278,12 +281,8 @@ class GradientStates:
         """The parameters whose gradients are scaled. It raises if that cannot be told of one."""
         params = [param for param, grad in zip(params, gradients_of(params), strict=True) if grad is not None]
         states = self.states_of(params)
-        if (
-            states
-            and (first := states[0]) is not None
-            and first.status is Status.NEW
-            and all(s is first for s in states)
-        ):
+        first = states[0] if states else None
+        if first is not None and first.status is Status.NEW and states.count(first) == len(states):
             return {first.scale: params}
         is_replay = _is_replay(states, optimizers)
         scaled: dict[LossScale, list[Tensor]] = {}

@@ -179,12 +179,17 @@ class ScalerState(Listener):
                     self.gradients.unscaled_by_the_scaler(parameters_of(optimizer))
         return not news
 
-    def unscale_for_a_call_(self, params: list[Tensor], scaled: dict[LossScale, list[Tensor]]) -> Unscaling:
-        """`scaled` is what `by_scale` says of the `params`."""
+    def unscale_for_a_call_(
+        self, params: list[Tensor], scaled: dict[LossScale, list[Tensor]], whole: Batch | None = None
+    ) -> Unscaling:
+        """`scaled` is what `by_scale` says of the `params`. `whole` has all their gradients, which share no memory."""
         every = [*chain.from_iterable(scaled.values())]
         call = Unscaling(self.gradients.scale)
         factors = [scale.inverse() for scale in scaled]
-        batches = _unshared_batches([*scaled.values()])
+        if whole is not None and len(scaled) == 1 and len(every) == len(whole):
+            batches = [whole]
+        else:
+            batches = _unshared_batches([*scaled.values()])
         self.gradients.clipping(params, every, call)
         for batch, factor in zip(batches, factors, strict=True):
             batch.scale_(factor)

@@ -47,7 +47,7 @@ def gradient_ids(grads: list[Any]) -> list[GradientId | None]:
         with suppress(RuntimeError, NotImplementedError):  # One is sparse, or was made under inference_mode.
             memories = map(weakref.ref, map(Tensor.untyped_storage, present))
             ids = map(_new_id, zip(memories, map(_VERSION, present), strict=True))
-            return [None if grad is None else next(ids) for grad in grads]
+            return [*ids] if len(present) == len(grads) else [None if grad is None else next(ids) for grad in grads]
     return [None if grad is None else gradient_id(grad) for grad in grads]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from distclip._kernels import Batch
 from distclip._layout import dtensor
 from distclip._layout.walk import unique
 from distclip._loop.events import LossScale
@@ -108,8 +109,13 @@ class Step:
     def loss_scale(self) -> LossScale | None:
         return None if self.scaler is None else state_of(self.scaler).gradients.scale
 
-    def unscale_(self, measured: list[Tensor], device: torch.device, has_pipeline: bool = False) -> Tensor | None:
+    def unscale_(
+        self, measured: list[Tensor], device: torch.device, has_pipeline: bool = False, batch: Batch | None = None
+    ) -> Tensor | None:
         """Unscale the `measured` parameters' gradients and the optimizers'.
+
+        Args:
+            batch: Of the measured gradients, if the caller has one in which none shares memory.
 
         Returns:
             A value for the norm's message, which is not finite if the user's own `unscale_` met an overflow. Or `None`.
@@ -117,21 +123,22 @@ class Step:
         self._measured = measured
         if self.scaler is None and not self.held and torch.compiler.is_compiling():
             return None
-        return self._unscale_(device, has_pipeline)
+        return self._unscale_(device, has_pipeline, batch)
 
     @never_compiled
-    def _unscale_(self, device: torch.device, has_pipeline: bool) -> Tensor | None:
+    def _unscale_(self, device: torch.device, has_pipeline: bool, batch: Batch | None) -> Tensor | None:
         _INTERRUPTED.pop(self._owner, None)
         optimizers = _with_wrappers(self.held)
         if self.scaler is None:
             refuse_forgotten_scaler(self._measured, optimizers)
         else:
             params = self._measured if _are_same(self._measured, self.params) else unique(self._measured + self.params)
+            whole = batch if len(params) == len(self._measured) else None
             state = state_of(self.scaler)
             scaled = self._checked_scales(self.scaler, params, has_pipeline)
             state.is_in_use = True
             self._seen = params
-            self._unscaling = state.unscale_for_a_call_(params, scaled)
+            self._unscaling = state.unscale_for_a_call_(params, scaled, whole)
         SKIPS.begin_call(self._owner, self._measured, self._inners)
         return None if self.scaler is None else overflow_found_by_the_user(self.scaler, optimizers, device)
 
