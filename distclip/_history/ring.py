@@ -43,7 +43,8 @@ class Ring:
             self._tensors["calls"][:count] = snapshot.calls
             for key, matrix in (("norms", snapshot.matrix), ("factors", snapshot.factors)):
                 if matrix is not None:
-                    self._tensors[key] = torch.nn.functional.pad(matrix, (0, 0, 0, self.length - count), value=ABSENT)
+                    unused = matrix.new_full((self.length - count, matrix.shape[1]), ABSENT)
+                    self._tensors[key] = torch.cat([matrix, unused])
         self._tensors["row"].fill_(count % self.length)
         self.next_step = next_step
         self._names = snapshot.names
