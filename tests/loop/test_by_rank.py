@@ -296,9 +296,10 @@ def test_the_hooks_go_with_their_clipper_and_keep_nothing_alive():
     assert b"distclip" not in file.getvalue()
     for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         loss(twin, batch(0, 0)).backward()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # TorchScript is deprecated.
-        assert torch.equal(torch.jit.script(model)(batch(0, 0)), model(batch(0, 0)))
+    if hasattr(torch.jit, "script"):  # TorchScript is deprecated, and the newest torch lacks it.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert torch.equal(torch.jit.script(model)(batch(0, 0)), model(batch(0, 0)))
     clipper.clip()
     history, alive = clipper.history, weakref.ref(clipper)
     assert history.by_rank() == [0] and model[0].weight._backward_hooks
