@@ -99,6 +99,7 @@ class Step:
 
     @never_compiled
     def _remember(self, scaler: GradScaler) -> None:
+        """Before any other code calls the scaler, which must not take this call's writes for new gradients."""
         state_of(scaler).gradients.remember(self._seen)
 
     @property
@@ -228,6 +229,8 @@ class Step:
         if one.wrappers:  # The framework's own step must run even for a skip, so the guard inside it does the skipping.
             expect_closure(one)
             self._leave_to_others([one])
+            if self.scaler is not None:
+                self._remember(self.scaler)
             one.outer.step()
             return
         with lifted_skip(one.inner) as skip:

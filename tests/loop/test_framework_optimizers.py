@@ -1,6 +1,7 @@
 """A `Clipper` takes accelerate's, Fabric's and Lightning's optimizers as users hold them."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -29,6 +30,27 @@ def test_accelerates_accumulation_changes_and_counts_nothing():
                 optimizer.zero_grad()
         assert (norms, weight(layer), clipper.skipped_steps, scaler.get_scale()) == ([0, 2, 0, -1], -0.5, 1, 4)
         assert accelerator.optimizer_step_was_skipped
+
+
+@alone
+def test_gradients_that_no_watched_pass_has_made_are_unscaled_once():
+    choices = (in_accelerate, in_fabric), ("step", "clip"), ("a late clipper", "assigned"), (False, True), (1, 2)
+    for case in itertools.product(*choices):
+        framework, call, origin, fused, count = case
+        layers, inners = zip(*[zero_layer(fused=fused) for _ in range(count)], strict=True)
+        scaler = GradScaler("cpu", init_scale=8, growth_interval=1)
+        optimizers, _ = framework(list(inners), scaler)
+        for step in (1, 2, 3):
+            for layer in layers:
+                layer.zero_grad()
+                if origin == "assigned":
+                    layer.weight.grad = scaler.scale(ONES)
+                else:
+                    scaler.scale(layer(ONES).sum()).backward()
+            getattr(Clipper(list(layers), Norm(9)), call)(optimizers)
+            for optimizer in optimizers if call == "clip" else ():
+                optimizer.step()
+            assert [*map(weight, layers)] == [-step] * count, case
 
 
 @alone
