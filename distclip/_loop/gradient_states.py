@@ -93,17 +93,17 @@ class GradientStates:
 
     Attributes:
         scale: The scaler's present one.
-        has_unmarked_passes: Whether the program may have passes with its scale that start from none of its losses.
     """
 
     def __init__(self, scale: LossScale) -> None:
         self.scale = scale
-        self.has_unmarked_passes = False
+        self._has_unmarked_passes = False  # whether some may have its scale, and start from none of its losses
         self._states: dict[int, GradientState] = {}
         self._gradients: dict[int, GradientId | None] = {}  # as the last event left them
         self._losses = 0
         self._scale_of_last_loss: LossScale | None = None
         self._scale_of_last_pass = scale
+        self._scale_last_read: LossScale | None = None
         self._before: dict[Pass, _BeforePass] = {}
         self._watched: set[int] = set()  # in the last pass
         self._unwatched: set[int] = set()  # in some pass since their last event
@@ -121,6 +121,16 @@ class GradientStates:
     def loss_scaled(self) -> None:
         self._losses += 1
         self._scale_of_last_loss = self.scale
+
+    def scale_read(self) -> None:
+        """The script may scale a loss by hand."""
+        self._has_unmarked_passes = True
+        self._scale_last_read = self.scale
+
+    def unmarked_pass_began(self) -> None:
+        """If the script has read the scale, and the scaler has applied it to no loss, this pass is taken to have it."""
+        if self._scale_last_read is self.scale and self._scale_of_last_loss is not self.scale:
+            self.loss_scaled()
 
     def pass_began(self, backward: Pass, scale: LossScale, may_be_scaled: bool) -> None:
         if not may_be_scaled and self._is_idle():
@@ -154,7 +164,7 @@ class GradientStates:
         spoiled = self._spoiled(before, reached.keys(), scale)
         origin = Origin.SCALED_PASS if scale is backward.loss_scale else Origin.PASS
         if origin is Origin.PASS and reached:
-            self.has_unmarked_passes = True
+            self._has_unmarked_passes = True
         self._move([*reached], lambda old: GradientState(Status.NEW, scale, origin, self._losses, old and old.call))
         self._states.update({key: self._states[key]._replace(status=status) for key, status in spoiled.items()})
         self._gradients.update(reached)
@@ -234,7 +244,7 @@ class GradientStates:
 
     def _is_idle(self) -> bool:
         """Whether all its passes have been marked, all its gradients are used up, and no loss has been scaled since."""
-        if self.has_unmarked_passes or self._scale_of_last_loss is None or not self._scale_of_last_loss.has_ended:
+        if self._has_unmarked_passes or self._scale_of_last_loss is None or not self._scale_of_last_loss.has_ended:
             return False
         return all(
             state.status is Status.STEPPED and state.scale.has_ended and state.origin is Origin.SCALED_PASS
@@ -313,9 +323,8 @@ class GradientStates:
             return True
         # A step was dropped. A stage of a pipeline may never see a loss.
         has_new_loss = self._losses > state.losses or not self._losses
-        return has_new_loss and (
-            state.origin is Origin.ASSIGNED or (state.origin is Origin.UNKNOWN and state.scale.has_ended)
-        )
+        is_used_up = state.status is Status.STEPPED or state.scale.has_ended
+        return has_new_loss and (state.origin is Origin.ASSIGNED or (state.origin is Origin.UNKNOWN and is_used_up))
 
     def _refuse_doubt(self, param: Tensor, state: GradientState) -> None:
         known = self._gradients[id(param)]

@@ -62,6 +62,8 @@ class ScalerState(Listener):
     # Events
 
     def pass_began(self, backward: Pass) -> None:
+        if backward.loss_scale is None:
+            self.gradients.unmarked_pass_began()
         if backward.accumulates and self._scaler() is not None:
             scale = self._scale_of(backward)
             self.gradients.pass_began(backward, scale, may_be_scaled=scale is backward.loss_scale or bool(_TRACED))
@@ -105,7 +107,7 @@ class ScalerState(Listener):
         return scaled
 
     def get_scale(self, get_scale: Callable[[], float]) -> float:
-        self.gradients.has_unmarked_passes = True  # The script may scale a loss by hand.
+        self.gradients.scale_read()
         return get_scale()
 
     def unscale_(self, unscale_: Callable[..., None], optimizer: Optimizer) -> None:

@@ -124,6 +124,50 @@ def test_nor_does_a_scale_that_is_compiled_later(after_a_step, fresh_compiler):
         clipper.step(optimizer, scaler)
 
 
+def assign_a_gradient(layer, scaler, how, in_place=False):
+    """As to a master copy, from a pass of weights that no clipper watches."""
+    working, _ = zero_layer()
+    value = working(ONES).sum()
+    (scaler.scale(value) if how == "scaler" else value * scaler.get_scale() if how == "by hand" else value).backward()
+    if in_place and layer.weight.grad is not None:
+        layer.weight.grad.copy_(working.weight.grad)
+    else:
+        layer.weight.grad = working.weight.grad.clone()
+
+
+def test_a_master_gets_the_scale_of_its_own_loss_and_not_of_another_models(after_a_step):
+    layer, optimizer, clipper, scaler = after_a_step
+    master, its_optimizer = zero_layer()
+    its_clipper = Clipper(master, Norm(9))
+    for step in (1, 2):
+        assign_a_gradient(master, scaler, "by hand")
+        its_clipper.step(its_optimizer, scaler)
+        assert weight(master) == -step
+        optimizer.zero_grad()
+        scaler.scale(layer(ONES).sum()).backward()
+        clipper.step(optimizer, scaler)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("last", ["scaler", "by hand"])
+@pytest.mark.parametrize("between", ["a step without the scaler", "a dropped step"])
+def test_a_master_is_unscaled_after_an_unusual_step(between, last, in_place):
+    master, optimizer, clipper, scaler = setting(growth_interval=1)
+    is_dropped = between == "a dropped step"
+    for step, how in enumerate(["scaler", "scaler" if is_dropped else "plain", last]):
+        assign_a_gradient(master, scaler, how, in_place)
+        if how == "plain":
+            clipper.step(optimizer)
+        elif step == 1:
+            clipper.clip(optimizer, scaler)
+            scaler.update()
+        else:
+            if not is_dropped:
+                scaler.unscale_(optimizer)
+            clipper.step(optimizer, scaler)
+    assert weight(master) == (-2 if is_dropped else -3)
+
+
 def test_a_scaler_that_has_scaled_nothing_is_refused():
     layer, optimizer, clipper, scaler = setting()
     layer(ONES).sum().backward()
