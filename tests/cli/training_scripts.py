@@ -671,6 +671,7 @@ def with_accelerate():
 
 
 def with_deepspeed():
+    warnings.filterwarnings("ignore", r"`torch.distributed.\w+_tensor` is deprecated")  # DeepSpeed calls those.
     os.environ["DS_ACCELERATOR"] = "cpu"
     with contextlib.redirect_stdout(sys.stderr):
         import deepspeed
