@@ -14,6 +14,7 @@ import tempfile
 import time
 import warnings
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -685,10 +686,18 @@ def with_deepspeed():
             "gradient_clipping": 0.0 if "never" in WORDS else LIMIT,
         }
         engine, *_ = deepspeed.initialize(model=model, optimizer=sgd(model.parameters()), config=config)
+        if "accelerate" in WORDS:  # Only the two attributes that its call reads are stand-ins.
+            from accelerate import Accelerator, DistributedType
+            from accelerate.utils import DeepSpeedEngineWrapper
+
+            accelerator = SimpleNamespace(distributed_type=DistributedType.DEEPSPEED)
+            accelerator.deepspeed_engine_wrapped = DeepSpeedEngineWrapper(engine)
         for step in range(STEPS):
             engine.backward(loss_of(engine, step))
             if "by_hand" in WORDS:
                 clip_grad_norm_(model.parameters(), LIMIT)
+            if "accelerate" in WORDS:
+                Accelerator.clip_grad_norm_(accelerator, model.parameters(), LIMIT)
             engine.step()
         with torch.no_grad():
             return nn.ParameterList([engine(inputs_of(0))])  # Stage 3 keeps the weights to itself.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import weakref
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distclip._diagnose.watch.catalog import Catalog, WatchedTensor
+from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._diagnose.watch.looks import Look, scalar_copy
 from distclip._diagnose.watch.step import SeenCall, WatchedStep
 from distclip._history.format import DEEPSPEED, CallSite, Fate, Mark
@@ -21,20 +20,16 @@ from distclip._loop.optimizers import parameters_of
 
 MODULE = "deepspeed.runtime.engine"
 _ROUNDING = 1e-4
-_TENSORS: weakref.WeakKeyDictionary[Any, WatchedTensor] = weakref.WeakKeyDictionary()  # one for each engine
+# One for each engine that has stepped. Making an engine fires none of torch's hooks.
+_TENSORS: weakref.WeakKeyDictionary[Any, WatchedTensor] = weakref.WeakKeyDictionary()
 
 
-def engines(catalog: Catalog) -> list[Any]:
-    kind = getattr(sys.modules.get(MODULE), "DeepSpeedEngine", None)
-    return [] if kind is None else [module for module in catalog.modules() if isinstance(module, kind)]
+def is_in_use() -> bool:
+    return bool(_TENSORS)
 
 
-def is_in_use(catalog: Catalog) -> bool:
-    return bool(engines(catalog))
-
-
-def holds(catalog: Catalog, params: list[Tensor]) -> bool:
-    held = {id(param) for engine in engines(catalog) for param in engine.parameters()}
+def holds(params: list[Tensor]) -> bool:
+    held = {id(param) for engine in [*_TENSORS] for param in engine.parameters()}
     return bool(held) and not held.isdisjoint(map(id, params))
 
 

@@ -155,7 +155,7 @@ class Watcher(Listener):
         self._step.grow(reached)
         optimizers = [each for each in self.catalog.optimizers() if not self._was_clipped.get(each)]
         params = [param for each in optimizers for param in parameters_of(each) if id(param) in reached]
-        if params and not deepspeed.is_in_use(self.catalog):
+        if params and not deepspeed.is_in_use():
             self._step.look_after_pass(params, is_scaled=backward.loss_scale is not None)
 
     def _followed(self) -> list[Tensor]:
@@ -215,7 +215,7 @@ class Watcher(Listener):
     def _is_in_vain(self, call: ClippingCall, where: str) -> bool:
         """Whether the call cannot reach the gradients, wherever it stands."""
         params = call.parameters.params
-        if deepspeed.holds(self.catalog, params):
+        if deepspeed.holds(params):
             remark = "beside_deepspeed" if identities(params) else "deepspeed"
         elif isinstance(call.parameters.sources, Spent) and self.catalog.has_parameters():
             remark = "spent"

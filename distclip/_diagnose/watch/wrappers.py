@@ -142,8 +142,8 @@ def _clip_in_accelerate(watcher: Watcher, original: _Function, accelerator: Any,
     """It unscales first, so the look comes after that. Under DeepSpeed it only returns the engine's last norm."""
     if accelerator.distributed_type == "DEEPSPEED":
         limit = args[1] if len(args) > 1 else kwargs.get("max_norm")
-        engines = deepspeed.engines(watcher.catalog)
-        if limit != math.inf and not any(engine.gradient_clipping() > 0 for engine in engines):
+        wrapped = accelerator.deepspeed_engine_wrapped
+        if limit != math.inf and wrapped is not None and not wrapped.engine.gradient_clipping() > 0:
             watcher.call_ignored()
         return original(accelerator, *args, **kwargs)
     read = _read_call(f"accelerator.{original.__name__}", original, (accelerator, *args), kwargs, skip=1)
