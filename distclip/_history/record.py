@@ -80,15 +80,16 @@ class Record:
             counted = torch.tensor(tensors.is_counted[index], dtype=torch.bool)
             targets = torch.tensor(tensors.tensor_of[index], dtype=torch.int64)[counted]
             share = file.marked(Mark.PARTITIONED).double()  # of what this rank's optimizers got, that counts here
+            is_all_counted = bool(counted.all())
             if len(targets):
                 for rows, norms in file.norms():
                     cells = indices[rows, None], targets
-                    total = norms if counted.all() else norms[:, counted]
+                    total = norms if is_all_counted else norms[:, counted]
                     if index > 0:  # Earlier files may hold other shards.
                         parts = torch.stack([matrix[cells].clamp_min_(0), total], -1)
                         total = norm_of_norms(parts, orders[cells[0]]).float()
                     matrix[cells] = total
-                    share[rows] = 1.0 if counted.all() else _share(norms, counted, orders[indices[rows]])
+                    share[rows] = 1.0 if is_all_counted else _share(norms, counted, orders[indices[rows]])
             self._add_received(file, indices, share)
         self.snapshot.field("norm").copy_(self.norm_of(range(len(owners))))
 

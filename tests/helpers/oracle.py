@@ -130,6 +130,10 @@ class Model:
                 part = part * {0: 2, 1: -1}.get(position, 0) * (size if placement.reduce_op == "avg" else 1)
         return distribute(grad, on, placements, part)
 
+    def named(self):
+        """Its parameters in a module, under names that no other rank uses."""
+        return torch.nn.ParameterDict({f"rank{dist.get_rank()}_{i}": param for i, param in enumerate(self.params)})
+
     def topology(self):
         if self.pipeline is None and not self.splits and any(isinstance(param, DTensor) for param in self.params):
             return None

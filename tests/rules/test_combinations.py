@@ -185,7 +185,6 @@ def test_combinations_send_the_norms_messages(backend):
         mine = model.params[:1] if dist.get_rank() < 2 or not model.pipeline else []  # A stage may lack a group.
         halves = Groups({"first": (mine if "experts" not in name else [], ZClip())}, rest=Chain(SkipSpikes(), Norm(1)))
         across_stages = "pipeline" in name or "experts" in name
-        named = nn.ParameterDict({f"rank{dist.get_rank()}_{index}": param for index, param in enumerate(model.params)})
         for rule, more in [
             (Chain(SkipSpikes(), Norm(1), AutoClip()), 0),
             (Chain(halves, Norm(0.5)), 0),
@@ -195,7 +194,7 @@ def test_combinations_send_the_norms_messages(backend):
             (Groups({"none": ([], AGC(0.1))}, AGC(0.1)), across_stages),
             (Chain(Value(0.1), Norm(0.1)), build.norm_messages),
         ]:
-            clipper = Clipper(named, rule, topology=model.topology())
+            clipper = Clipper(model.named(), rule, topology=model.topology())
             count = len(collectives(clipper.clip))
             assert count == build.norm_messages + more == clipper.describe().count("all-reduce over"), (name, rule)
 

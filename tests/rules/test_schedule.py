@@ -76,8 +76,7 @@ def random_rule(rng, model, members, depth=0, in_a_group=False):
 
 
 def check_tree(model, rule, members, sizes=SIZES, history=0):
-    named = nn.ParameterDict({f"rank{dist.get_rank()}_{index}": param for index, param in enumerate(model.params)})
-    clipper = Clipper(named, rule, topology=model.topology(), history=history)
+    clipper = Clipper(model.named(), rule, topology=model.topology(), history=history)
     reference, start = Reference(rule, members), model.snapshot()
     values = {number: weight.value.numpy() for number, weight in enumerate(model.weights)}
     numbers = {id(weight): number for number, weight in enumerate(model.weights)}
