@@ -6,9 +6,11 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from distclip.integrations._releases import needs
 
-__all__ = ["Callback", "logged_step", "logs_this_batch", "package_of"]
+__all__ = ["Callback", "log", "logged_step", "logs_this_batch", "package_of"]
 
 
 def _installed() -> list[ModuleType]:
@@ -48,3 +50,21 @@ def logs_this_batch(trainer: Any) -> bool:
     is_accumulating = trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
     is_due = trainer._logger_connector.should_update_logs or trainer.fast_dev_run
     return bool(trainer.loggers and is_due and not is_accumulating)
+
+
+def log(pl_module: Any, values: dict[str, Tensor]) -> None:
+    """As `log_dict`, for 0-dim values of one step. It reads nothing from the device.
+
+    `log_dict` checks and registers each name anew, which takes longer than clipping a small model. So a name that
+    Lightning has registered only gets its new value, in the entry that `callback_metrics` and the loggers both read.
+    """
+    trainer = pl_module.trainer
+    results = trainer._results
+    hook = pl_module._current_fx_name
+    # In an epoch's first batch, a hook's first `log` clears its entries. That must not come after our values.
+    will_clear = trainer._logger_connector.should_reset_tensors(hook)
+    if will_clear or any(f"{hook}.{name}" not in results for name in values):
+        pl_module.log_dict(values, batch_size=1)
+        return
+    for name, value in values.items():
+        results.update_metrics(f"{hook}.{name}", value, batch_size=1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -133,7 +134,9 @@ class ClipCallback(_lightning.Callback):
         """Log `metrics()` only when the loggers get a row, since taking them starts their sums anew."""
         if _lightning.logs_this_batch(trainer):
             for index, clipper in enumerate(self._clippers):
-                _log(pl_module, index, metrics_to_log(clipper, self._log_depth))
+                metrics = metrics_to_log(clipper, self._log_depth)
+                values = torch.tensor([*metrics.values()], dtype=torch.float32, device=pl_module.device)
+                _log(pl_module, index, dict(zip(metrics, values, strict=True)))
 
     def state_dict(self) -> dict[str, Any]:
         """Each optimizer's rule state, for Lightning's checkpoints."""
@@ -170,6 +173,6 @@ def _wrapped(trainer: Trainer) -> nn.Module:
     return trainer.lightning_module if trainer.strategy.model is None else trainer.strategy.model
 
 
-def _log(pl_module: LightningModule, index: int, values: dict[str, Any]) -> None:
+def _log(pl_module: LightningModule, index: int, values: dict[str, Tensor]) -> None:
     suffix = f"_{index}" if index else ""
-    pl_module.log_dict({name + suffix: value for name, value in values.items()})
+    _lightning.log(pl_module, {name + suffix: value for name, value in values.items()})

@@ -10,6 +10,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
@@ -20,6 +21,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.utils.data import DataLoader
 
 from distclip import AGC, AutoClip, Norm, Topology
+from distclip.integrations import _lightning
 from distclip.integrations.lightning import ClipCallback
 from models import batch, everyones_batch, fsdp1, fsdp2, loss, mlp, overflow, weights
 from own_rules import Damp
@@ -400,3 +402,130 @@ def test_each_optimizer_has_a_history_with_the_steps_of_the_logs():
         found = [cases.total(clipper.history.norms(step)) for step in logged(trainer, "step")]
         assert found == pytest.approx(logged(trainer, "grad_norm" + suffix), rel=1e-5)
         assert logged(trainer, "clip/steps" + suffix) == [1, 1, 1]
+
+
+class Sloped(lightning.LightningModule):
+    """The gradient's norm is the batch's number. It logs values of its own, and notes each name that is logged."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(()))
+        self.names, self.seen = [], []
+
+    def log(self, name, *args, **kwargs):
+        self.names.append(name)
+        super().log(name, *args, **kwargs)
+
+    def training_step(self, slope):
+        self.log("slope", slope)
+        return self.weight * slope
+
+    def validation_step(self, slope):
+        self.log("validation", slope, on_step=True, on_epoch=False)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log("own", 0.0)
+
+    def on_train_batch_end(self, *_):
+        self.seen.append(dict(self.trainer.callback_metrics))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+SLOPES = [5.0, 1.0, 9.0, 3.0]
+
+
+def train_alone(task, *callbacks, **settings):
+    settings = QUIET | {"max_epochs": 2, "log_every_n_steps": 3, "limit_val_batches": 0} | settings
+    callbacks = [ClipCallback(Norm(2)), *callbacks]
+    trainer = lightning.Trainer(accelerator="cpu", devices=1, logger=Memory(), callbacks=callbacks, **settings)
+    trainer.fit(task, DataLoader(SLOPES, batch_size=None), DataLoader([0.0], batch_size=None))
+    return trainer
+
+
+@in_cpu_job
+def test_callbacks_see_each_steps_report_and_loggers_that_of_their_step():
+    task = Sloped()
+    trainer = train_alone(task, limit_val_batches=1, val_check_interval=2)
+    assert [seen["grad_norm"].item() for seen in task.seen] == SLOPES * 2
+    assert [seen["clip/clipped"].item() for seen in task.seen] == [1, 0, 1, 1] * 2
+    assert {seen["clip/clipped"].dtype for seen in task.seen} == {torch.float32}
+    rows = [row for row in trainer.logger.rows if "validation" not in row]
+    found = [[row[name] for name in ("step", "grad_norm", "clip/steps", "clip/mean_norm")] for row in rows]
+    assert found == [[2, 9, 3, 5], [5, 1, 3, 3]]
+
+
+@in_cpu_job
+def test_the_row_of_an_epochs_first_batch_has_the_report():
+    assert logged(train_alone(Sloped(), log_every_n_steps=1), "grad_norm") == SLOPES * 2
+
+
+@in_cpu_job
+def test_checkpoints_and_early_stopping_can_monitor_a_step_without_a_row(tmp_path):
+    best = ModelCheckpoint(tmp_path / str(dist.get_rank()), monitor="grad_norm", every_n_train_steps=1)
+    stopping = EarlyStopping("grad_norm", stopping_threshold=4)
+    trainer = train_alone(Sloped(), best, stopping, enable_checkpointing=True)
+    assert best.best_model_score == 1 and best.best_model_path.endswith("step=2.ckpt")
+    assert trainer.global_step == 4
+
+
+@in_cpu_job
+def test_a_row_that_a_later_callback_causes_has_its_steps_report():
+    class Stops(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == 4
+
+    assert logged(train_alone(Sloped(), Stops()), "grad_norm") == [9, 3]
+
+
+@in_cpu_job
+def test_lightnings_slow_log_is_called_once_in_an_epoch():
+    task = Sloped()
+    train_alone(task, log_every_n_steps=1)
+    assert task.names.count("grad_norm") == task.names.count("clip/steps") == 2
+
+
+@in_cpu_job
+def test_a_step_that_takes_the_loaders_iterator_is_logged():
+    class Fetches(Sloped):
+        on_before_optimizer_step = lightning.LightningModule.on_before_optimizer_step
+
+        def training_step(self, dataloader_iter):
+            return self.weight * next(dataloader_iter)[0]
+
+    with pytest.warns(match="dataloader_iter"):
+        assert logged(train_alone(Fetches()), "grad_norm") == [9, 1]
+
+
+@in_cpu_job
+def test_logging_reads_no_value_in_a_step_without_a_row():
+    class Unreadable(Sloped):
+        def on_train_batch_start(self, *_):
+            """A meta tensor raises when it is read."""
+            _lightning.log(self, {"unread": torch.ones((), device="meta")})
+
+        def on_train_end(self):
+            """Lightning would copy the values to the CPU at the end."""
+            self.trainer._results.clear()
+            self.trainer._logger_connector.reset_metrics()
+
+    task = Unreadable()
+    train_alone(task, log_every_n_steps=50)
+    assert [seen["unread"].is_meta for seen in task.seen] == [True] * 8
+
+
+@in_cpu_job
+def test_each_step_clips_the_parameters_that_the_optimizer_has_then():
+    class Grows(Sloped):
+        def training_step(self, slope):
+            if self.global_step == 1:
+                self.late = nn.Parameter(torch.zeros(()))
+            if self.global_step == 2:
+                self.trainer.optimizers[0].add_param_group({"params": [self.late]})
+            return (self.weight + getattr(self, "late", 0)) * slope
+
+    task = Grows()
+    train_alone(task, max_epochs=1)
+    expected = [5, 1, 9 * 2**0.5, 3 * 2**0.5]
+    assert [seen["grad_norm"].item() for seen in task.seen] == pytest.approx(expected)
