@@ -42,6 +42,8 @@ def clipped_part(model: nn.Module, optimizer: Optimizer) -> list[Source]:
     params = parameters_of(optimizer)
     whole = LocalParameters([model])
     ours = set(map(id, params))
+    if ours == whole.ids:
+        return [model]  # Beside its parameters, the model would only be read twice in each step.
     others = [param for param in whole.params if id(param) not in ours]
     if whole.joins_parameters and any(param.requires_grad or param.grad is not None for param in others):
         raise ValueError(
