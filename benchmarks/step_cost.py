@@ -20,10 +20,19 @@ from tables import hardware, markdown
 STEP: list[Callable[[], None]] = []  # the one of this process
 
 
+def tiny_tensors() -> nn.Module:
+    return nn.Sequential(*[nn.Linear(8, 8) for _ in range(150)])
+
+
+def idle_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    """It leaves the weights as they are, so every step does the same work."""
+    return torch.optim.SGD(model.parameters(), lr=0, fused=True)
+
+
 def training_step(rule: str | None, scaled: bool = False, **options: object) -> Callable[[], None]:
     """Without a rule, the step clips with torch's function."""
-    model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(150)])
-    optimizer = torch.optim.SGD(model.parameters(), lr=0, fused=True)
+    model = tiny_tensors()
+    optimizer = idle_optimizer(model)
     scaler = torch.amp.GradScaler("cpu", enabled=scaled)
     clipper = None if rule is None else distclip.Clipper(model, rule, **options)
     batch = torch.ones(2, 8)

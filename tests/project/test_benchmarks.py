@@ -99,6 +99,12 @@ def test_the_overheads_are_ratios_to_a_baseline_in_the_same_run():
     assert [ratio for _, ratio in ratios[::4]] == ["1.00"] * 3 and "Growth over 8 steps" in output
 
 
+def test_each_integration_gets_a_ratio_to_its_frameworks_own_clipping():
+    output = command(sys.executable, "benchmarks/frameworks.py", "--rounds", 1, "--steps", 5)
+    names = re.findall(r"\| \w+: `(\w+)` \| \d+\.\d\d \|", output)
+    assert names == ["clip_grad_norm_", "AcceleratorClipper", "attach", "ClipCallback"]
+
+
 def _peaks():
     import memory
 
