@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,6 +16,7 @@ from torch import Tensor
 from distclip._kernels.devices import capturing, vector
 
 _Label = TypeVar("_Label")
+_POLL = 0.01  # seconds between two looks at a copy that is waited for
 
 
 class HostCopy:
@@ -45,10 +48,14 @@ class _Arrival:
 
     def __init__(self, device: torch.device) -> None:
         self._flag: Tensor | None = None
+        self._event: torch.Event | torch.cuda.Event
         if device.type == "cuda":
             self._flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
             self._flag.copy_(vector((1,), torch.int32, device), non_blocking=True)
-        self._event = torch.accelerator.current_stream(device).record_event()
+            # A generic event also makes that context when a second thread destroys it. CUDA's own class does not.
+            self._event = torch.cuda.current_stream(device).record_event()
+        else:
+            self._event = torch.accelerator.current_stream(device).record_event()
 
     def has_happened(self) -> bool:
         return self._event.query() if self._flag is None else bool(self._flag.item())
@@ -77,15 +84,25 @@ class HostQueue(Generic[_Label]):
     def put(self, label: _Label, *copies: HostCopy) -> None:
         self._waiting.append((label, copies))
 
-    def take(self, wait: bool = False) -> Iterator[tuple[_Label, Sequence[HostCopy]]]:
-        """Those that have arrived, or with `wait` all."""
+    def take(self, patience: float = 0.0) -> Iterator[tuple[_Label, Sequence[HostCopy]]]:
+        """Those that arrive within `patience` seconds in all. With `math.inf` it gives all, and reading them waits."""
+        deadline = time.monotonic() + patience
         for _ in range(len(self._waiting)):
-            try:
-                if not (wait or all(copy.has_arrived() for copy in self._waiting[0][1])):
-                    return
-            except RuntimeError:  # It must not hold up the later ones. Reading it raises again.
-                pass
+            if patience != math.inf and not _arrive_by(deadline, self._waiting[0][1]):
+                return
             yield self._waiting.popleft()
+
+
+def _arrive_by(deadline: float, copies: Sequence[HostCopy]) -> bool:
+    """It polls, since a wait for a stream never ends behind a collective whose peer has gone."""
+    try:
+        while not all(copy.has_arrived() for copy in copies):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL)
+    except RuntimeError:  # It must not hold up the later ones. Reading it raises again.
+        pass
+    return True
 
 
 def has_values(tensor: Tensor) -> bool:
