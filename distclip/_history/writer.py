@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import hashlib
 import os
 import threading
 import time
 import uuid
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +16,7 @@ import torch.distributed as dist
 
 from distclip._history import format
 from distclip._kernels import HostCopy, HostQueue
-from distclip._torch.store import default_store
+from distclip._reduce.store import job_name, new_name, torchrun_attempt
 from distclip._util.warnings import warn_without_raising
 
 _PAUSE = 0.1  # seconds between two writes
@@ -101,7 +99,6 @@ class Writer:
     def __init__(self) -> None:
         self.failed_folders: set[Path] = set()
         self.own_job: str | None = None
-        self.jobs: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by the default group
         self.collect: Callable[[bool], None] = lambda is_last: None  # called before each write, to submit more
         self._queue: HostQueue[tuple[RecordFile, Callable[[], bytes]]] = HostQueue()
         self._writing = threading.Lock()
@@ -122,12 +119,8 @@ class Writer:
     def flush(self) -> bool:
         """Write everything now. Tell whether the devices have answered in time."""
         self.collect(True)
-        deadline = time.monotonic() + _PATIENCE
-        while self._write_what_has_arrived():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.01)
-        return True
+        self._write_what_arrives()  # The launcher may kill this process while it waits for the rest.
+        return self._write_what_arrives(_PATIENCE)
 
     def _work(self) -> None:
         idle = 0
@@ -141,19 +134,20 @@ class Writer:
                     return
             with contextlib.suppress(Exception):  # The script's next event meets the same fault, and reports it.
                 self.collect(False)
-            self._write_what_has_arrived()
+            self._write_what_arrives()
             main.join(_PAUSE)
         self.flush()
 
-    def _write_what_has_arrived(self) -> bool:
-        """Tell whether anything is left."""
+    def _write_what_arrives(self, patience: float = 0.0) -> bool:
+        """Tell whether that was all that had been submitted."""
         with self._writing:
+            submitted = len(self._queue)
             ready: dict[RecordFile, list[Callable[[], bytes]]] = {}
-            for (file, encode), _ in self._queue.take():
+            for (file, encode), _ in self._queue.take(patience):
                 ready.setdefault(file, []).append(encode)
             for file, encoders in ready.items():
                 file.write(encoders)
-        return bool(self._queue)
+        return sum(map(len, ready.values())) >= submitted
 
 
 _WRITERS: dict[int, Writer] = {}  # by the process, since a fork inherits its parent's queue and locks, but no thread
@@ -166,29 +160,11 @@ def writer() -> Writer:
 atexit.register(lambda: writer().flush())
 
 
-def new_name() -> str:
-    return f"{time.strftime('%Y-%m-%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-
-
 def this_job() -> JobRank:
-    """Ranks agree on its name through the default group's store, where none waits for another."""
-    known = writer()
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     if dist.is_available() and dist.is_initialized():
-        group = dist.group.WORLD
-        rank = dist.get_rank()
-        world = dist.get_world_size()
-        if group not in known.jobs:
-            # A store may outlive its job, so the key also counts this rank's jobs.
-            store = default_store()
-            prefix = f"distclip/{attempt}/{world}"
-            proposal = known.jobs[group] = new_name()
-            with contextlib.suppress(RuntimeError):  # The store of the fake backend holds nothing.
-                key = f"{prefix}/job{store.add(f'{prefix}/rank{rank}', 1)}"
-                known.jobs[group] = store.compare_set(key, "", proposal).decode()
-        return JobRank(known.jobs[group], rank, world)
-    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun makes a new folder for each attempt.
-        name = f"torchrun-{hashlib.sha256(os.fsencode(Path(error_file).parent.parent)).hexdigest()[:12]}"
-        return JobRank(name, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+        return JobRank(job_name(), dist.get_rank(), dist.get_world_size())
+    if attempt := torchrun_attempt():
+        return JobRank(attempt.name, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    known = writer()
     known.own_job = known.own_job or new_name()
     return JobRank(known.own_job, 0, 1)
