@@ -7,11 +7,13 @@ forward pass then unregisters those, and leaves DTensor views of them in the mod
 from __future__ import annotations
 
 import sys
+import weakref
 from itertools import chain
 from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,6 +21,8 @@ from distclip._layout import dtensor
 from distclip._layout.adapters.adapter import Adapter, Found
 from distclip._layout.groups import Axis, Sharding, group_axis
 from distclip._torch import modules
+from distclip._torch.hooks import is_in_backward
+from distclip._torch.modes import lasting_tensors
 
 _OVER_DTENSORS = "torch.distributed.tensor.parallel.ddp"  # DDP imports it when it first wraps DTensors.
 _REPLICATE = "torch.distributed._composable.replicate"
@@ -73,16 +77,30 @@ class Ddp(Adapter):
 
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """Measuring a rank's own gradients is a sound thing to want."""
-        if clips:
-            for wrapper in self._wrappers():
-                if wrapper.require_backward_grad_sync or wrapper.process_group.size() == 1:
-                    continue
-                if not set(map(id, wrapper._module_parameters)).isdisjoint(map(id, params)):
-                    return (
-                        "This clipping call stands inside DDP's no_sync(), where each rank has only its own gradients, "
-                        "so the replicas would drift apart. Clip after a forward and backward pass outside no_sync(). "
-                        "For local SGD, pass the module inside the wrapper."
-                    )
+        if not clips:
+            return None
+        for wrapper in self._wrappers():
+            if wrapper.process_group.size() == 1:
+                continue
+            is_inside = not wrapper.require_backward_grad_sync
+            is_after = _last_pass_of(wrapper).was_local()
+            if not (is_inside or is_after):
+                continue
+            ids = set(map(id, wrapper._module_parameters))
+            replicated = [param for param in params if id(param) in ids]
+            if is_inside and replicated:
+                return (
+                    "This clipping call stands inside DDP's no_sync(), where each rank has only its own gradients, "
+                    "so the replicas would drift apart. Clip after a forward and backward pass outside no_sync(). "
+                    "For local SGD, pass the module inside the wrapper."
+                )
+            if any(param.grad is not None for param in replicated):
+                return (
+                    "The last pass before this clipping call ran under DDP's no_sync(), so each rank has only its own "
+                    "gradients, and the replicas would drift apart. Run the last microbatch of each step outside "
+                    "no_sync(), also at the end of an epoch. For local SGD, or if you average the gradients yourself, "
+                    "pass the module inside the wrapper."
+                )
         return None
 
     def _wrappers(self) -> list[DistributedDataParallel]:
@@ -93,6 +111,51 @@ class Ddp(Adapter):
         if _REPLICATE in sys.modules:
             wrappers += filter(None, map(_behind_replicate, found.instances(sys.modules[_REPLICATE].DDP)))
         return wrappers
+
+
+class _LastPass:
+    """Tells whether DDP has reduced the gradients of its last backward pass.
+
+    `require_forward_param_sync` alone cannot. It is also false after an evaluation under `no_grad`, and where a
+    pipeline schedule or Lightning's manual optimization starts the reduction. But the reducer notes the time at which
+    it takes each gradient, so a pass that leaves those times as they were has not been reduced.
+    """
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        # The reducer holds the hooks, in a cycle that the garbage collector could not see.
+        self._wrapper = weakref.ref(wrapper)
+        self._times_before: list[int] | None = None  # None: the last pass is known to be reduced, or nothing is known
+        if wrapper._use_python_reducer or wrapper._delay_all_reduce_all_params:
+            return
+        count = len(wrapper.reducer.get_backward_stats())
+        # Of the passes so far, only the lack of any reduction shows. A static graph's first one notes no times.
+        if not wrapper.require_forward_param_sync and not wrapper.static_graph:
+            self._times_before = [0] * count
+        trained = [param for param in wrapper._module_parameters if param.requires_grad]
+        if len(trained) == count:  # Otherwise some may be unknown to the reducer.
+            # A hook on each would slow every pass down, and nearly every pass reaches one of the ends.
+            for param in (trained[0], trained[-1]):
+                with lasting_tensors():
+                    get_gradient_edge(param).node.register_prehook(self._before_accumulation)
+
+    def _before_accumulation(self, grads: object) -> None:
+        if torch.compiler.is_compiling() or (wrapper := self._wrapper()) is None:
+            return
+        self._times_before = None if wrapper.require_forward_param_sync else wrapper.reducer.get_backward_stats()
+
+    def was_local(self) -> bool:
+        if self._times_before is None or (wrapper := self._wrapper()) is None or is_in_backward():
+            return False
+        return bool(wrapper.reducer.get_backward_stats() == self._times_before)
+
+
+_LAST_PASSES: weakref.WeakKeyDictionary[DistributedDataParallel, _LastPass] = weakref.WeakKeyDictionary()
+
+
+def _last_pass_of(wrapper: DistributedDataParallel) -> _LastPass:
+    if wrapper not in _LAST_PASSES:
+        _LAST_PASSES[wrapper] = _LastPass(wrapper)
+    return _LAST_PASSES[wrapper]
 
 
 def _behind_view(tensor: Tensor) -> Tensor:

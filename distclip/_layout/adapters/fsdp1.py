@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from distclip._layout.adapters.adapter import Adapter, Found, Leaf, Original, Spans
 from distclip._layout.groups import Axis, Cut, Sharding, group_axis
 from distclip._torch import modules
+from distclip._torch.hooks import is_in_backward
 
 _USES_ORIGINALS = "_fsdp_use_orig_params"  # on every module inside a wrapper, and on FSDP2's too
 _HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
@@ -114,6 +115,20 @@ class Fsdp1(Adapter):
             chosen = [wanted.pop(id(holder), None) is not None for holder in holders]
             if any(chosen) and flat.requires_grad:
                 yield Leaf(flat, holders, None if all(chosen) else _spans(flat, chosen))
+
+    def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
+        """Under NO_SHARD, a rank's own gradient has the size of a reduced one. `shardings` refuses the others."""
+        for handle, holders in zip(self._handles, self._holders, strict=True):
+            if not clips or handle.uses_sharded_strategy or handle.world_size == 1:
+                continue
+            # Only a backward pass that reduces takes this mark off at its end.
+            is_marked = handle.flat_param._post_backward_called and not is_in_backward()
+            if is_marked and any(holder.grad is not None for holder in holders):
+                return (
+                    "This FSDP1 module's last backward pass ran under no_sync(), so each rank has only its own "
+                    "gradients, and the replicas would drift apart. Clip after a backward pass outside no_sync()."
+                )
+        return None
 
 
 def _sharding(wrapper: Any) -> Sharding:

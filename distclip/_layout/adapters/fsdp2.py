@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from distclip._layout.adapters.adapter import Adapter, Found, Leaf
 from distclip._layout.dtensor import quick_attributes
 from distclip._layout.groups import Axis, mesh_facts
+from distclip._torch.hooks import is_in_backward
 from distclip._torch.modes import compile_time_constant
 
 _SHARDED = attrgetter("sharded_param")
@@ -73,12 +74,18 @@ class Fsdp2(Adapter):
         if not self._groups:
             return None
         with quick_attributes():
-            if not any(map(_awaits_reduction, self._groups)):
-                return None
-        return (
-            "FSDP2 holds gradients that await their reduction, so they cannot be measured or clipped. Clip after "
-            "a backward pass with set_requires_gradient_sync(True) and set_requires_all_reduce(True)."
-        )
+            if any(map(_awaits_reduction, self._groups)):
+                return (
+                    "FSDP2 holds gradients that await their reduction, so they cannot be measured or clipped. Clip "
+                    "after a backward pass with set_requires_gradient_sync(True) and set_requires_all_reduce(True)."
+                )
+        contexts = {group.comm_ctx for group in self._groups}
+        if any(map(_may_be_reducing, contexts)) and not is_in_backward():
+            return (
+                "FSDP2 has not waited for the reduction of its gradients, so they cannot be measured or clipped yet. "
+                "Call set_is_last_backward(True) before the backward pass that comes last before the clipping call."
+            )
+        return None
 
 
 def _look_up(params: list[Tensor], only_dtensors: bool) -> _Managed:
@@ -116,6 +123,15 @@ def _awaits_reduction(group: Any) -> bool:
     last = group.fsdp_params[-1]
     is_settled = group.reduce_grads and last.sharded_param.grad is not None and not _is_pending(last)
     return not is_settled and any(map(_is_pending, group.fsdp_params))
+
+
+def _may_be_reducing(context: Any) -> bool:
+    """FSDP2 keeps a reduction's input until the end of a last backward pass has waited for the reduction's stream."""
+    if not vars(context):  # The first forward pass fills it.
+        return False
+    if hasattr(context, "reduce_scatter_states"):
+        return bool(context.reduce_scatter_states)
+    return context.reduce_scatter_state is not None  # Older releases of torch keep only one.
 
 
 def _is_pending(param: Any) -> bool:
