@@ -6,14 +6,16 @@ import contextlib
 import math
 from dataclasses import dataclass, field
 
+import torch
 import torch.distributed as dist
+from torch import nn
 
 from distclip._diagnose.audit.agreement import Refusal, agreement
 from distclip._diagnose.audit.shards import LocalAudit, PlannedMessages
 from distclip._diagnose.audit.verdict import Verdict, verdict
 from distclip._layout.groups import Axis, Group, group_axis, user_axis
 from distclip._layout.reach import refuse_unreachable
-from distclip._layout.sources import Parameters, as_sources
+from distclip._layout.sources import Parameters, Source, as_sources
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._reduce.exchange import this_rank
@@ -74,26 +76,38 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
     else:
         axis = group_axis(dist.group.WORLD) if dist.is_initialized() and dist.group.WORLD is not None else None
     with lasting_tensors():
+        sources: list[Source] = []
         try:
-            local = _read(parameters, topology, axis)
+            sources = as_sources("parameters", parameters)
+            local = _read(sources, topology, axis)
             messages: PlannedMessages | Refusal = local.planned_messages()
         except Exception as error:
             if axis is not None and axis.size > 1:
-                _tell_others(Refusal.of(error), axis)
+                _tell_others(Refusal.of(error), axis, _device_of(sources))
             raise
-        mismatches = ask_leader((this_rank(), messages), agreement, axis)
+        device = _device_of(sources)
+        mismatches = ask_leader((this_rank(), messages), agreement, axis, device)
         norm, found = None, Verdict(math.nan, [], [])
         if not mismatches.gradients:
             local.read_misplaced()
             norm = None if mismatches.norm else local.norm()
-            found = ask_leader(local.shards(norm), verdict, axis)
+            found = ask_leader(local.shards(norm), verdict, axis, device)
     local.table.warn_if_spent()
     findings = [*mismatches.gradients, *mismatches.norm, *found.findings]
     return Audit(found.true_norm, math.nan if norm is None else norm, findings, found.remarks)
 
 
-def _read(parameters: Parameters, topology: Topology | None, axis: Axis | None) -> LocalAudit:
-    local = LocalAudit(ParameterTable(as_sources("parameters", parameters), topology, keep_repeats=True))
+def _device_of(sources: list[Source]) -> torch.device | None:
+    """The first accelerator that holds a parameter. A rank that could make no table must send from it too."""
+    for source in sources:
+        for param in source.parameters() if isinstance(source, nn.Module) else [source]:
+            if param.device.type not in ("cpu", "meta"):
+                return param.device
+    return None
+
+
+def _read(sources: list[Source], topology: Topology | None, axis: Axis | None) -> LocalAudit:
+    local = LocalAudit(ParameterTable(sources, topology, keep_repeats=True))
     refuse_unreachable(local.table, clips=False)
     if axis is not None and (beyond := local.spanned() - axis.members):
         raise ValueError(
@@ -103,7 +117,7 @@ def _read(parameters: Parameters, topology: Topology | None, axis: Axis | None) 
     return local
 
 
-def _tell_others(refusal: Refusal, axis: Axis) -> None:
+def _tell_others(refusal: Refusal, axis: Axis, device: torch.device | None) -> None:
     """They would wait for this rank. It has an error of its own, which says more than the one that comes back."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
-        ask_leader((this_rank(), refusal), agreement, axis)
+        ask_leader((this_rank(), refusal), agreement, axis, device)

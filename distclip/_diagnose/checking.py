@@ -73,7 +73,8 @@ def _agree(
     table: ParameterTable, call: str, numbers: dict[str, float], lists: Lists, state: str = "No gradient was changed."
 ) -> None:
     axes = _known_groups(table)
-    kernels = back_end(table.result_device()) if table.params else ""
+    device = table.result_device()
+    kernels = back_end(device) if table.params else ""
     ours = Account(exchange.this_rank(), call, kernels, numbers, [axis.size for axis in table.private], lists)
     faults: set[str] = set()
     for axis in axes:
@@ -83,10 +84,10 @@ def _agree(
             if table.pipeline and axis.overlaps(table.pipeline)
             else ours
         )
-        faults.update(finding.text() for finding in compare(exchange.gather_objects(account, axis)))
+        faults.update(finding.text() for finding in compare(exchange.gather_objects(account, axis, device)))
     # Outwards and back in, so that a fault also reaches the groups that only other stages have.
     for axis in [*axes, *reversed(axes[:-1])]:
-        faults = set().union(*exchange.gather_objects(faults, axis))
+        faults = set().union(*exchange.gather_objects(faults, axis, device))
     if faults:
         shown = "".join(f"\n- {fault}" for fault in sorted(faults)[:_SHOWN])
         more = f"\n- and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""

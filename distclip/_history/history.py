@@ -209,11 +209,11 @@ class History:
         try:
             index = index_of(snapshot, step)
         except MissingStep:  # Other ranks may have that step, and would wait for this one.
-            from_each_rank([ABSENT] * 5, group)
+            from_each_rank([ABSENT] * 5, group, self._calls.device)
             raise
         number = snapshot.call(index).step
         (ours,) = self._known_ranks(snapshot, index)
-        answers = from_each_rank([number, ours.norm, ours.ratio, ours.margin, ours.dropped], group)
+        answers = from_each_rank([number, ours.norm, ours.ratio, ours.margin, ours.dropped], group, self._calls.device)
         for rank, (asked, *_) in enumerate(answers):
             if asked != number:
                 theirs = "has no such step" if asked == ABSENT else f"asks for step {asked:,.0f}"

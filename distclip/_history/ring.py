@@ -55,6 +55,11 @@ class Ring:
         return self._names
 
     @property
+    def device(self) -> torch.device:
+        """That of the parameters, from the first call on."""
+        return self._tensors["row"].device
+
+    @property
     def next_step(self) -> int:
         return int(self._tensors["step"])
 

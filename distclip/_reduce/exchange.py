@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import torch
@@ -148,7 +149,19 @@ def _all_reduce(message: Tensor, op: Op, axis: Axis) -> Tensor:
     return message.to(device)
 
 
-def gather_objects(item: Any, axis: Axis) -> list[Any]:
+def sending_from(device: torch.device | None) -> AbstractContextManager[Any]:
+    """Make the parameters' device the current one, where torch puts objects and tensors that name no device index.
+
+    Under DDP a script need not call `set_device`, and every rank would then send from GPU 0.
+    """
+    accelerator = torch.accelerator.current_accelerator()
+    if device is None or accelerator is None or device.type != accelerator.type:
+        return nullcontext()
+    return torch.accelerator.device_index(device.index)
+
+
+def gather_objects(item: Any, axis: Axis, device: torch.device) -> list[Any]:
     gathered: list[Any] = [None] * axis.size
-    dist.all_gather_object(gathered, item, process_groups.group_named(axis.name))
+    with sending_from(device):
+        dist.all_gather_object(gathered, item, process_groups.group_named(axis.name))
     return gathered
