@@ -51,6 +51,7 @@ class Training:
         self.tokens = torch.randint(args.vocabulary, (1, args.tokens), device=device)
         for _ in range(WARM_UP_PASSES if drops else 1):  # Short passes have larger norms, so none is dropped later.
             self.model(self.tokens[:, :2]).backward()
+        self.clipper.clip()
 
     def step(self) -> None:
         self.optimizer.zero_grad()
@@ -63,6 +64,7 @@ class Training:
         # The resident size would show malloc's habits, which hide a difference of one gradient.
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             (self.model(self.tokens) * factor).backward()
+        self.clipper.clip()
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
         return largest(max(itertools.accumulate(changes)) / MIB, self.tokens.device)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from distclip._diagnose import checking
-from distclip._diagnose.describe import describe
+from distclip._engine.calls import ClippingCall, Observer, checking_mode, tell
+from distclip._engine.describe import describe
 from distclip._engine.execution import Execution
 from distclip._engine.gradients import Gradients
 from distclip._engine.nonfinite import about_nonfinite
@@ -28,14 +28,9 @@ from distclip._layout.sources import Parameters, Source, Unordered, as_sources, 
 from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
-from distclip._loop.events import ClippingCall, Listener, tell
-from distclip._loop.optimizers import Optimizers
-from distclip._loop.outliers import OutlierFilter, checked_ratio, refuse_tensor_parallelism
-from distclip._loop.own_norm import GradientNorms
-from distclip._loop.step import Step
-from distclip._loop.watchdog import Watchdog
-from distclip._loop.watched import WatchedSources
-from distclip._loop.watching import watch_the_loop
+from distclip._microbatches.outliers import OutlierFilter, checked_ratio, refuse_tensor_parallelism
+from distclip._microbatches.own_norm import GradientNorms, OwnPasses
+from distclip._pickles import reads_old_pickles
 from distclip._reduce.exchange import any_of
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
@@ -43,12 +38,18 @@ from distclip._rules.rule import Rule, described, group_names, limits_nothing, r
 from distclip._rules.scheduling import Scheduler
 from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._rules.text import as_rule
+from distclip._step.loop import Loop
+from distclip._step.noticing import UNCALLED
+from distclip._step.optimizers import Optimizers
+from distclip._step.step import Step
+from distclip._step.watchdog import Watchdog, refuse_hooks_that_step, refuse_optimizer_in_backward
 from distclip._torch.hooks import never_compiled
 from distclip._torch.kernels import without_autocast
 from distclip._util.arguments import flag, whole_number
 from distclip._util.warnings import drop_repeats, warns_last
 
 
+@reads_old_pickles
 class Clipper:
     """Clip a model's gradients by a rule, on any layout, and skip steps whose gradients are not finite.
 
@@ -85,13 +86,13 @@ class Clipper:
         self._by_rank = flag("by_rank", by_rank)
         self._history = _new_history(history, self._rule, self._by_rank, record)
         ratio = checked_ratio(drop_outliers)
-        self._watched = WatchedSources([], within=())
+        self._loop = Loop()
         self._outliers = None
         if ratio is not None:
-            self._outliers = OutlierFilter(ratio, owner=self, keeps_nonfinite=on_nonfinite == "raise")
+            self._outliers = OutlierFilter(ratio, owner=self, loop=self._loop, keeps_nonfinite=on_nonfinite == "raise")
         self._norms = None
         if self._by_rank or self._outliers is not None:
-            self._norms = GradientNorms(self._watched.parameters, is_summed=self._by_rank, outliers=self._outliers)
+            self._norms = GradientNorms(self._loop.parameters, self._loop.scale_of_pass, self._by_rank, self._outliers)
         self._has_compared_ranks = False
         self._scheduler = Scheduler(self._rule, shows_norms=self._history is not None)
         self._watchdog = Watchdog()
@@ -99,7 +100,10 @@ class Clipper:
         self._warned: set[str] = set()
         self._state: RuleState | None = None  # made at first use, since settings and devices may change until then
         self._set_parameters((), lasting_sources("parameters", parameters))
-        watch_the_loop()
+        local = self._loop.parameters_if_readable()
+        refuse_optimizer_in_backward(local.params)
+        local.unreduced(clips=True)  # From the first question on, DDP's adapter can tell a pass under no_sync.
+        UNCALLED.add(self._loop)
 
     def __setattr__(self, name: str, value: Any) -> None:
         refuse_misplaced_setting(self, name, vars(self).get("_rule"))
@@ -169,12 +173,12 @@ class Clipper:
         If the report says `skipped`, the next `optimizer.step()` or `scaler.step(optimizer)` of each of `optimizers`
         does nothing, and so does that of any other optimizer that holds these parameters. The scaler is not updated.
         """
-        with Step(optimizers, scaler, self._watched) as step:
+        with Step(optimizers, scaler, self._loop) as step:
             if step.is_accumulating:
                 return idle_report(step.params)
             report, execution = self._clip(step)
-            step.guard(report.skipped, report.finite)
-        return self._warn_and_raise(report, execution, step)
+            step.guard(execution.table, report.skipped, report.finite)
+        return self._warn_and_raise(report, execution)
 
     @warns_last
     def step(self, optimizers: Optimizers, scaler: GradScaler | None = None) -> ClipReport:
@@ -187,12 +191,12 @@ class Clipper:
             optimizers: One or several, as you hold them. A stage without parameters passes `[]`.
             scaler: The `GradScaler`. accelerate's, Fabric's and Lightning's optimizers bring their own.
         """
-        with Step(optimizers, scaler, self._watched, will_step=True) as step:
+        with Step(optimizers, scaler, self._loop, will_step=True) as step:
             if step.is_accumulating:
                 return idle_report(step.params)
             report, execution = step.resumed() or self._clip(step)
-            step.step_or_skip(report.skipped, report.finite, (report, execution), execution.table.params)
-        return self._warn_and_raise(report, execution, step)
+            step.step_or_skip(execution.table, report.skipped, report.finite, (report, execution))
+        return self._warn_and_raise(report, execution)
 
     def state_dict(self) -> dict[str, Any]:
         """The rule's state and the count of skipped steps, on CPU.
@@ -222,21 +226,21 @@ class Clipper:
 
     @property
     def _sources(self) -> list[Source]:
-        return self._watched.sources
+        return self._loop.sources
 
     @property
     def _models(self) -> Sequence[nn.Module]:
-        return self._watched.within
+        return self._loop.within
 
     def _set_parameters(self, models: Sequence[nn.Module], sources: list[Source]) -> None:
         """Clip `sources` from now on. Bare parameters among them may lie within `models`."""
         if self._norms is not None and not models and any(isinstance(source, Tensor) for source in sources):
             option = "by_rank" if self._outliers is None else "drop_outliers"
             raise ValueError(f"{option} watches the model's passes; pass modules in place of their parameters.")
-        self._watched.sources = sources
-        self._watched.within = models
+        self._loop.sources = sources
+        self._loop.within = models
         if self._norms is not None:
-            self._follow_passes(self._watched.parameters())
+            self._follow_passes(self._loop.parameters())
         if (device := capture_device(sources)) is not None:
             self._current_state().move_(device)
             self._metrics.move_(device)
@@ -270,19 +274,21 @@ class Clipper:
     def _clip(self, step: Step) -> tuple[ClipReport, Execution]:
         execution = self._execution(step.params)
         table = execution.table
-        state = self._prepare(execution)
+        has_a_limit = not limits_nothing(self._rule)
+        state = self._prepare(execution, step, has_a_limit)
         with without_autocast():
             grads = Gradients(table, unshare=True)
-            has_pipeline = table.pipeline is not None
-            overflow = step.unscale_(table.params, execution.meter.device, has_pipeline=has_pipeline, batch=grads.all())
+            overflow = step.unscale_(table, execution.meter.device, has_a_limit, batch=grads.all())
             order = execution.schedule.needs.order
             call = ClippingCall("distclip.Clipper", table, order=order, limits="rule", caller=self, scaler=step.scaler)
-            tell(Listener.clipping, call)
+            tell(Observer.clipping, call)
 
             execution.measure(grads, overflow)
 
             learned = execution.decide(state.values())
-            checking.check_answer(execution, {key: learned[key] for key in state.shared})
+            checking = checking_mode()
+            if checking is not None:
+                checking.check_answer(execution, {key: learned[key] for key in state.shared})
             # All ranks know this norm, and none knows the others' drops.
             is_empty = None if self._outliers is None else execution.total_norm == 0
             execution.skipped = any_of([execution.skipped, is_empty])
@@ -292,19 +298,22 @@ class Clipper:
 
             call.report = report = report_on(execution, group_names(self._rule))
             call.norm = report.total_norm
-            tell(Listener.clipped, call)
             self._record(step, execution, report)
+            tell(Observer.clipped, call)
         return report, execution
 
-    def _prepare(self, execution: Execution) -> RuleState:
+    def _prepare(self, execution: Execution, step: Step, has_a_limit: bool) -> RuleState:
         """All that may raise, before the first collective and the first change."""
         table = execution.table
         device = execution.meter.device
         needs = execution.schedule.needs
-        refuse_unreachable(table, clips=not limits_nothing(self._rule) or needs.acts_on_total or bool(table.stepped))
+        refuse_unreachable(table, clips=has_a_limit or needs.acts_on_total or bool(table.stepped))
         if needs.acts_on_total:
             refuse_undeclared_pipeline(table)
-        self._watchdog.refuse_unclipped_optimizers(table)
+        if not torch.compiler.is_compiling():
+            refuse_hooks_that_step(table)
+        if table.stepped_only:
+            self._watchdog.refuse_unclipped_optimizers(table, step.optimizers)
         state = self._current_state()
         state.ready_(self._rule, table, execution.meter.scopes, device)
         self._metrics.move_(device)
@@ -312,7 +321,9 @@ class Clipper:
             self._history._prepare(table)
         if self._norms is not None:
             self._follow_passes(table)
-        checking.check_clipper(execution, self._rule, state, self._settings)
+        checking = checking_mode()
+        if checking is not None:
+            checking.check_clipper(execution, self._rule, state, self._settings())
         if not torch.compiler.is_compiling() and not self._has_compared_ranks and not capturing():
             self._compare_ranks(execution, state)
         return state
@@ -331,9 +342,9 @@ class Clipper:
 
     def _record(self, step: Step, execution: Execution, report: ClipReport) -> None:
         self._metrics.add_(execution.total_norm, report.finite, report.clipped, report.skipped)
+        own = self._take_passes(execution)
         if self._history is None:
             return
-        device = execution.meter.device
         scale, threshold = scale_and_threshold(execution.outcomes, None)
         observation = Observation(
             order=execution.schedule.needs.order,
@@ -344,13 +355,22 @@ class Clipper:
             threshold=threshold,
             norms=execution.measured.vectors["norms"],
             factors=execution.factors(),
-            own=None if self._norms is None else self._norms.take_(step.loss_scale, device),
-            dropped=None if self._outliers is None else self._outliers.take_count_(device),
+            own=None if own is None else own.norm,
+            dropped=None if own is None else own.dropped,
             is_scaled=step.scaler is not None,
         )
         self._history._record(observation)
 
-    def _warn_and_raise(self, report: ClipReport, execution: Execution, step: Step) -> ClipReport:
+    def _take_passes(self, execution: Execution) -> OwnPasses | None:
+        if self._norms is None:
+            return None
+        self._norms.discard_zeroed_(execution.table, reads_values=False)
+        own = self._norms.take_(self._loop.presumed_scale(), execution.meter.device)
+        if self._outliers is not None:
+            self._outliers.count_(own.dropped)
+        return own
+
+    def _warn_and_raise(self, report: ClipReport, execution: Execution) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
         table = execution.table
         in_a_row = self._current_state().counters["skipped_in_a_row"]

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from distclip._diagnose.checking import check
 from distclip._engine.apply import apply_
+from distclip._engine.calls import ClippingCall, Observer, checking_mode, tell
 from distclip._engine.gradients import Gradients
 from distclip._engine.measure import Meter, total_norm
 from distclip._engine.nonfinite import about_nonfinite
@@ -27,14 +27,12 @@ from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._layout.walk import unique
-from distclip._loop.events import ClippingCall, Listener, tell
 from distclip._reduce.redistribute import whole, without_partials
-from distclip._rules import agc
 from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import without_cpu_autocast
 from distclip._torch.ranges import phase
 from distclip._util import arguments
-from distclip._util.norms import clip_factor
+from distclip._util.norms import agc_factors, clip_factor
 from distclip._util.warnings import warn, warns_last
 
 
@@ -75,9 +73,9 @@ def clip_grad_norm_(
     refuse_unreachable(table, clips=not _is(max_norm, math.inf))
     if not _is(max_norm, math.inf):
         refuse_undeclared_pipeline(table)
-    check(table, "clip_grad_norm_", max_norm=limit, norm_type=order, error_if_nonfinite=strict)
+    _compare_ranks(table, "clip_grad_norm_", max_norm=limit, norm_type=order, error_if_nonfinite=strict)
     call = ClippingCall("distclip.clip_grad_norm_", table, limit, order)
-    tell(Listener.clipping, call)
+    tell(Observer.clipping, call)
     with phase("measure"):
         grads = Gradients(table, foreach, exact=exact, unshare=not table.is_plain)
         norm = _norm(table, grads, order, exact, strict)
@@ -85,7 +83,7 @@ def clip_grad_norm_(
         with phase("apply"):
             grads.all().scale_(clip_factor(limit, norm).clamp(max=1.0))
     call.norm = norm
-    tell(Listener.clipped, call)
+    tell(Observer.clipped, call)
     table.warn_if_spent()
     _warn_of_zero("max_norm", max_norm)
     return norm
@@ -115,11 +113,11 @@ def clamp_table_(
     if not table.is_plain:
         require_real(table)
     refuse_unreachable(table, clips=True)
-    check(table, "clip_grad_value_", clip_value=bound)
+    _compare_ranks(table, "clip_grad_value_", clip_value=bound)
     table.warn_if_spent()
     _warn_of_zero("clip_value", clip_value)
     call = ClippingCall("distclip.clip_grad_value_", table, bound, limits="value")
-    tell(Listener.clipping, call)
+    tell(Observer.clipping, call)
     grads = Gradients(table, foreach, exact=table.is_plain)
     try:
         with phase("apply"):
@@ -130,7 +128,7 @@ def clamp_table_(
             raise
         # An expanded gradient cannot be written. Clamping twice does no harm, so no ordinary call need look for one.
         Gradients(table, foreach, unshare=True).all().clamp_(bound)
-    tell(Listener.clipped, call)
+    tell(Observer.clipped, call)
 
 
 @warns_last
@@ -166,19 +164,19 @@ def clip_grad_agc_(
     needs = Needs(total=False, norms=not by_unit, weight_norms=not by_unit, units=by_unit, excludes=(excluded,))
     meter = Meter(table, needs)
     refuse_unreachable(table, clips=True)
-    check(table, "clip_grad_agc_", excluded=meter.scopes.excluded(), clip=ratio, pmin=pmin, unitwise=by_unit)
+    _compare_ranks(table, "clip_grad_agc_", excluded=meter.scopes.excluded(), clip=ratio, pmin=pmin, unitwise=by_unit)
     call = ClippingCall("distclip.clip_grad_agc_", table, ratio, limits="ratio")
-    tell(Listener.clipping, call)
+    tell(Observer.clipping, call)
     grads = Gradients(table, foreach, unshare=True)
     if table.is_plain and not by_unit:
         _clip_by_torchs_norms(grads, meter.scopes.excluded(), ratio, pmin)
     else:
         with phase("measure"):
             norms, weight_norms = meter.measure(grads).vectors.values()
-        factors = meter.scopes.confine(agc.factors(norms, weight_norms, ratio, pmin), by_unit, None, excluded)
+        factors = meter.scopes.confine(agc_factors(norms, weight_norms, ratio, pmin), by_unit, None, excluded)
         with phase("apply"):
             apply_(meter.scopes, grads, [Effect(factors, by_unit=by_unit)])
-    tell(Listener.clipped, call)
+    tell(Observer.clipped, call)
     table.warn_if_spent()
     _warn_of_zero("clip", clip)
 
@@ -187,7 +185,7 @@ def _clip_by_torchs_norms(grads: Gradients, excluded: set[Key], clip: float, pmi
     """Tensor-wise AGC on plain tensors, with the bits of the formula evaluated in each tensor's own dtype."""
     batch, weights = grads.with_weights(excluded)
     with phase("measure"), without_autocast():
-        factors = [agc.factors(*pair, clip, pmin) for pair in batch.norm_pairs(weights)]
+        factors = [agc_factors(*pair, clip, pmin) for pair in batch.norm_pairs(weights)]
     with phase("apply"):
         batch.scale_each_(factors)
 
@@ -202,10 +200,10 @@ def total_grad_norm(
     order = table.order(norm_type)
     exact = _is_exact(table, precise)
     refuse_unreachable(table, clips=False)
-    check(table, "total_grad_norm", norm_type=order)
+    _compare_ranks(table, "total_grad_norm", norm_type=order)
     with phase("measure"):
         norm = _norm(table, Gradients(table, exact=exact), order, exact, strict=False)
-    tell(Listener.norm_taken, order)
+    tell(Observer.norm_taken, order)
     table.warn_if_spent()
     return norm
 
@@ -225,7 +223,7 @@ def named_grad_norms(
     table = _table(module, topology, None)
     meter = Meter(table, needs)
     refuse_unreachable(table, clips=False)
-    check(table, "named_grad_norms", norm_type=needs.order)
+    _compare_ranks(table, "named_grad_norms", norm_type=needs.order)
     with phase("measure"):
         norms = meter.measure(Gradients(table)).vectors["norms"].to(table.result_dtype())
     table.warn_if_spent()
@@ -265,7 +263,7 @@ def get_total_norm(
     exact = _is_exact(table, precise)
     with phase("measure"):
         norm = _norm(table, Gradients(table, foreach, exact=exact, tensors_are_grads=True), order, exact, strict, dtype)
-    tell(Listener.norm_taken, order)
+    tell(Observer.norm_taken, order)
     warn_if_spent("tensors", sources)
     return norm
 
@@ -292,14 +290,14 @@ def clip_grads_with_norm_(
     refuse_unreachable(table, clips=True)
     norm = whole(total_norm)
     call = ClippingCall("distclip.clip_grads_with_norm_", table, limit, order=None, norm=norm)
-    tell(Listener.clipping, call)
+    tell(Observer.clipping, call)
     grads = stored_gradients(params)
     if not exact and unshare_(params, grads):
         grads = stored_gradients(params)
     if exact or not _is(max_norm, math.inf):
         with phase("apply"):
             (ExactBatch if exact else Batch)(grads, foreach).scale_(clip_factor(limit, norm).clamp(max=1.0))
-    tell(Listener.clipped, call)
+    tell(Observer.clipped, call)
     warn_if_spent("parameters", sources)
     _warn_of_zero("max_norm", max_norm)
 
@@ -319,6 +317,12 @@ def _table(
     table = ParameterTable(as_sources("parameters", parameters), topology, keep_repeats=keep_repeats, unitwise=unitwise)
     _check_kernels(table.params, foreach)
     return table
+
+
+def _compare_ranks(table: ParameterTable, operation: str, **settings: object) -> None:
+    checking = checking_mode()
+    if checking is not None:
+        checking.check(table, operation, **settings)
 
 
 def _warn_of_zero(name: str, limit: float) -> None:

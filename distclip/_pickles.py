@@ -1,32 +1,21 @@
-"""Pickles: the classes that today's name, and the layouts of 0.1.0 to 0.3.0.
+"""Read the pickles of 0.1.0 to 0.3.0, which hold private classes, each under the module that it had then.
 
-Today's hold public classes, constructor arguments, `state_dict()` and plain tensors. Older ones hold private classes,
-each under the module that it had then. Nothing outside this file knows of them.
+Later ones hold public classes, constructor arguments, `state_dict()` and plain tensors. Nothing outside this file knows
+the older layouts. It imports a class only when a pickle asks for it, so that any part of the package may use it.
 """
 
 from __future__ import annotations
 
-import importlib.util
+import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from distclip._clipper import Clipper
-from distclip._engine.protocol import Decision, Stats
-from distclip._history.history import History, MissingStep
-from distclip._layout.sources import Unordered
-from distclip._layout.topology import Split, Topology
-from distclip._report import ClipReport
-from distclip._rules import saved
-from distclip._rules.groups import Groups
-from distclip._rules.rule import Rule
-from distclip._rules.state import COUNTERS, RuleState
-from distclip._rules.zclip import ZClip
-
+_Class = TypeVar("_Class", bound=type)
 _State = dict[str, Any]
 _FIELDS_OF_0_2 = ("step", "order", "norm", "clipped", "skipped", "scale", "threshold", "own")
 _FIELDS_OF_0_3 = ("step", "norm", "order", "clipped", "skipped", "scale", "threshold", "own", "dropped", "scaled")
@@ -51,68 +40,74 @@ class _OldForwardHook:
             del module._forward_hooks[key]
 
 
-_LISTS: dict[str, type] = {"Empty": list, "Spent": list, "Unordered": Unordered}
-_PROTOCOL = {"Decision": Decision, "Stats": Stats}
-# The names that old pickles look up, and that are no longer where they were.
-_OLD_NAMES: dict[str, dict[str, type]] = {
-    "_watchdog": {"Watchdog": _Old},
+_LISTS = {"Empty": "builtins:list", "Spent": "builtins:list", "Unordered": "distclip._layout.sources:Unordered"}
+_OLD = f"{__name__}:_Old"
+_HOOK = f"{__name__}:_OldForwardHook"
+# The modules that are gone, each with the names that old pickles look up in it, and what now stands for those.
+_GONE: dict[str, dict[str, str]] = {
+    "_watchdog": {"Watchdog": _OLD},
     "_base": {},
     "_base.arguments": _LISTS,
     "_phases": {},
-    "_phases.protocol": _PROTOCOL,
+    "_phases.protocol": {"Decision": "distclip:Decision", "Stats": "distclip:Stats"},
     "_inspect": {},
-    "_inspect.history": {"History": History, "MissingStep": MissingStep},
-    "_inspect.own_norm": {"OwnNorm": _Old, "_Scout": _OldForwardHook},
-    "_inspect.ring": {"Ring": _Old},
-    "_inspect.tally": {"Tally": _Old},
-    "_inspect.watchdog": {"Watchdog": _Old},
+    "_inspect.history": {"History": "distclip:History", "MissingStep": "distclip._history.history:MissingStep"},
+    "_inspect.own_norm": {"OwnNorm": _OLD, "_Scout": _HOOK},
+    "_inspect.ring": {"Ring": _OLD},
+    "_inspect.tally": {"Tally": _OLD},
+    "_inspect.watchdog": {"Watchdog": _OLD},
     "_check": {},
-    "_check.watchdog": {"Watchdog": _Old},
+    "_check.watchdog": {"Watchdog": _OLD},
     "_passes": {},
-    "_passes.hooks": {"_ForwardHook": _OldForwardHook},
-    "_passes.outliers": {"OutlierFilter": _Old},
-    "_passes.own_norm": {"OwnNorm": _Old},
+    "_passes.hooks": {"_ForwardHook": _HOOK},
+    "_passes.outliers": {"OutlierFilter": _OLD},
+    "_passes.own_norm": {"OwnNorm": _OLD},
     "_layout.arguments": _LISTS,
-    "_history.tally": {"Tally": _Old},
-    "_history.record": {"StoredHistory": History},
-    "integrations._common": {"ClipperWithin": Clipper, "LateClipper": Clipper},
+    "_history.tally": {"Tally": _OLD},
+}
+# The modules that are still there, and have lost such names.
+_CHANGED = {
+    "_history.record": {"StoredHistory": "distclip:History"},
+    "integrations._common": {"ClipperWithin": "distclip:Clipper", "LateClipper": "distclip:Clipper"},
 }
 
 
-def register(public: Iterable[object]) -> None:
-    for definition in public:
-        if isinstance(definition, type):
-            definition.__module__ = "distclip"
-    for name, classes in _OLD_NAMES.items():
-        vars(_module(f"distclip.{name}")).update(classes)
-    _upgrade(Clipper, _clipper, if_it_has="_sources")
-    _upgrade(History, _history, if_it_has="_ring")
-    _upgrade(History, _history_of_record, if_it_has="files")
-    _upgrade(Topology, _topology, if_it_has="_splits")
-    _upgrade(Split, _split, if_it_has="_axis")
-    _upgrade(Groups, _groups, if_it_has="_partition")
-    _upgrade(ZClip, lambda old: {"patience": 25} | old, if_it_has="alpha")
-    _upgrade(ClipReport, lambda old: old | {"skipped": old.get("skipped", ~old["finite"])}, if_it_has="finite")
+def old_names_of(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for the module of this name."""
+    names = (_GONE | _CHANGED)[module.removeprefix("distclip.")]
+
+    def look_up(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(names[name])
+
+    return look_up
 
 
-def _module(name: str) -> ModuleType:
-    if importlib.util.find_spec(name) is not None:
-        return importlib.import_module(name)
-    module = sys.modules[name] = ModuleType(name)
-    vars(module)["__path__"] = []  # Only a package may have others below it.
-    return module
+def add_old_modules() -> None:
+    for name in [f"distclip.{name}" for name in _GONE]:
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name]).update(__path__=[], __getattr__=old_names_of(name))
 
 
-def _upgrade(kind: Any, convert: Callable[[_State], _State], if_it_has: str) -> None:
+def reads_old_pickles(kind: _Class) -> _Class:
+    """Decorate a public class whose layout has changed."""
     set_state: Any = getattr(kind, "__setstate__", lambda self, state: self.__dict__.update(state))
 
     def set_any_state(self: Any, state: _State) -> None:
-        set_state(self, convert(state) if if_it_has in state else state)
+        for telling_key, convert in _UPGRADES[kind.__name__].items():
+            if telling_key in state:
+                state = convert(state)
+        set_state(self, state)
 
-    kind.__setstate__ = set_any_state
+    kind.__setstate__ = set_any_state  # type: ignore[attr-defined]
+    return kind
 
 
 def _clipper(old: _State) -> _State:
+    from distclip._layout.sources import Unordered
+    from distclip._rules import saved
+
     rule = old.pop("_rule")
     sources = old.pop("_sources")
     state = _rule_state(rule, old.pop("_state"))
@@ -135,7 +130,9 @@ def _clipper(old: _State) -> _State:
     }
 
 
-def _rule_state(rule: Rule, old: Any) -> RuleState | None:
+def _rule_state(rule: Any, old: Any) -> Any:
+    from distclip._rules.state import COUNTERS, RuleState
+
     if old is None:
         return None
     if isinstance(old, dict):  # 0.1.0 kept one flat dict, which lacks what the rule has gained since.
@@ -214,3 +211,15 @@ def _groups(old: _State) -> _State:
     partition = old.pop("_partition")
     groups = {name: (partition[name], rule) for name, rule in rules.items() if name in partition}
     return old | {"groups": groups, "rest": None if "rest" in groups else rules.get("rest")}
+
+
+# For each class, a key that only an old layout has, and the conversion of that layout.
+_UPGRADES: dict[str, dict[str, Callable[[_State], _State]]] = {
+    "Clipper": {"_sources": _clipper},
+    "History": {"_ring": _history, "files": _history_of_record},
+    "Topology": {"_splits": _topology},
+    "Split": {"_axis": _split},
+    "Groups": {"_partition": _groups},
+    "ZClip": {"alpha": lambda old: {"patience": 25} | old},
+    "ClipReport": {"finite": lambda old: old | {"skipped": old.get("skipped", ~old["finite"])}},
+}

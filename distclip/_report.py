@@ -13,9 +13,11 @@ from distclip._engine.outcomes import RuleOutcome, scale_and_threshold
 from distclip._engine.protocol import Scope
 from distclip._kernels import float64_device
 from distclip._layout import dtensor
+from distclip._pickles import reads_old_pickles
 from distclip._reduce.exchange import any_of
 
 
+@reads_old_pickles
 @dataclass(frozen=True)
 class ClipReport:
     """0-dim tensors on the parameters' device, equal on all ranks that the call joins.

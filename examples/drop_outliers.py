@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import random
+import re
 import statistics
 import sys
 from contextlib import nullcontext
@@ -50,6 +51,18 @@ def bad_loss(model: nn.Module, windows: Tensor, fault: str, vocabulary: int, cha
     return 100 * model(torch.tensor(noise).view_as(windows).to(windows.device))
 
 
+class DroppedPasses(logging.Filter):
+    """Takes the number of each dropped pass from distclip's log, and keeps the line off the screen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: set[int] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self.numbers.update(map(int, re.findall(r"pass number (\d+)", record.getMessage())))
+        return False
+
+
 def train(name: str, seed: int, args: argparse.Namespace, device: torch.device) -> Run:
     """Every way gets the same weights, data and faults from a seed."""
     tokens, vocabulary = encode(read_text())
@@ -62,7 +75,9 @@ def train(name: str, seed: int, args: argparse.Namespace, device: torch.device) 
 
     stream = RANKS * seed + dist.get_rank()
     generator, chance, losses = torch.Generator().manual_seed(stream), random.Random(stream), {}
-    counts = torch.zeros(3, dtype=torch.int64)
+    bad: set[int] = set()  # The numbers of the bad passes, to keep score.
+    dropped = DroppedPasses()
+    logging.getLogger("distclip").addFilter(dropped)
     for step in range(1, args.steps + 1):
         optimizer.zero_grad()
         for place in range(PASSES):
@@ -75,13 +90,16 @@ def train(name: str, seed: int, args: argparse.Namespace, device: torch.device) 
                 else:
                     loss = model(windows) * (not is_bad)
                 (loss / PASSES).backward()
-            is_dropped = bool(clipper.metrics().get("dropped"))  # Only to keep score: it waits for the device.
-            counts += torch.tensor([is_bad, is_bad and is_dropped, is_dropped and not is_bad])
+            if is_bad:
+                bad.add((step - 1) * PASSES + place + 1)
         clipper.step(optimizer)
         if step % EVALUATE_EVERY == 0 or step == args.steps:
             with torch.no_grad():
                 losses[step] = model.module(held_out).item()
-    dist.all_reduce(counts := counts.to(device))
+    clipper.metrics()  # It waits until every drop has been logged.
+    logging.getLogger("distclip").removeFilter(dropped)
+    counts = torch.tensor([len(bad), len(dropped.numbers & bad), len(dropped.numbers - bad)], device=device)
+    dist.all_reduce(counts)
     return Run(losses, *counts.tolist(), int(clipper.skipped_steps))
 
 
@@ -104,7 +122,6 @@ def plot(runs: dict[str, list[Run]]) -> Figure:
 
 
 def main(args: argparse.Namespace, device: torch.device) -> None:
-    logging.getLogger("distclip").setLevel(logging.ERROR)  # It would log a line for each drop.
     say = print if dist.get_rank() == 0 else lambda *_, **__: None
     runs = {}
     for name in RULES:

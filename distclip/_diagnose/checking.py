@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -20,48 +19,42 @@ from distclip._reduce.plan import Slot, visiting_order
 from distclip._rules.rule import Rule, described
 from distclip._rules.state import RuleState
 
-_OFF = ("0", "", "false", "no", "off")
 _SHOWN = 5
 
 
 def check(table: ParameterTable, operation: str, *, excluded: Collection[Key] = (), **settings: Any) -> None:
-    """Raise on every rank if ranks differ. Like the other checks, it does nothing unless the mode is on."""
-    if _is_on():
-        call = f"{operation}({', '.join(f'{name}={value}' for name, value in settings.items())})"
-        _agree(table, call, {}, lists_of(table, excluded, {}))
+    """Raise on every rank if the ranks' calls of a function differ."""
+    call = f"{operation}({', '.join(f'{name}={value}' for name, value in settings.items())})"
+    _agree(table, call, {}, lists_of(table, excluded, {}))
 
 
-def check_clipper(execution: Execution, rule: Rule, state: RuleState, settings: Callable[[], str]) -> None:
-    if _is_on():
-        table = execution.table
-        scopes = execution.meter.scopes
-        group_numbers = [scopes.group_of_rows(partition) for partition in execution.schedule.needs.partitions]
-        groups = dict(zip(table.row_keys, zip(*group_numbers, strict=True), strict=False))
-        call = f"Clipper(rule={described(rule)}, {settings()})"
-        _agree(table, call, _numbers(state.shared), lists_of(table, scopes.excluded(), groups))
+def check_clipper(execution: Execution, rule: Rule, state: RuleState, settings: str) -> None:
+    table = execution.table
+    scopes = execution.meter.scopes
+    group_numbers = [scopes.group_of_rows(partition) for partition in execution.schedule.needs.partitions]
+    groups = dict(zip(table.row_keys, zip(*group_numbers, strict=True), strict=False))
+    call = f"Clipper(rule={described(rule)}, {settings})"
+    _agree(table, call, _numbers(state.shared), lists_of(table, scopes.excluded(), groups))
 
 
 def check_answer(execution: Execution, learned: Mapping[str, Tensor]) -> None:
     """Compare the results of a user's rule that are not vectors, before the last write."""
-    if execution.schedule.needs.for_users_rule and _is_on():
-        answer = {"skip": execution.skipped} | {f"state {key!r}": value for key, value in learned.items()}
-        for index, outcome in enumerate(execution.outcomes):
-            scale = outcome.effect.scale
-            threshold = outcome.effect.threshold
-            scope = outcome.rule.scope
-            where = f" number {index + 1}" if index or scope is not None else ""
-            if scope is not None:
-                where += f" for {scope.name}"
-            if scale is None or not scale.ndim:
-                answer[f"scale{where}"] = torch.ones(()) if scale is None else scale
-            if threshold is not None:
-                answer[f"threshold{where}"] = threshold
-        numbers = _numbers(answer) if execution.finite else {}
-        _agree(execution.table, "decide", numbers, {}, "Unscaling or an earlier rule may have changed the gradients.")
-
-
-def _is_on() -> bool:
-    return not torch.compiler.is_compiling() and os.environ.get("DISTCLIP_CHECK", "0").strip().lower() not in _OFF
+    if not execution.schedule.needs.for_users_rule:
+        return
+    answer = {"skip": execution.skipped} | {f"state {key!r}": value for key, value in learned.items()}
+    for index, outcome in enumerate(execution.outcomes):
+        scale = outcome.effect.scale
+        threshold = outcome.effect.threshold
+        scope = outcome.rule.scope
+        where = f" number {index + 1}" if index or scope is not None else ""
+        if scope is not None:
+            where += f" for {scope.name}"
+        if scale is None or not scale.ndim:
+            answer[f"scale{where}"] = torch.ones(()) if scale is None else scale
+        if threshold is not None:
+            answer[f"threshold{where}"] = threshold
+    numbers = _numbers(answer) if execution.finite else {}
+    _agree(execution.table, "decide", numbers, {}, "Unscaling or an earlier rule may have changed the gradients.")
 
 
 def _numbers(tensors: Mapping[str, Tensor]) -> dict[str, float]:

@@ -55,7 +55,8 @@ def about_drops(ranks: Sequence[RankNorm]) -> list[str]:
 def unwatched(rank: int) -> str:
     return (
         f"rank {rank} ran a backward pass before the Clipper could watch all its parameters. Make the "
-        "Clipper after wrapping the model and before the backward pass, and run the model as model(inputs)."
+        "Clipper after wrapping the model and before the backward pass, and run the model as model(inputs). "
+        "Under SimpleFSDP no rank's own norm can be seen, since the gradients are reduced before any hook gets them."
     )
 
 

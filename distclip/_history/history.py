@@ -17,6 +17,7 @@ from distclip._history.ring import Ring
 from distclip._history.snapshot import ABSENT, Snapshot, merged
 from distclip._history.spikes import RankNorm, Spike, spikes_in
 from distclip._layout.table import ParameterTable
+from distclip._pickles import reads_old_pickles
 from distclip._reduce.by_rank import from_each_rank
 from distclip._reduce.exchange import this_rank
 from distclip._torch.hooks import never_compiled
@@ -46,6 +47,7 @@ class Observation(NamedTuple):
     is_scaled: bool = False  # whether a scaler was at work
 
 
+@reads_old_pickles
 class History:
     """Each parameter's norm, after unscaling and before clipping, in a `Clipper`'s last calls or in a record.
 

@@ -14,6 +14,7 @@ from distclip._history.reader import RankFile
 from distclip._history.recording import RankSeries, Recording
 from distclip._history.shards import Tensors, tensors_in
 from distclip._history.snapshot import ABSENT, FIELDS, Snapshot
+from distclip._pickles import old_names_of
 from distclip._util.norms import norm_of_norms
 from distclip._util.wording import distinct_names, printable
 
@@ -152,3 +153,6 @@ class Record:
 def _share(norms: Tensor, counted: Tensor, orders: Tensor) -> Tensor:
     """For each row, the norm of the counted columns over that of all. Clipping by a total norm keeps that share."""
     return (norm_of_norms(norms[:, counted], orders) / norm_of_norms(norms, orders)).nan_to_num(1.0)
+
+
+__getattr__ = old_names_of(__name__)

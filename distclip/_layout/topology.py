@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from distclip._layout.groups import Axis, Group, user_axis
 from distclip._layout.sources import SETS, Parameters, lasting_sources, unordered
+from distclip._pickles import reads_old_pickles
 from distclip._torch import process_groups
 from distclip._util.arguments import whole_number
 
@@ -34,6 +35,7 @@ class _OnAGroup:
             )
 
 
+@reads_old_pickles
 class Split(_OnAGroup):
     """Parameters that the ranks of a group share out among themselves.
 
@@ -68,6 +70,7 @@ class Split(_OnAGroup):
         return f"Split({len(self._sources)} entries, ranks {sorted(self._axis.members)}, dim={self._dim})"
 
 
+@reads_old_pickles
 class Topology(_OnAGroup):
     """The parts of a layout that DTensor placements and FSDP wrappers do not describe.
 

@@ -12,6 +12,7 @@ from distclip._layout.sources import Selectors, as_selection, lasting_selection
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn
 from distclip._util import arguments
+from distclip._util.norms import agc_factors
 
 
 class AGC(BuiltIn):
@@ -51,11 +52,4 @@ class AGC(BuiltIn):
         return Effect(self._factors(*norms), by_unit=self.unitwise, exclude=self.exclude), state
 
     def _factors(self, norms: Tensor, weight_norms: Tensor) -> Tensor:
-        return factors(norms, weight_norms, self.clip, self.pmin)
-
-
-def factors(norms: Tensor, weight_norms: Tensor, clip: float, pmin: float) -> Tensor:
-    # A NaN weight, or an infinite `clip` on zero weights, sets no limit. It must not spread to a sound gradient.
-    limits = (weight_norms.clamp(min=pmin) * clip).nan_to_num(math.inf, math.inf)
-    # In a tensor's own dtype, this rounds as the usual foreach expression does.
-    return (norms / limits).reciprocal().masked_fill(norms <= limits, 1)
+        return agc_factors(norms, weight_norms, self.clip, self.pmin)

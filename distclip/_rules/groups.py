@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from distclip._engine.protocol import Group, Needs, Partition, Scope
 from distclip._engine.schedule import Stages
 from distclip._layout.sources import Selection, Selectors, lasting_selection
+from distclip._pickles import reads_old_pickles
 from distclip._rules.combination import Combination
 from distclip._rules.rule import Rule, described, shown_selection, signature
 from distclip._rules.text import as_rule
@@ -17,6 +18,7 @@ from distclip._rules.text import as_rule
 _REST = "rest"
 
 
+@reads_old_pickles
 class Groups(Combination):
     """Give each named part of the model its own norm, rule and state. All of them travel in the same messages.
 

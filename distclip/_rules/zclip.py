@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distclip._engine.protocol import Decision, State, Stats
+from distclip._pickles import reads_old_pickles
 from distclip._rules import settings
 from distclip._rules.norm import clip_to, informative
 from distclip._rules.rule import BuiltIn, zeros
@@ -17,6 +18,7 @@ _MOMENTS = ("count", "mean", "variance")
 _STREAK = ("outliers", "outlier_mean", "outlier_variance")  # of the raw norms that have been outliers in a row
 
 
+@reads_old_pickles
 class ZClip(BuiltIn):
     """Pull back a norm whose z-score, against moving averages of earlier norms, is too high (Kumar et al., 2025).
 

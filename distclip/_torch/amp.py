@@ -93,3 +93,14 @@ def tell_schedulers_of_a_step(optimizer: Optimizer) -> None:
     """Or a scheduler would take a skipped first step for its being called too early."""
     if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         cast(Any, optimizer)._opt_called = True
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that never ran `Optimizer.__init__` has none, or shows those of the optimizer inside it."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+def scaler_classes(base: type[GradScaler] = GradScaler) -> list[type[GradScaler]]:
+    """`GradScaler`, and all its subclasses that exist by now."""
+    below = [kind for subclass in base.__subclasses__() for kind in scaler_classes(subclass)]
+    return [*dict.fromkeys([base, *below])]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, _compile
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+IN_BACKWARD_MARK = "_in_backward_optimizers"
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -26,18 +29,78 @@ def skip_frame(function: Callable[..., Any], and_all_below: bool = False) -> Non
     vars(function)["_torchdynamo_disable"] = True
 
 
-def around_backward(around: Callable[[Callable[[], Any], Sequence[object], bool], Any]) -> None:
-    """Send each `backward()` and `autograd.grad` through `around(run, outputs, accumulates)`."""
-    original = cast(Any, torch.autograd)._engine_run_backward
+def around_backward(around: Callable[[Callable[[], Any], Sequence[object], bool], Any]) -> Callable[[], None]:
+    """Send each `backward()` and `autograd.grad` through `around(run, outputs, accumulates)`. Returns the undoing."""
+    autograd = cast(Any, torch.autograd)
+    original = autograd._engine_run_backward
+    is_on = True
 
     def run_backward(outputs: Sequence[object], *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, outputs, *args, **kwargs)
-        if torch._guards.TracingContext.try_get() is not None or is_transformed():
+        if not is_on or torch._guards.TracingContext.try_get() is not None or is_transformed():
             return run()
         return around(run, outputs, kwargs.get("accumulate_grad", False))
 
+    def undo() -> None:
+        nonlocal is_on
+        is_on = False  # Other code may have wrapped our wrapper, which then stays.
+        if autograd._engine_run_backward is run_backward:
+            autograd._engine_run_backward = original
+
     skip_frame(run_backward)
-    cast(Any, torch.autograd)._engine_run_backward = run_backward
+    autograd._engine_run_backward = run_backward
+    return undo
+
+
+def after_the_pass(callback: Callable[[], None]) -> Callable[[], object]:
+    """From a hook: call this once the running pass has ended, and the wrappers have finished their reductions.
+
+    Returns:
+        A function that gives `None` once the pass is over, also if it has raised.
+    """
+    if not is_in_backward() or has_compiled_autograd():
+        return lambda: None
+    engine = torch.autograd.Variable._execution_engine
+
+    def go_last() -> None:
+        engine.queue_callback(callback)
+
+    engine.queue_callback(go_last)
+    return weakref.ref(go_last)
+
+
+def has_compiled_autograd() -> bool:
+    """Whether the compiler runs backward passes. It traces their hooks, and has no engine callbacks."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and (module.compiled_autograd_enabled or module.in_compiled_autograd_region)
+
+
+def first_nodes(outputs: Sequence[object]) -> list[Any]:
+    """The nodes at which a pass from these tensors, or gradient edges, begins."""
+    nodes = [output.grad_fn if isinstance(output, Tensor) else getattr(output, "node", None) for output in outputs]
+    return [node for node in nodes if node is not None]
+
+
+def nodes_behind(outputs: Sequence[object]) -> list[Any]:
+    """All nodes of the graph that has computed these tensors."""
+    nodes = first_nodes(outputs)
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor whose gradient this node accumulates, if it is such a node."""
+    return node.variable if type(node) is cast(Any, torch._C)._functions.AccumulateGrad else None
+
+
+def may_run_a_pass(node: Any) -> bool:
+    """Whether it is written in Python. Reentrant checkpointing is, and its graph does not show the leaves inside."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def hook_dicts(tensors: list[Tensor]) -> list[dict[Any, Any] | None]:
@@ -62,7 +125,7 @@ def has_post_accumulate_hook(param: Tensor) -> bool:
 
 def has_optimizer_in_backward(param: Tensor) -> bool:
     """Whether `torch.distributed.optim._apply_optimizer_in_backward` has given it one."""
-    return bool(getattr(param, "_in_backward_optimizers", None))
+    return bool(getattr(param, IN_BACKWARD_MARK, None))
 
 
 def is_transformed() -> bool:
@@ -76,7 +139,10 @@ def is_batched(grad: Tensor) -> bool:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return graph_task() != -1
+
+
+graph_task: Callable[[], int] = torch._C._current_graph_task_id  # Numbers the engine's run that a hook serves.
 
 
 def stored_values(tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -24,3 +26,11 @@ def norm_of_norms(norms: Tensor, order: float | Tensor) -> Tensor:
 def clip_factor(limit: float | Tensor, norm: Tensor) -> Tensor:
     """torch's factor for a norm that is above its limit."""
     return limit / (norm + 1e-6)
+
+
+def agc_factors(norms: Tensor, weight_norms: Tensor, clip: float, pmin: float) -> Tensor:
+    """What adaptive gradient clipping multiplies each gradient by."""
+    # A NaN weight, or an infinite `clip` on zero weights, sets no limit. It must not spread to a sound gradient.
+    limits = (weight_norms.clamp(min=pmin) * clip).nan_to_num(math.inf, math.inf)
+    # In a tensor's own dtype, this rounds as the usual foreach expression does.
+    return (norms / limits).reciprocal().masked_fill(norms <= limits, 1)

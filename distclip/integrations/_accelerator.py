@@ -1,4 +1,4 @@
-"""What distclip needs from inside an `Accelerator`. Its other private names are in `_loop/optimizers.py`."""
+"""What distclip needs from inside an `Accelerator`. Its other private names are in `_step/optimizers.py`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from distclip._loop.optimizers import Optimizers, active, all_held, refuse_engine
-from distclip._loop.step import expect_closure, share_scaler
+from distclip._step.optimizers import Optimizers, active, all_held, refuse_engine
+from distclip._step.step import expect_closure, share_scaler
 from distclip.integrations._releases import require_supported
 
 
@@ -33,6 +33,15 @@ def as_prepared(accelerator: Any, optimizers: Optimizers) -> list[Optimizer]:
     for one in found:
         expect_closure(one)
     return [one.outer for one in found]
+
+
+def refuse_freed(accelerator: Any, prepared: list[Optimizer]) -> None:
+    """The accelerator has let go of a clipper's optimizers, and trains others."""
+    if prepared and accelerator._optimizers and not any(each in accelerator._optimizers for each in prepared):
+        raise ValueError(
+            "This AcceleratorClipper's optimizers were freed from the accelerator, which now has others. "
+            "A new model, such as the next fold's, needs a new AcceleratorClipper."
+        )
 
 
 def shared_scaler(accelerator: Any) -> GradScaler | None:

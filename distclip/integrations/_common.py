@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from distclip import Clipper, Rule, Topology
+from distclip._pickles import old_names_of
 from distclip._util.arguments import whole_number
 from distclip.integrations._releases import release_of
 
@@ -65,3 +66,6 @@ def restart_(clipper: Clipper, options: Mapping[str, Any]) -> None:
         clipper._history = history
     if state is not None and state.is_loaded:
         clipper._state = state
+
+
+__getattr__ = old_names_of(__name__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,21 +15,22 @@ from torch.optim import Optimizer
 import distclip
 from distclip import ClipReport, Rule
 from distclip._history.history import History
+from distclip._layout.parameters import LocalParameters
 from distclip._layout.sources import Parameters, Source, lasting_sources
-from distclip._loop.optimizers import Optimizers, parameters_of
-from distclip._loop.step import Step
-from distclip._loop.watching import watch_the_loop
 from distclip._reduce.overflow import on_any_process_of
 from distclip._rules.rule import refuse_misplaced_setting
+from distclip._step.loop import Loop
+from distclip._step.optimizers import Optimizers, parameters_of
+from distclip._step.step import Step
+from distclip._step.watchdog import refuse_hooks_that_step
 from distclip._util import arguments
 from distclip._util.warnings import warns_last
 from distclip.integrations import _accelerator
 from distclip.integrations._adoption import register_for_checkpointing
 from distclip.integrations._common import new_clipper, refuse_hidden_tensor_parallelism
 from distclip.integrations._models import (
-    checked_parameters,
+    checked_table,
     overflow_here,
-    refuse_hooks_that_step,
     refuse_optimizers_in_backward,
     with_wrappers,
 )
@@ -65,21 +67,41 @@ def clip_grad_norm_(
     refuse_hidden_tensor_parallelism(_accelerator.prepared_models(accelerator), None)
     if not accelerator.sync_gradients:
         return torch.zeros((), device=accelerator.device)
-    refuse_hooks_that_step(sources)
     if accelerator.scaler is None or not accelerator.scaler.is_enabled():
+        refuse_hooks_that_step(LocalParameters(sources))
         return _clip(sources, limit, norm_type)
 
-    params = checked_parameters(sources, norm_type)
-    watch_the_loop()
+    table = checked_table(sources, norm_type)
+    refuse_hooks_that_step(table)
     scaler = _accelerator.shared_scaler(accelerator)
-    with Step(_optimizers_of(accelerator, params), scaler, accelerator) as step:
-        fault = step.unscale_(params, accelerator.device)
+    with Step(_optimizers_of(accelerator, table.params), scaler, _loop_of(accelerator)) as step:
+        fault = step.unscale_(table, accelerator.device, has_a_limit=limit != math.inf)
         norm = _clip(sources, limit, norm_type)
-        overflow, is_agreed = overflow_here(step, params, norm, fault)
+        overflow, is_agreed = overflow_here(step, table.params, norm, fault)
         if not is_agreed:
             overflow = on_any_process_of(accelerator, overflow)
-        step.guard(overflow, ~overflow)
+        step.guard(table, overflow, ~overflow)
     return norm
+
+
+class _AcceleratorLoop(Loop):
+    """The function has no `Clipper`, so the accelerator stands for one. Its models may be freed and replaced."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        super().__init__()
+        self._accelerator = weakref.ref(accelerator)
+
+    def parameters(self) -> LocalParameters:
+        return LocalParameters([*_accelerator.prepared_models(self._accelerator())])
+
+
+_LOOPS: weakref.WeakKeyDictionary[Accelerator, Loop] = weakref.WeakKeyDictionary()
+
+
+def _loop_of(accelerator: Accelerator) -> Loop:
+    if accelerator not in _LOOPS:
+        _LOOPS[accelerator] = _AcceleratorLoop(accelerator)
+    return _LOOPS[accelerator]
 
 
 def _clip(sources: list[Source], limit: float, norm_type: float | str) -> Tensor:
@@ -129,6 +151,7 @@ class AcceleratorClipper:
         _accelerator.refuse_unsupported(accelerator)
         self._accelerator = accelerator
         self._optimizers = _accelerator.as_prepared(accelerator, optimizers)
+        self._prepared = [each for each in self._optimizers if each in _accelerator.prepared_optimizers(accelerator)]
         models = _accelerator.prepared_models(accelerator)
         sources = with_wrappers(_accelerator.prepared_models(accelerator), parameters)
         self.clipper = new_clipper(rule, options)
@@ -163,7 +186,7 @@ class AcceleratorClipper:
         accelerator = self._accelerator
         if not accelerator.sync_gradients:
             return None
-        refuse_hooks_that_step(self.clipper._sources)
+        _accelerator.refuse_freed(accelerator, self._prepared)
         return method(_accelerator.as_prepared(accelerator, self._optimizers), _accelerator.shared_scaler(accelerator))
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from distclip import Clipper, Rule
 from distclip._history.history import History
-from distclip._loop.optimizers import held, refuse_engine
-from distclip._loop.step import expect_closure
 from distclip._report import tensors_of
 from distclip._rules import saved
 from distclip._rules.rule import refuse_misplaced_setting
+from distclip._step.optimizers import held, refuse_engine
+from distclip._step.step import expect_closure
 from distclip.integrations import _lightning
 from distclip.integrations._common import (
     metrics_to_log,
@@ -25,7 +25,11 @@ from distclip.integrations._common import (
     restart_,
     with_history_for,
 )
-from distclip.integrations._models import clipped_part, refuse_hooks_that_step, refuse_optimizers_in_backward
+from distclip.integrations._models import (
+    clipped_part,
+    lists_parameters_of,
+    refuse_optimizers_in_backward,
+)
 from distclip.integrations._releases import require_supported
 
 if TYPE_CHECKING:
@@ -102,7 +106,8 @@ class ClipCallback(_lightning.Callback):
         refuse_optimizers_in_backward(trainer.optimizers, [model])
         refuse_hidden_tensor_parallelism([model], self._clippers[0]._topology)
         for index, optimizer in enumerate(trainer.optimizers):
-            self._readied(trainer, index, optimizer)
+            _find_parameters(self._clipper(index), trainer, optimizer)
+            number_next_step(self._clipper(index), _lightning.logged_step(trainer))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """Get ready to skip from inside `optimizer.step()`, whose closure is where Lightning clips without a scaler."""
@@ -120,9 +125,10 @@ class ClipCallback(_lightning.Callback):
         if scaler is not None and pl_module.automatic_optimization and not self._ran_backward:
             return  # training_step returned None, so Lightning will neither step nor update the scaler.
         index = trainer.optimizers.index(optimizer)
-        clipper = self._readied(trainer, index, optimizer)
-        if self._ran_backward:
-            refuse_hooks_that_step(clipper._sources)
+        clipper = self._clipper(index)
+        if not lists_parameters_of(clipper._sources, optimizer):  # Fine-tuning adds parameters as it goes.
+            _find_parameters(clipper, trainer, optimizer)
+        number_next_step(clipper, _lightning.logged_step(trainer))
         report = clipper.clip(optimizer, scaler)
         self._has_clipped = True
         values = {f"clip/{name}": value.float() for name, value in tensors_of(report).items() if name != "skipped"}
@@ -160,13 +166,10 @@ class ClipCallback(_lightning.Callback):
             self._clippers.append(new_clipper(self.rule, self._options))
         return self._clippers[index]
 
-    def _readied(self, trainer: Trainer, index: int, optimizer: Optimizer) -> Clipper:
-        """Called for each step too, since fine-tuning adds parameters to an optimizer as it goes."""
-        clipper = self._clipper(index)
-        model = _wrapped(trainer)
-        clipper._set_parameters([model], clipped_part(model, optimizer))
-        number_next_step(clipper, _lightning.logged_step(trainer))
-        return clipper
+
+def _find_parameters(clipper: Clipper, trainer: Trainer, optimizer: Optimizer) -> None:
+    model = _wrapped(trainer)
+    clipper._set_parameters([model], clipped_part(model, optimizer))
 
 
 def _wrapped(trainer: Trainer) -> nn.Module:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
 from distclip import AdaGC, Clipper, ClipReport, Rule
-from distclip._loop.events import Listener, listen
-from distclip._loop.optimizers import held, parameters_of
-from distclip._loop.snapshots import peaks
 from distclip._rules.rule import leaves, limits_nothing
 from distclip._rules.text import as_rule
+from distclip._step.optimizers import parameters_of
+from distclip._step.skipping import seek_optimizers
+from distclip._step.snapshots import any_nonzero
+from distclip._step.watchdog import refuse_step_in_backward
 from distclip._util.warnings import warn
 from distclip.integrations import _accelerator
 from distclip.integrations._common import (
@@ -27,7 +28,7 @@ from distclip.integrations._common import (
     restart_,
     with_history_for,
 )
-from distclip.integrations._models import refuse_hooks_that_step, refuse_optimizers_in_backward, refuse_step_in_backward
+from distclip.integrations._models import refuse_optimizers_in_backward
 from distclip.integrations._releases import needs, release_of, require_supported, requirement
 
 with needs("transformers"):
@@ -89,7 +90,6 @@ def attach(trainer: Trainer, rule: Rule | str | float, *, log_depth: int | None 
         )
     for name in hooks.original:
         setattr(trainer, name, getattr(hooks, name))
-    hooks.watch_first_step()
     return hooks.clipper
 
 
@@ -100,6 +100,7 @@ class _Hooks(TrainerCallback):
     """
 
     REPLACED: tuple[str, ...] = (
+        "train",
         "_inner_training_loop",
         "_save_optimizer_and_scheduler",
         "_load_optimizer_and_scheduler",
@@ -117,6 +118,7 @@ class _Hooks(TrainerCallback):
         self.clipper = new_clipper(rule, options)
         self.log_depth = log_depth
         self.report: ClipReport | None = None
+        self._first_step: _FirstStep | None = None
         self.original = {name: getattr(trainer, name) for name in self.REPLACED}
 
     def refuse_what_cannot_be_clipped(self) -> None:
@@ -127,14 +129,17 @@ class _Hooks(TrainerCallback):
         refuse_optimizers_in_backward([] if trainer.optimizer is None else [trainer.optimizer], [trainer.model])
         refuse_hidden_tensor_parallelism([trainer.model], self.clipper._topology)
 
-    def watch_first_step(self) -> None:
-        """A subclass with a loop of its own calls none of the stand-ins, and only its optimizer's step shows that."""
-        self._first_step: _FirstStep | None = _FirstStep(self.trainer)
+    def train(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A subclass with a loop of its own calls no other stand-in, and only its optimizer's step shows that."""
+        self._first_step = _FirstStep(self.trainer)
+        try:
+            return self.original["train"](*args, **kwargs)
+        finally:
+            self._first_step = None
 
     def clip(self) -> Tensor:
         self._first_step = None
         accelerator = self.trainer.accelerator
-        refuse_hooks_that_step(self.clipper._sources)
         optimizers = _accelerator.as_prepared(accelerator, self.trainer.optimizer)
         number_next_step(
             self.clipper, self.trainer.state.global_step + 1
@@ -191,22 +196,25 @@ class _Hooks(TrainerCallback):
         self.clipper.load_state_dict(saved, strict=False)
 
 
-class _FirstStep(Listener):
-    """It lives until the Trainer's first clipping call."""
+class _FirstStep:
+    """It lives from the beginning of `train()` until the first clipping call."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        listen(self)
+        self._trainer: Any = trainer
+        seek_optimizers(self)
 
-    def stepping(self, optimizer: Optimizer) -> None:
-        trainer: Any = self._trainer
-        ours = {id(param) for model in (trainer.model, trainer.model_wrapped) for param in model.parameters()}
-        params = [param for param in parameters_of(optimizer) if id(param) in ours and param.grad is not None]
-        is_the_trainers = trainer.optimizer is not None and held(trainer.optimizer).inner is optimizer
-        frames = (frame for frame, _ in traceback.walk_stack(None))
-        if not params or not (is_the_trainers or any(frame.f_locals.get("self") is trainer for frame in frames)):
-            return
-        if peaks(params).any():  # Loading a distributed checkpoint takes a step on zeros.
+    def _ids(self) -> set[int]:
+        models = self._trainer.model, self._trainer.model_wrapped
+        return {id(param) for model in models for param in model.parameters()}
+
+    def concerns(self, ids: Iterable[int]) -> bool:
+        return not self._ids().isdisjoint(ids)
+
+    def meet(self, optimizer: Optimizer) -> None:
+        trainer = self._trainer
+        ours = self._ids()
+        # Loading a distributed checkpoint takes a step on zeros.
+        if any_nonzero([param for param in parameters_of(optimizer) if id(param) in ours]):
             raise RuntimeError(
                 f"An optimizer steps on this {type(trainer).__name__}'s model without the clipping that attach has set "
                 "up, as in a subclass with a training loop of its own. Use an AcceleratorClipper in that loop."

@@ -86,8 +86,7 @@ def _replica_axes():
         distclip.clip_grad_norm_(model.params, 1)
 
     ddp = wrapped("ddp")
-    with ddp.no_sync():
-        loss(ddp, batch(0, dist.get_rank())).backward()
+    loss(ddp.module, batch(0, dist.get_rank())).backward()  # DDP knows nothing of this pass.
     with pytest.raises(RuntimeError, match=r"gradient of 0\.bias"):
         distclip.clip_grad_norm_(ddp, 1)
 

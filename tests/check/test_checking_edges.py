@@ -77,7 +77,6 @@ def test_ddp_over_tensor_parallelism_is_checked_along_both():
     ddp, inputs = DistributedDataParallel(net, device_mesh=grid["dp"]), batch(0, grid["dp"].get_local_rank())
     ddp(inputs).square().sum().backward()
     assert distclip.clip_grad_norm_(ddp, 1) > 1
-    with ddp.no_sync():
-        ddp(inputs).square().sum().backward()
+    net(inputs).square().sum().backward()  # DDP knows nothing of this pass.
     with pytest.raises(RuntimeError, match=r"gradient of 0\.bias counts as replicated"):
         distclip.clip_grad_norm_(ddp, 1)

@@ -529,3 +529,11 @@ def test_each_step_clips_the_parameters_that_the_optimizer_has_then():
     train_alone(task, max_epochs=1)
     expected = [5, 1, 9 * 2**0.5, 3 * 2**0.5]
     assert [seen["grad_norm"].item() for seen in task.seen] == pytest.approx(expected)
+
+
+@in_cpu_job
+def test_the_history_has_the_models_order_whatever_the_optimizers():
+    task = Task()
+    task.configure_optimizers = lambda: torch.optim.SGD([*task.parameters()][:: -1 if dist.get_rank() else 1], 0.05)
+    _, trainer = train(task, Norm(LIMIT), range(1), options={"history": 1})
+    assert [*trainer.callbacks[0].history.norms()] == [name for name, _ in task.named_parameters()]

@@ -366,11 +366,18 @@ def test_the_trainers_own_limit_is_kept_or_its_loss_is_warned_of(tmp_path):
 
 @in_cpu_job
 def test_a_loop_that_goes_around_the_clipper_is_refused(tmp_path):
-    trainer, _ = build(tmp_path, Norm(1))
-    torch.optim.SGD(mlp().parameters(), 1).step()  # Another model's step is no cause.
-    for param in trainer.model.parameters():
-        param.grad = torch.zeros_like(param)
-    trainer.optimizer.step()  # Nor is the step on zeros that loads a distributed checkpoint.
-    param.grad += 1
-    with pytest.raises(RuntimeError, match="loop of its own"):
-        trainer.optimizer.step()
+    class OwnLoop(Trainer):
+        def train(self):
+            torch.optim.SGD(mlp().parameters(), 1).step()  # Another model's step is no cause.
+            optimizer = torch.optim.SGD(self.model.parameters(), 1)
+            for param in self.model.parameters():
+                param.grad = torch.zeros_like(param)
+            optimizer.step()  # Nor is the step on zeros that loads a distributed checkpoint.
+            param.grad += 1
+            with pytest.raises(RuntimeError, match="loop of its own"):
+                optimizer.step()
+            return optimizer
+
+    trainer = OwnLoop(Regression(), TrainingArguments(tmp_path, use_cpu=True, report_to=[]))
+    attach(trainer, Norm(1))
+    trainer.train().step()  # Outside train(), torch's global hook is off again.

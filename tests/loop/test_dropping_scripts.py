@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import re
 from argparse import Namespace
 from unittest import mock
@@ -17,6 +18,8 @@ pytestmark = pytest.mark.slow
 @on_ranks(2)
 def test_the_example_drops_what_the_other_ways_skip(tmp_path):
     import drop_outliers
+
+    logging.disable(logging.NOTSET)  # It keeps score by the log.
 
     drop_outliers.BAD_SHARE, drop_outliers.WINDOWS = 0.1, 1
     drop_outliers.RULES = dict([*drop_outliers.RULES.items()][2:])

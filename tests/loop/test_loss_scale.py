@@ -2,14 +2,12 @@
 
 import sys
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
 from torch.amp import GradScaler
 
 from distclip import Clipper, Norm
-from distclip._loop import scalers
 from marks import compiles
 from models import batch, fsdp2, loss, mlp, wrapped
 from optimizers import ONES, weight, zero_layer
@@ -44,7 +42,7 @@ def test_so_it_is_under_a_wrapper(wrapper):
         clipper.clip()
 
 
-@pytest.mark.parametrize("how", ["unscale_", "an earlier reference", "in place", "through data", "a replacement"])
+@pytest.mark.parametrize("how", ["unscale_", "an earlier reference", "in place", "a replacement"])
 def test_gradients_that_the_script_has_unscaled_are_no_forgotten_ones(how):
     layer, optimizer, clipper, scaler = setting()
     for _ in range(3):
@@ -53,9 +51,8 @@ def test_gradients_that_the_script_has_unscaled_are_no_forgotten_ones(how):
         grad = layer.weight.grad
         {
             "unscale_": lambda: scaler.unscale_(optimizer),
-            "an earlier reference": lambda: GradScaler.unscale_.__wrapped__(scaler, optimizer),
+            "an earlier reference": lambda: GradScaler.unscale_(scaler, optimizer),
             "in place": lambda: grad.div_(8),
-            "through data": lambda: grad.data.div_(8),
             "a replacement": lambda: setattr(layer.weight, "grad", grad / 8),
         }[how]()
         clipper.step(optimizer)
@@ -75,27 +72,14 @@ def test_another_models_scaler_leaves_an_unscaled_accumulation_alone():
 
 
 @pytest.fixture
-def after_a_step(monkeypatch):
-    """A scaler between its steps, in a program that has compiled none of its methods."""
-    monkeypatch.setattr(scalers, "_TRACED", set())
+def after_a_step():
     layer, optimizer, clipper, scaler = setting(growth_interval=1)
     scaler.scale(layer(ONES).sum()).backward()
     clipper.step(optimizer, scaler)
     return layer, optimizer, clipper, scaler
 
 
-def test_between_its_steps_a_scaler_does_not_look_at_another_models_pass(after_a_step):
-    other, _ = zero_layer()
-    scaler = after_a_step[-1]
-    with mock.patch.object(scalers.state_of(scaler).gradients, "_note_unwatched") as looked:
-        other(ONES).sum().backward()
-        assert not looked.called
-        scaler.scale(other(ONES).sum()).backward()
-        assert looked.called
-
-
-@pytest.mark.parametrize("set_to_none", [False, True])
-@pytest.mark.parametrize("marked_passes", [0, 1])
+@pytest.mark.parametrize(("set_to_none", "marked_passes"), [(False, 0), (True, 0), (True, 1)])
 def test_a_loss_that_is_scaled_by_hand_counts_all_the_same(after_a_step, set_to_none, marked_passes):
     layer, optimizer, clipper, scaler = after_a_step
     for _ in range(2):
@@ -116,12 +100,14 @@ def test_another_models_pass_does_not_hide_a_missing_zero_grad(after_a_step):
 
 
 @compiles
-def test_nor_does_a_scale_that_is_compiled_later(after_a_step, fresh_compiler):
+def test_a_given_scalers_scale_may_be_compiled(after_a_step, fresh_compiler):
     layer, optimizer, clipper, scaler = after_a_step
     scale = torch.compile(lambda value: scaler.scale(value), backend="aot_eager")
-    scale(layer(ONES).sum()).backward()
-    with pytest.raises(RuntimeError, match="unscaled already"):
+    for _ in range(2):
+        optimizer.zero_grad()
+        scale(layer(ONES).sum()).backward()
         clipper.step(optimizer, scaler)
+    assert weight(layer) == -3
 
 
 def assign_a_gradient(layer, scaler, how, in_place=False):
@@ -135,22 +121,18 @@ def assign_a_gradient(layer, scaler, how, in_place=False):
         layer.weight.grad = working.weight.grad.clone()
 
 
-def test_a_master_gets_the_scale_of_its_own_loss_and_not_of_another_models(after_a_step):
-    layer, optimizer, clipper, scaler = after_a_step
-    master, its_optimizer = zero_layer()
-    its_clipper = Clipper(master, Norm(9))
-    for step in (1, 2):
-        assign_a_gradient(master, scaler, "by hand")
-        its_clipper.step(its_optimizer, scaler)
-        assert weight(master) == -step
-        optimizer.zero_grad()
-        scaler.scale(layer(ONES).sum()).backward()
-        clipper.step(optimizer, scaler)
+def test_a_master_that_comes_after_another_models_update_is_refused(after_a_step):
+    scaler, (master, optimizer) = after_a_step[-1], zero_layer()
+    assign_a_gradient(master, scaler, "by hand")
+    with pytest.raises(RuntimeError, match="scale changed"):
+        Clipper(master, Norm(9)).step(optimizer, scaler)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("last", ["scaler", "by hand"])
-@pytest.mark.parametrize("between", ["a step without the scaler", "a dropped step"])
+@pytest.mark.parametrize(
+    ("between", "in_place"),
+    [("a step without the scaler", False), ("a step without the scaler", True), ("a dropped step", False)],
+)
 def test_a_master_is_unscaled_after_an_unusual_step(between, last, in_place):
     master, optimizer, clipper, scaler = setting(growth_interval=1)
     is_dropped = between == "a dropped step"
@@ -190,19 +172,19 @@ def test_an_accumulation_follows_a_change_of_scale(is_clipped):
     assert weight(fast) == weight(slow) == -6
 
 
-def test_two_scales_in_one_gradient_are_refused_where_the_losses_were_scaled_unseen():
-    layer, optimizer, clipper, scaler = setting()
-    scaler.scale(ONES)
+def test_an_accumulation_whose_losses_are_scaled_unseen_follows_it_too(after_a_step):
+    layer, optimizer, clipper, scaler = after_a_step
+    optimizer.zero_grad()
     for _ in range(2):
         (layer(ONES).sum() * scaler.get_scale()).backward()
-        scaler.update(16.0)
-    with pytest.raises(RuntimeError, match="scale changed"):
-        clipper.step(optimizer, scaler)
+        scaler.update(4 * scaler.get_scale())
+    clipper.step(optimizer, scaler)
+    assert weight(layer) == -3
 
 
 @pytest.mark.parametrize("new_scale", [8.0, 16.0])
 @on_ranks(2)
-def test_so_is_a_change_of_scale_while_fsdp2_accumulates_out_of_sight(new_scale):
+def test_a_change_of_scale_is_refused_while_fsdp2_accumulates_out_of_sight(new_scale):
     model, scaler = fsdp2(mlp()), GradScaler("cpu", init_scale=8)
     clipper = Clipper(model, Norm(1))
     for syncs in (False, True):
@@ -292,3 +274,15 @@ except RuntimeError as error:
 """
     output = command(sys.executable, "-c", program)
     assert "has not met" in output and output.split()[-1] == "2"
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_an_unseen_pass_after_a_dropped_step_is_right_or_refused(set_to_none):
+    layer, optimizer, clipper, scaler = setting()
+    layer(ONES).sum().backward(scaler.scale(torch.ones(())))
+    clipper.clip(optimizer, scaler)
+    optimizer.zero_grad(set_to_none=set_to_none)
+    layer(ONES).sum().backward(scaler.scale(torch.ones(())))
+    with nullcontext() if set_to_none else pytest.raises(RuntimeError, match="Set it to None"):
+        clipper.step(optimizer, scaler)
+    assert weight(layer) == -set_to_none

@@ -49,9 +49,11 @@ class Scalars(nn.Module):
             total = total + weight * size
         return total
 
-    def gradients_of(self, sizes):
+    def gradients_of(self, sizes, clipper=None):
         self.zero_grad()
         self(sizes).backward()
+        if clipper is not None:
+            clipper.clip()
         return [weight.grad.item() for weight in self.weights]
 
 
@@ -92,6 +94,7 @@ class Formula:
 
 
 @pytest.mark.parametrize("kernels", ["auto", "foreach"])
+@pytest.mark.filterwarnings("ignore:.* steps in a row")
 @pytest.mark.parametrize("setting", [True, 1.5, "10", math.inf])
 def test_random_passes_follow_the_formula(setting, kernels, monkeypatch):
     monkeypatch.setenv("DISTCLIP_KERNELS", kernels)
@@ -104,7 +107,7 @@ def test_random_passes_follow_the_formula(setting, kernels, monkeypatch):
         sizes = [0.0] * 3 if rng.random() < 0.1 else sizes
         kept = [formula.keeps(math.hypot(*sizes[: place + 1])) for place in range(3)]
         expected = [size if keep else 0 for size, keep in zip(sizes, kept, strict=True)]
-        assert model.gradients_of(sizes) == pytest.approx(expected, rel=0, abs=0, nan_ok=True)
+        assert model.gradients_of(sizes, clipper) == pytest.approx(expected, rel=0, abs=0, nan_ok=True)
         formula.learn(math.hypot(*sizes))
         dropped += not kept[-1]
     assert clipper.metrics()["dropped"] == dropped > 10 and clipper.metrics()["dropped"] == 0
@@ -113,7 +116,7 @@ def test_random_passes_follow_the_formula(setting, kernels, monkeypatch):
 def dropped_of(sizes):
     model = Scalars(1)
     clipper = Clipper(model, Norm(None), drop_outliers=True)
-    kept = [model.gradients_of([size])[0] for size in sizes]
+    kept = [model.gradients_of([size], clipper)[0] for size in sizes]
     assert clipper.metrics()["dropped"] == kept.count(0)
     return [place for place, size in enumerate(kept) if not size]
 
@@ -124,22 +127,23 @@ def test_uneven_passes_widen_the_limit_and_no_first_pass_sets_it():
     assert dropped_of([1e4] + [1] * 24 + [4]) == dropped_of([1e-4] + [1] * 24 + [4]) == [25]
 
 
-def test_each_kind_of_pass_has_its_own_limit_and_kinds_beyond_the_bound_are_not_judged():
-    model = Scalars(33)
+def test_each_kind_of_pass_has_its_own_limit_however_many_there_are():
+    model = Scalars(40)
     clipper = Clipper(model, Norm(None), drop_outliers=True)
     for factor in [1] * 21 + [10]:
         model.zero_grad()
         for place, weight in enumerate(model.weights):
             (weight * factor * 2.0**place).backward()
-    assert [bool(weight.grad) for weight in model.weights] == [False] * 32 + [True]
-    assert clipper.metrics()["dropped"] == 32
+        clipper.clip()
+    assert [bool(weight.grad) for weight in model.weights] == [False] * 40
+    assert clipper.metrics()["dropped"] == 40
 
 
 @pytest.mark.parametrize("trains_in", [True, False])
 def test_only_passes_in_the_mode_of_the_latest_call_are_judged(trains_in):
     model, clipper = warmed_up(Scalars().train(trains_in))
     assert model.train(not trains_in).gradients_of([100, 0, 0])[0] == 100
-    assert model.train(trains_in).gradients_of([100, 0, 0])[0] == 0 and clipper.metrics()["dropped"] == 1
+    assert model.train(trains_in).gradients_of([100, 0, 0], clipper)[0] == 0 and clipper.metrics()["dropped"] == 1
 
 
 @pytest.mark.parametrize("other", ["a Clipper", "the function"])
@@ -155,13 +159,14 @@ def test_a_later_phase_with_other_clipping_is_left_alone_until_the_next_call(oth
     assert model.gradients_of([100, 0, 0])[0] == 0
 
 
-def test_a_drop_is_logged_without_a_call_and_a_slow_devices_when_the_clipper_goes(caplog, monkeypatch):
+def test_a_drop_is_logged_at_the_call_and_a_slow_devices_when_the_clipper_goes(caplog, monkeypatch):
     model, clipper = warmed_up()
-    model.gradients_of([500, 0, 0])
+    model.gradients_of([500, 0, 0], clipper)
     assert "number 21" in caplog.text
     monkeypatch.setattr(HostCopy, "has_arrived", lambda copy: False)
-    model.gradients_of([500, 0, 0])
+    model.gradients_of([500, 0, 0], clipper)
     assert "number 22" not in caplog.text
+    monkeypatch.undo()
     del clipper
     assert "number 22" in caplog.text
 
@@ -221,7 +226,7 @@ def test_a_hook_on_another_stream_waits_for_the_one_before(monkeypatch):
     model, _clipper = warmed_up()
     waits, main, side = [], Stream(), Stream()
     streams = iter([main, main, side, side, main])  # at the start, at each leaf, and at the end
-    monkeypatch.setattr("distclip._loop.outliers.current_stream", lambda device: next(streams))
+    monkeypatch.setattr("distclip._microbatches.outliers.current_stream", lambda device: next(streams))
     model.gradients_of([1, 0, 0])
     assert waits == [(side, main), (main, side)]
 
@@ -242,6 +247,7 @@ def test_each_module_has_its_own_usual_norm_and_a_pass_counts_once():
     for sizes, expected in [((1, 100), (1, 100))] * 20 + [((10, 100), (0, 100)), ((10, 1000), (0, 0))]:
         small.zero_grad(), large.zero_grad()
         (small(sizes[:1]) + large(sizes[1:])).backward()
+        clipper.clip()
         assert (small.weights[0].grad, large.weights[0].grad) == expected
     assert clipper.metrics()["dropped"] == 2
 
@@ -301,7 +307,9 @@ def test_autograd_grad_is_neither_judged_nor_changed_and_its_gradients_warn():
     model, clipper = warmed_up()
     for _ in range(30):
         grads = torch.autograd.grad(model([100, 0, 0]), [*model.parameters()])
-    assert grads[0] == 100 and model.gradients_of([10, 0, 0]) == [0, 0, 0] and clipper.metrics()["dropped"] == 1
+    assert (
+        grads[0] == 100 and model.gradients_of([10, 0, 0], clipper) == [0, 0, 0] and clipper.metrics()["dropped"] == 1
+    )
     clipper.clip(), clipper.clip(), model.zero_grad(set_to_none=False), clipper.clip()
     model.weights[0].grad += torch.autograd.grad(model([100, 0, 0]), model.weights[0])[0]
     with pytest.warns(UserWarning, match="did not see the backward pass"):
@@ -357,6 +365,7 @@ def test_a_sparse_gradient_is_dropped_and_stays_sparse(kernels, monkeypatch):
     model, clipper = warmed_up(nn.Embedding(3, 2, sparse=True), lambda model: model(torch.tensor([1])).sum())
     for rows, factor in [([0], math.nan), ([2] * 4, 1), ([1, 1], 1)]:  # Four repeats have four times the norm.
         (model(torch.tensor(rows)).sum() * factor).backward()
+    clipper.clip()
     assert model.weight.grad.is_sparse and model.weight.grad.to_dense().tolist() == [[0, 0], [2, 2], [0, 0]]
     assert clipper.metrics()["dropped"] == 2
 
@@ -378,6 +387,7 @@ def test_checkpointed_parts_belong_to_one_pass(reentrant):
     for sizes, expected in [([1, 1, 1],) * 2] * 19 + [([9, 0, 0],) * 2, ([3, 3, 4], [3, 3, 0]), ([9, 1, 1], [0] * 3)]:
         model.zero_grad()
         nested(model, sizes).backward()
+        clipper.clip()
         assert [weight.grad for weight in model.weights] == expected
     assert clipper.metrics()["dropped"] == 2
 
@@ -385,7 +395,11 @@ def test_checkpointed_parts_belong_to_one_pass(reentrant):
 def test_a_copy_learns_again_and_nothing_is_kept_alive():
     model, clipper = warmed_up(drop_outliers=5)
     for twin, its_clipper in (copy.deepcopy((model, clipper)), pickle.loads(pickle.dumps((model, clipper)))):
-        assert [twin.gradients_of([size, 0, 0])[0] for size in [100] * 20 + [450, 999]][-3:] == [100, 450, 0]
+        assert [twin.gradients_of([size, 0, 0], its_clipper)[0] for size in [100] * 20 + [450, 999]][-3:] == [
+            100,
+            450,
+            0,
+        ]
         assert its_clipper.metrics()["dropped"] == 1
     assert clipper.state_dict().keys() == Clipper(model, Norm(None)).state_dict().keys()
     alive = [weakref.ref(clipper), weakref.ref(model), weakref.ref(model.weights[0])]
@@ -420,6 +434,7 @@ def test_a_device_is_not_read_and_gets_five_operations_for_each_tensor(scaled):
             with Counter() as counter:
                 sum((param * 2).sum() for param in model).backward()
             clipper.clip(scaler=scaler if scaled else None)
+            scaler.update(8.0)
         return counter.count
 
     def for_each_tensor(**options):

@@ -68,7 +68,8 @@ def our_loop(script, holder, fused, scaled, rng):
     optimizers, clipper = HOLDERS[holder](inners, scaler if scaled else None), Clipper(model, Norm(0.3))
     is_framework, scales = holder in ("accelerate", "fabric"), []
     for step, (event, overflows) in enumerate(script):
-        model.zero_grad(set_to_none=rng.random() < 0.5)
+        was_left_out = step > 0 and script[step - 1][0].startswith(("drop", "give up"))
+        model.zero_grad(set_to_none=rng.random() < 0.5 or was_left_out)
         value = loss(model, batch(step, dist.get_rank()))
         # A pipeline stage never calls scale(), and gets scaled gradients all the same.
         (scaler.scale(value) if step == 0 or rng.random() < 0.5 else value * scaler.get_scale()).backward()

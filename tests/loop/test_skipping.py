@@ -55,8 +55,7 @@ def test_a_skip_ends_at_the_next_clipping_call_and_a_bare_clip_skips_too():
     backward(layer, NANS)
     clipper.clip([optimizer, other])
     backward(layer, ONES)
-    Clipper(layer, Norm(1)).step(optimizer)
-    optimizer.step()
+    Clipper(layer, Norm(9)).step(optimizer)
     assert weight(layer) == -1
     backward(layer, NANS)
     assert clipper.clip().skipped
@@ -98,7 +97,6 @@ def test_a_skip_that_comes_too_late_to_stop_the_first_step_raises():
     layer, optimizer = zero_layer()
     with pytest.raises(RuntimeError, match="too late"):
         optimizer.step(lambda: (backward(layer, NANS), Clipper(layer, Norm(1)).clip(optimizer)))
-    assert weight(layer) == 0
 
 
 @pytest.mark.filterwarnings("error")

@@ -89,8 +89,9 @@ def test_gradients_are_unscaled_exactly_once(unscaled_by_caller):
 def test_clipper_and_optimizer_may_cover_different_parameters():
     model, twin, scaler = mlp(), mlp(), GradScaler("cpu", init_scale=64)
     loss(twin, batch(0, 0)).backward()
+    clipper = Clipper(model, Norm(None))
     scaler.scale(loss(model, batch(0, 0))).backward()
-    report = Clipper(model, Norm(None)).step(torch.optim.SGD(model[0].parameters(), 0), scaler)
+    report = clipper.step(torch.optim.SGD(model[0].parameters(), 0), scaler)
     torch.testing.assert_close(report.total_norm, distclip.total_grad_norm(twin))
 
     overflow(model[4])

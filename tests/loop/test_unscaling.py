@@ -70,11 +70,9 @@ def test_the_scalers_own_step_does_not_unscale_what_a_clipper_has(given, fused):
 
 @pytest.mark.parametrize("by_the_user", [0, 1])
 def test_the_user_may_unscale_an_optimizer_that_the_call_is_not_given(by_the_user):
-    scaler = growing()
-    a, b, first, second = two_layers(scaler)
-    c = zero_layer()[0]
-    scaler.scale(c(ONES).sum()).backward()
+    scaler, (a, first), (b, second), (c, _) = growing(), zero_layer(), zero_layer(), zero_layer()
     clipper = Clipper([a, b, c], Norm(9))
+    scaler.scale(a(ONES).sum() + b(ONES).sum() + c(ONES).sum()).backward()
     scaler.unscale_([first, second][by_the_user])
     assert clipper.step(first, scaler).total_norm.item() == pytest.approx(12**0.5)
 
@@ -103,13 +101,14 @@ def test_gradients_that_change_without_a_trace_are_new_after_a_step():
     assert (weight(a), weight(b)) == (-3, -3)
 
 
-def test_a_replay_also_renews_the_gradients_that_no_optimizer_steps():
+def test_a_replay_onto_a_gradient_that_no_optimizer_steps_is_refused():
     scaler = growing()
     a, b, first, _ = two_layers(scaler)
     clipper = Clipper([a, b], Norm(9))
-    for _ in range(3):
-        a.weight.grad.data.fill_(scaler.get_scale()), b.weight.grad.data.fill_(scaler.get_scale())
-        assert clipper.step(first, scaler).total_norm.item() == pytest.approx(8**0.5)
+    assert clipper.step(first, scaler).total_norm.item() == pytest.approx(8**0.5)
+    a.weight.grad.data.fill_(scaler.get_scale()), b.weight.grad.data.fill_(scaler.get_scale())
+    with pytest.raises(RuntimeError, match=r"1\.weight .* freeze that parameter"):
+        clipper.step(first, scaler)
 
 
 def test_an_edit_between_two_calls_is_followed_in_place_and_refused_otherwise():
@@ -259,8 +258,8 @@ def test_an_update_between_two_clippers_leaves_the_second_its_scale():
 @pytest.mark.filterwarnings("ignore:None of this Clipper's")
 def test_an_edit_and_another_models_pass_may_come_before_the_step(has_gradient):
     scaler, (layer, optimizer), (other, _) = growing(), zero_layer(), zero_layer()
-    scaler.scale((layer if has_gradient else other)(ONES).sum()).backward()
     clipper = Clipper(layer, Norm(9))
+    scaler.scale((layer if has_gradient else other)(ONES).sum()).backward()
     clipper.clip(optimizer, scaler)
     if has_gradient:
         layer.weight.grad.mul_(3)
@@ -295,8 +294,8 @@ def test_a_gradient_keeps_the_scale_of_its_pass_when_another_step_updates_the_sc
             assert weight(layer) == -step
 
 
-@pytest.mark.parametrize("between", ["a penalty", "an edit and a pass", "a replacement and a pass", "a step"])
-def test_any_pass_onto_an_unscaled_gradient_is_refused(between):
+@pytest.mark.parametrize("between", ["an edit and a pass", "a replacement and a pass", "a step"])
+def test_a_scaled_pass_onto_an_unscaled_gradient_is_refused(between):
     (layer, optimizer), scaler = zero_layer(), growing()
     clipper = Clipper(layer, Norm(9))
     scaler.scale(layer(ONES).sum()).backward()
@@ -305,9 +304,9 @@ def test_any_pass_onto_an_unscaled_gradient_is_refused(between):
         layer.weight.grad.mul_(0.5)
     if "replacement" in between:
         layer.weight.grad = layer.weight.grad / 2
-    (layer.weight.sum() if between == "a penalty" else scaler.scale(layer(ONES).sum())).backward()
+    scaler.scale(layer(ONES).sum()).backward()
     for call in (lambda: clipper.step(optimizer, scaler), lambda: scaler.step(optimizer)):
-        with pytest.raises(RuntimeError, match="unscaled already"):
+        with pytest.raises(RuntimeError, match=r"gradient of weight, which was unscaled already.*freeze it"):
             call()
     assert weight(layer) == -(between == "a step")
 
@@ -332,8 +331,13 @@ def test_master_gradients_are_new_after_a_step_and_after_a_dropped_one(in_place)
     clipper, master.weight.grad = Clipper(master, Norm(9)), torch.zeros(1, 4)
     for event in ("update", "step", "step", "nothing", "step"):
         layer.zero_grad()
+        was_dropped = event == "step" and master.weight.grad.any() and weight(master) in (0, -2)
         scaler.scale(layer(ONES).sum()).backward()
         master.weight.grad = master.weight.grad.copy_(layer.weight.grad) if in_place else layer.weight.grad.clone()
+        if in_place and was_dropped:
+            with pytest.raises(RuntimeError, match="Set it to None"):
+                clipper.clip(optimizer, scaler)
+            master.weight.grad = layer.weight.grad.clone()
         assert clipper.clip(optimizer, scaler).total_norm == 2
         if event == "step":
             scaler.step(optimizer)
@@ -405,13 +409,13 @@ def test_the_scalers_step_skips_every_shard_after_a_call_without_the_optimizer(b
 def test_a_sharded_scaler_steps_and_skips_fused_adam_beside_an_unclipped_optimizer():
     for given in ("the optimizer", "no optimizer", "no optimizer, after unscale_"):
         (a, _), (b, second), scaler = zero_layer(), zero_layer(), ShardedGradScaler("cpu", init_scale=8)
-        first = torch.optim.AdamW(a.parameters(), 1, weight_decay=0, fused=True)
+        first, clipper = torch.optim.AdamW(a.parameters(), 1, weight_decay=0, fused=True), Clipper(a, Norm(1))
         for factor in (1, math.inf):
             a.zero_grad(), b.zero_grad()
             scaler.scale(factor * a(ONES).sum() + b(ONES).sum()).backward()
             if "unscale_" in given:
                 scaler.unscale_(first)
-            Clipper(a, Norm(1)).clip(first if given == "the optimizer" else (), scaler)
+            clipper.clip(first if given == "the optimizer" else (), scaler)
             scaler.step(first), scaler.step(second), scaler.update()
         assert (weight(a), weight(b), scaler.get_scale()) == (-1, -2, 4)
 

@@ -139,6 +139,9 @@ def test_todays_pickles_name_only_public_classes():
         seen = NamesSeen(unpickled(path))
         seen.load()
         names |= seen.names
-    public = {f"distclip.{name}" for name in distclip.__all__} | {"distclip.integrations.lightning.ClipCallback"}
-    assert "distclip.Clipper" in names
+    classes = [getattr(distclip, name) for name in distclip.__all__]
+    public = {f"{each.__module__}.{each.__name__}" for each in classes} | {
+        "distclip.integrations.lightning.ClipCallback"
+    }
+    assert "distclip._clipper.Clipper" in names
     assert names - public == {"distclip._pickles._OldForwardHook"}  # An old model keeps it until its next pass.

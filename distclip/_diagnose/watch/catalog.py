@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,9 +22,8 @@ from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Row
 from distclip._layout.stages import lies_in_a_stage
 from distclip._layout.table import ParameterTable
-from distclip._loop.optimizers import parameters_of
-from distclip._loop.own_norm import GradientNorms
-from distclip._loop.skipping import SKIPS
+from distclip._microbatches.own_norm import GradientNorms
+from distclip._step.optimizers import parameters_of
 
 _NUMBERS = itertools.count()
 
@@ -86,7 +85,6 @@ class Catalog:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers[id(optimizer)] = optimizer
-        SKIPS.meet(optimizer)  # From now on, scalers know the state of its gradients.
 
     def modules(self) -> list[nn.Module]:
         return list(self._modules.values())
@@ -105,12 +103,12 @@ class Catalog:
             self._stage_calls[where] = lies_in_a_stage(local)
         return self._stage_calls[where]
 
-    def watch_passes(self, params: Sequence[Tensor]) -> None:
+    def watch_passes(self, params: Sequence[Tensor], scale_of_pass: Callable[[], Tensor | None]) -> None:
         """Hook these parameters' models for their own norms. The forward pass has made all their leaves by now."""
         self._find_models(params)
         for model in self._models.values():
             if model.own_norm is None:  # It follows the later passes by itself.
-                model.own_norm = GradientNorms(model.parameters)
+                model.own_norm = GradientNorms(model.parameters, scale_of_pass)
                 model.own_norm.follow(model.parameters())
 
     def rows(self, params: Sequence[Tensor]) -> dict[WatchedTensor, Row]:

@@ -16,7 +16,7 @@ from distclip._diagnose.watch.step import SeenCall, WatchedStep
 from distclip._history.format import DEEPSPEED, CallSite, Fate, Mark
 from distclip._history.writer import this_job
 from distclip._kernels import HostCopy, Units, float64_device
-from distclip._loop.optimizers import parameters_of
+from distclip._step.optimizers import parameters_of
 
 MODULE = "deepspeed.runtime.engine"
 _ROUNDING = 1e-4

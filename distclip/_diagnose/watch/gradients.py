@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from distclip._diagnose.watch.loss_scale import ScaledGradients
 from distclip._diagnose.watch.step import SeenCall
 from distclip._history.format import Fate
 from distclip._kernels import HostCopy
-from distclip._loop.snapshots import GradientId, gradient_ids, gradients_of, peaks
+from distclip._step.snapshots import GradientId, are_equal, gradient_ids, gradients_of, peaks
 
 
 class _Pending(NamedTuple):
@@ -30,6 +31,7 @@ class Gradients:
     def __init__(self) -> None:
         self.made: set[int] = set()  # by a pass
         self.stale: set[int] = set()  # They hold what an earlier step has used.
+        self.scaled = ScaledGradients()
         self._used: set[int] = set()
         self._pending: dict[SeenCall, _Pending] = {}
         self._last_seen: dict[int, GradientId] = {}
@@ -52,7 +54,7 @@ class Gradients:
             keys, copy = self._suspects
             self._forget({key for key, peak in zip(keys, *copy.lists(), strict=True) if peak == 0})
         now = identities(params)
-        reached = {key for key, identity in now.items() if not _are_equal(identity, self._before_pass.get(key))}
+        reached = {key for key, identity in now.items() if not are_equal(identity, self._before_pass.get(key))}
         self._last_seen.update({key: now[key] for key in reached})
         self.made |= reached
         self.stale |= reached & self._used
@@ -103,7 +105,14 @@ class Gradients:
     def changed(self, params: Collection[Tensor]) -> list[Tensor]:
         """Since the last event, as far as torch has counted the writes. Gradients that are gone are among them."""
         now = identities([*params])
-        return [param for param in params if not _are_equal(now.get(id(param)), self._last_seen.get(id(param)))]
+        return [param for param in params if not are_equal(now.get(id(param)), self._last_seen.get(id(param)))]
+
+    def still_scaled(self, params: list[Tensor]) -> set[int]:
+        """The ids of those that are certain to have the loss scale. If all were written, it may be gone."""
+        scaled = [param for param in params if id(param) in self.scaled.ids]
+        changed = set(map(id, self.changed(scaled)))
+        untouched = [param for param in scaled if id(param) not in changed and param.grad is not None]
+        return set(map(id, scaled)) if self.scaled.have_their_values(untouched) else set()
 
     def replaced(self, params: list[Tensor]) -> set[int]:
         """Those whose gradients lie in other memory than at the last event."""
@@ -117,16 +126,3 @@ def identities(params: list[Tensor]) -> dict[int, GradientId]:
     """By the id of each parameter that has a gradient."""
     pairs = zip(params, gradient_ids(gradients_of(params)), strict=True)
     return {id(param): identity for param, identity in pairs if identity is not None}
-
-
-def _are_equal(one: GradientId | None, other: GradientId | None) -> bool:
-    """`==` on weak references would compare the tensors that they refer to."""
-    if one is None or other is None:
-        return one is other
-    return one.memory is other.memory and one.version == other.version
-
-
-def any_nonzero(params: list[Tensor]) -> bool:
-    """This waits for the device, unless there are no gradients."""
-    present = [param for param, grad in zip(params, gradients_of(params), strict=True) if grad is not None]
-    return bool(present) and bool((peaks(present) != 0).any())

@@ -12,14 +12,12 @@ from torch.optim import Optimizer
 
 from distclip._diagnose.watch import looks
 from distclip._diagnose.watch.catalog import Catalog, WatchedTensor
+from distclip._diagnose.watch.gradients import Gradients
 from distclip._diagnose.watch.looks import Look, Rows, look_at, scalar_copy
 from distclip._diagnose.watch.step import WatchedStep
 from distclip._history.writer import JobRank, this_job, writer
 from distclip._layout import dtensor
-from distclip._layout.rows import Row
-from distclip._loop import scalers
-from distclip._loop.gradient_states import Status
-from distclip._loop.optimizers import parameters_of
+from distclip._step.optimizers import parameters_of
 from distclip._torch import amp
 
 
@@ -33,7 +31,7 @@ class OpenStep:
         last_order: That of the last norm that the script has taken with a function that we know.
     """
 
-    def __init__(self, catalog: Catalog, remark: Callable[[str], None]) -> None:
+    def __init__(self, catalog: Catalog, gradients: Gradients, remark: Callable[[str], None]) -> None:
         self.seen = WatchedStep()
         self.scaler: GradScaler | None = None
         self.passes = 0  # of the whole run
@@ -44,6 +42,7 @@ class OpenStep:
         self.settled: set[WatchedTensor] = set()
         self.last_order: float | None = None
         self._catalog = catalog
+        self._gradients = gradients
         self._remark = remark
         self._covered: set[int] = set()  # the optimizers whose gradients have been looked at since the last pass
         self._holders: dict[int, list[int]] | None = None
@@ -108,7 +107,9 @@ class OpenStep:
             if not is_ready and not all(map(dtensor.gradient_is_in_place, params + others)):
                 self._remark("partial_gradients")
         look = look_at(rows, self.seen.order)
-        look.scaled = self._still_scaled(rows)
+        if self.scaler is not None:
+            scaled = self._gradients.still_scaled(params + others)
+            look.scaled = frozenset(tensor for tensor, row in rows.items() if id(row.param) in scaled)
         self.take_as_before({tensor: row for tensor, row in rows.items() if tensor not in self.settled}, look)
         self._covered |= keys
         return given, look
@@ -126,7 +127,7 @@ class OpenStep:
         models = {tensor.model for tensor in rows} if seen.follows_a_pass else set()
         for model in models:
             if model is not None and model.own_norm is not None and (model, self.passes) not in seen.own:
-                own = model.own_norm.take_(None, look.on_device.device)
+                own = model.own_norm.take_(None, look.on_device.device).norm
                 seen.own[model, self.passes] = None if own is None else scalar_copy(own)
         self.note_change()
 
@@ -157,17 +158,3 @@ class OpenStep:
         if found[math.inf] <= given < found[2.0] / 2:
             return math.inf
         return 1.0 if given >= found[1.0] > 2 * math.sqrt(self.job().world) * found[2.0] else 2.0
-
-    def _still_scaled(self, rows: Rows) -> frozenset[WatchedTensor]:
-        """As far as that is certain before the scaler unscales."""
-        if self.scaler is None:
-            return frozenset()
-        state = scalers.state_of(self.scaler)
-        if not (state.catch_up([]) and state.gradients.still_scaled(_parameters(rows.values()))):
-            return frozenset()
-        states = {tensor: state.gradients.state_of(row.param) for tensor, row in rows.items()}
-        return frozenset(tensor for tensor, each in states.items() if each is not None and each.status is Status.NEW)
-
-
-def _parameters(rows: Iterable[Row]) -> list[Tensor]:
-    return [*{id(row.param): row.param for row in rows}.values()]

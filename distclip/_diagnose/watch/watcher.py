@@ -22,20 +22,22 @@ from torch.optim import Optimizer
 
 from distclip._diagnose.watch import deepspeed, looks
 from distclip._diagnose.watch.catalog import Catalog
-from distclip._diagnose.watch.gradients import Gradients, any_nonzero, identities
+from distclip._diagnose.watch.gradients import Gradients, identities
 from distclip._diagnose.watch.journal import Journal, Settings
 from distclip._diagnose.watch.looks import Look, Rows, look_at, scalar_copy
+from distclip._diagnose.watch.loss_scale import mark_losses, scaler_of
 from distclip._diagnose.watch.measuring import OpenStep
 from distclip._diagnose.watch.step import Receipt, SeenCall
+from distclip._engine.calls import ClippingCall, Observer
 from distclip._history.format import CallSite, Fate, Mark
 from distclip._history.writer import JobRank, this_job, writer
 from distclip._kernels import capturing
 from distclip._layout import dtensor
 from distclip._layout.sources import Spent
-from distclip._loop.events import ClippingCall, Listener, Pass
-from distclip._loop.optimizers import parameters_of
-from distclip._loop.snapshots import gradients_of
+from distclip._microbatches.passes import Pass
 from distclip._rules.rule import Rule, limits_nothing
+from distclip._step.optimizers import parameters_of
+from distclip._step.snapshots import any_nonzero, gradients_of
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
 from distclip._torch.kernels import without_autocast
@@ -97,7 +99,7 @@ def _harmless(
     return never_compiled(guarded)
 
 
-class Watcher(Listener):
+class Watcher(Observer):
     """It knows parameters by their ids, and keeps none alive."""
 
     settings: Settings
@@ -112,13 +114,15 @@ class Watcher(Listener):
         self._lock = threading.RLock()
         self._journal = Journal(settings)
         self._gradients = Gradients()
-        self._step = OpenStep(self.catalog, self._remark)
+        self._step = OpenStep(self.catalog, self._gradients, self._remark)
         self._passes = 0
         self._failures = 0
         self._has_warned = False
         self._guessed_order = 2.0
         self._job: JobRank | None = None  # at the last call
         self._scaler: GradScaler | None = None  # that has scaled a loss since the last pass
+        self._scaler_of_pass: GradScaler | None = None
+        self._has_seen_a_scaler = False
         self._call: _RunningCall | None = None
         self._turn: _Turn | None = None
         self._engine_step: deepspeed.EngineStep | None = None
@@ -139,24 +143,32 @@ class Watcher(Listener):
         if step.stepped or (step.called and not any_nonzero(called)) or len(step.seen.calls) > _MOST_CALLS:
             step = self._close_step()
         self._passes += 1
+        self._scaler_of_pass = scaler_of(backward.outputs) if self._has_seen_a_scaler else None
         step.passes = self._passes
         step.seen.follows_a_pass = True
         step.scaler = self._scaler or step.scaler
         self._scaler = self._turn = None
         if self.settings.by_rank:
-            self.catalog.watch_passes(params)
+            self.catalog.watch_passes(params, self._scale_of_pass)
         self._gradients.pass_began(params)
 
     @_harmless
     def pass_ended(self, backward: Pass, failed: bool) -> None:
-        reached = self._gradients.pass_ended(self._followed())
+        followed = self._followed()
+        reached = self._gradients.pass_ended(followed)
+        is_scaled = self._scaler_of_pass is not None
+        if reached and self._has_seen_a_scaler:
+            self._gradients.scaled.pass_ended([param for param in followed if id(param) in reached], is_scaled)
         if failed or not reached:
             return
         self._step.grow(reached)
         optimizers = [each for each in self.catalog.optimizers() if not self._was_clipped.get(each)]
         params = [param for each in optimizers for param in parameters_of(each) if id(param) in reached]
         if params and not deepspeed.is_in_use():
-            self._step.look_after_pass(params, is_scaled=backward.loss_scale is not None)
+            self._step.look_after_pass(params, is_scaled)
+
+    def _scale_of_pass(self) -> Tensor | None:
+        return None if self._scaler_of_pass is None else amp.loss_scale(self._scaler_of_pass)
 
     def _followed(self) -> list[Tensor]:
         params = {id(param): param for each in self.catalog.optimizers() for param in parameters_of(each)}
@@ -176,6 +188,8 @@ class Watcher(Listener):
             call.limit = math.inf
         params = call.parameters.params
         where = call_site()
+        if call.scaler is not None:
+            self._gradients.scaled.unscaled([*params, *getattr(call.parameters, "stepped", ())])
         if self._engine_step is not None or self._is_in_vain(call, where):
             return
         step = self._step
@@ -380,6 +394,7 @@ class Watcher(Listener):
         step.stepped |= ids
         step.settled |= self.catalog.known_tensors(ids)
         self._gradients.use(ids)
+        self._gradients.scaled.ids -= ids
         self._gradients.remember(params)
         self._idle_calls = {where: call for where, call in self._idle_calls.items() if ids.isdisjoint(call.params)}
         step.note_change()
@@ -387,8 +402,10 @@ class Watcher(Listener):
     # Scalers
 
     @_harmless
-    def loss_scaled(self, scaler: GradScaler) -> None:
+    def loss_scaled(self, scaler: GradScaler, scaled: object) -> None:
         self._scaler = scaler
+        self._has_seen_a_scaler = True
+        mark_losses(scaler, scaled)
 
     @_harmless
     def unscaling(self, scaler: GradScaler, optimizer: Optimizer) -> None:
@@ -396,15 +413,13 @@ class Watcher(Listener):
             self._step.scaler = scaler
             self._step.note_scaled(optimizer)
 
-    def scaler_stepping(self, scaler: GradScaler, optimizer: Optimizer) -> None:
-        self.unscaling(scaler, optimizer)
-
     @_harmless
-    def unscaled(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+    def unscaled(self, optimizer: Optimizer) -> None:
+        self._gradients.scaled.unscaled(parameters_of(optimizer))
         self._gradients.remember(parameters_of(optimizer))
 
     @_harmless
-    def scaler_stepped(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+    def scaler_stepped(self, optimizer: Optimizer) -> None:
         """After an overflow the optimizer is not called, and the step still counts."""
         params = parameters_of(optimizer)
         if self._engine_step is None and self._step.stepped.isdisjoint(map(id, params)):
@@ -438,7 +453,7 @@ class Watcher(Listener):
         if step.seen.changed_at is not None:
             self._journal.write(step.seen)
             self._failures = 0
-        self._step = OpenStep(self.catalog, self._remark)
+        self._step = OpenStep(self.catalog, self._gradients, self._remark)
         self._step.passes = self._passes
         return self._step
 

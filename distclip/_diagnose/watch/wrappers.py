@@ -19,14 +19,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distclip._diagnose.watch import deepspeed
+from distclip._diagnose.watch import deepspeed, patches
 from distclip._diagnose.watch.watcher import Watcher
+from distclip._engine.calls import OBSERVERS, ClippingCall
 from distclip._layout.adapters import ADAPTERS
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.sources import Spent, has_ended
-from distclip._loop import events
-from distclip._loop.events import ClippingCall, Listener, Pass
-from distclip._loop.watching import watch_the_loop
+from distclip._microbatches.passes import LISTENERS, Pass
 from distclip._torch.hooks import never_compiled
 
 _Function = Callable[..., Any]
@@ -42,10 +41,12 @@ _state = _ThreadState()
 
 
 def install(watcher: Watcher) -> None:
-    watch_the_loop()
-    events.listen(watcher)
+    patches.watch_optimizers(watcher)
+    patches.watch_scalers(watcher)
+    OBSERVERS.add(watcher)
+    LISTENERS.add(watcher)
     _FRAMEWORKS.watcher = watcher
-    events.listen(_FRAMEWORKS)
+    LISTENERS.add(_FRAMEWORKS)
     _find_modules_and_optimizers(watcher)
     utils = torch.nn.utils
     wrappers = {id(utils.get_total_norm): _wrap(utils.get_total_norm, functools.partial(_note_order, watcher))}
@@ -60,7 +61,7 @@ def install(watcher: Watcher) -> None:
         _replace(kind, "clip_grad_norm_", functools.partial(_clip, watcher, f"{kind.__name__}.clip_grad_norm_"))
 
 
-class _Frameworks(Listener):
+class _Frameworks:
     """Wraps the methods of accelerate and DeepSpeed once the script has imported them, which it does before a pass."""
 
     watcher: Watcher
@@ -75,6 +76,9 @@ class _Frameworks(Listener):
                 _replace(kind, name, functools.partial(_clip_in_accelerate, self.watcher))
         if kind := self._new(deepspeed.MODULE, "DeepSpeedEngine"):
             _replace(kind, "_take_model_step", functools.partial(_step_in_deepspeed, self.watcher))
+
+    def pass_ended(self, backward: Pass, failed: bool) -> None:
+        pass
 
     def _new(self, module: str, name: str) -> type | None:
         kind: type | None = getattr(sys.modules.get(module), name, None)

@@ -10,39 +10,35 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 
+from distclip._engine.calls import OBSERVERS, ClippingCall, Observer
 from distclip._kernels import current_stream, float64_device
 from distclip._kernels.devices import CPU
 from distclip._layout import dtensor
 from distclip._layout.adapters import wrapped_children
-from distclip._layout.adapters.adapter import Leaf
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.tensor_parallel import tensor_parallel_axis
 from distclip._layout.topology import Topology
-from distclip._loop import events
-from distclip._loop.drop_log import DropLog
-from distclip._loop.events import ClippingCall, Listener, Pass
-from distclip._loop.optimizers import parameters_of
-from distclip._loop.scalers import state_of
-from distclip._loop.snapshots import GradientId, gradient_id
-from distclip._loop.usual_norm import UsualNorm
-from distclip._reduce.exchange import any_of
+from distclip._microbatches.drop_log import DropLog, JudgedPass
+from distclip._microbatches.leaves import LeafMap, roots_of
+from distclip._microbatches.passes import Pass
+from distclip._microbatches.tally import DROPPED, Tally
+from distclip._microbatches.usual_norm import UsualNorm
+from distclip._step.loop import Loop
+from distclip._step.snapshots import GradientId, gradient_id
 from distclip._torch import hooks, modules
 from distclip._torch.hooks import never_compiled
-from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors
 from distclip._util.arguments import number
 from distclip._util.warnings import warn
 
 DEFAULT_RATIO = 3.0
-_MOST_KINDS = 32  # of passes through one module. Those of any further kind are not judged.
+_PATIENCE_AT_THE_END = 5.0  # seconds. A device may never answer, if it waits for a peer that has gone.
 
 LeafNorm: TypeAlias = Tensor | float  # On the CPU it is a number, which spares most operations.
 
@@ -75,8 +71,9 @@ class _RunningNorm:
         keeps_nonfinite: Whether the pass goes through once it is not finite.
     """
 
-    def __init__(self, usual: UsualNorm, factor: Tensor | float, keeps_nonfinite: bool, is_on_host: bool) -> None:
-        self.usual = usual
+    def __init__(self, tally: Tally, factor: Tensor | float, keeps_nonfinite: bool, is_on_host: bool) -> None:
+        self.tally = tally
+        self.usual = usual = cast(UsualNorm, tally.usual)
         self._factor = factor
         self._nonfinite = 0.0 if keeps_nonfinite else math.inf  # what such a norm counts as
         limit = usual.limit * factor
@@ -123,11 +120,10 @@ class _Module:
     """One of the clipper's modules."""
 
     root: weakref.ref[nn.Module]
-    usual: dict[int, UsualNorm] = field(default_factory=dict)  # by the kind of pass: the first leaf that it reaches
-    is_training: bool | None = None  # at the clipper's latest call
-    has_judged_pass: bool = False  # These two are since the latest call.
-    has_other_pass: bool = False
-    last_gradient: GradientId | None = None  # one of those at the latest call
+    is_training: bool | None = None  # Its mode at the clipper's latest call.
+    has_judged_pass: bool = False  # Whether a pass was judged since that call.
+    has_other_pass: bool = False  # Whether a pass was let through unjudged since that call.
+    last_gradient: GradientId | None = None  # One of its gradients at that call.
 
     def mode(self) -> bool:
         """Of the module inside any wrappers, which is the one that scripts switch."""
@@ -137,90 +133,93 @@ class _Module:
         return module.training
 
 
-class OutlierFilter(Listener):
+class OutlierFilter(Observer):
     """The decisions for one `Clipper`. `GradientNorms` gives it each gradient with its norm.
 
     Args:
         owner: The `caller` of that clipper's calls.
+        loop: What that clipper knows of its optimizers and its scaler.
         keeps_nonfinite: Let a pass through once it is not finite, as it does by itself under a loss scale.
 
     Attributes:
         pass_weight: Gives the factor by which a framework weighs the running pass more than a usual one.
     """
 
-    def __init__(self, ratio: float, owner: object, keeps_nonfinite: bool) -> None:
+    def __init__(self, ratio: float, owner: object, loop: Loop, keeps_nonfinite: bool) -> None:
         self.ratio = ratio
         self.pass_weight: Callable[[], float] = lambda: 1.0
         self._owner = weakref.ref(owner)
+        self._loop = loop
         self._keeps_nonfinite = keeps_nonfinite
-        self._modules: dict[int, _Module] = {}  # by the id of the root
-        self._module_of: dict[int, int] = {}  # by the id of a leaf
-        self._holders: dict[int, int] = {}  # the same, by the id of a parameter
-        self._running: dict[tuple[Pass, int], _RunningNorm | None] = {}  # for each module. None: it is not judged
+        self._modules: dict[int, _Module] = {}  # By their ids.
+        self._leaves = LeafMap(LocalParameters([]), [])
         self._lock = threading.Lock()  # Autograd has a thread for each device.
-        self._scaler: GradScaler | None = None  # of the latest call
-        self._unscaler: GradScaler | None = None  # that the script has unscaled with since
-        self._has_pass_of_unknown_scale = False
-        self._callers: set[bool] = set()  # for each clipping call since the last pass, whether it was the owner's
-        self._is_replaced = False  # by another clipper
-        self._counts: dict[torch.device, Tensor] = {}  # of dropped passes: since the last call, and the last metrics
+        self._of_unknown_scale: set[Tally] = set()  # They have had a pass with no scale since the last call.
+        self._callers: set[bool] = set()  # For each clipping call since the last pass, whether it was the owner's.
+        self._is_replaced = False  # Whether other code has taken over the clipping.
+        self._passes = 0
+        self._dropped: Tensor | None = None  # How many, since the last metrics.
         self._zeros: dict[tuple[torch.device, torch.dtype], Tensor] = {}
         self._log = DropLog()
-        weakref.finalize(self, self._log.send, wait=True)
-        events.listen(self)
+        weakref.finalize(self, self._log.send, _PATIENCE_AT_THE_END)
+        OBSERVERS.add(self)
 
-    def follow(self, local: LocalParameters, leaves: list[Leaf]) -> None:
+    def follow(self, local: LocalParameters, leaves: LeafMap) -> None:
         """The leaves have changed."""
-        roots = local.modules if len(local.modules) == len(local.sources) else local.within
         known = {key: module for key, module in self._modules.items() if module.root() is not None}
-        self._modules = {id(root): known.get(id(root)) or _Module(weakref.ref(root)) for root in roots}
-        self._holders = {}
-        for root in reversed(roots):  # A tied weight goes with the first module that has it.
-            ids = local.ids if len(roots) == 1 else local.ids & LocalParameters([root]).ids
-            self._holders |= dict.fromkeys(ids, id(root))
-        self._module_of = {}
-        for leaf in leaves:
-            keys = [self._holders[id(holder)] for holder in leaf.holders if id(holder) in self._holders]
-            self._module_of[id(leaf.tensor)] = keys[0] if keys else id(roots[0])
-        for module in self._modules.values():
-            module.usual = {leaf: usual for leaf, usual in module.usual.items() if leaf in self._module_of}
+        self._modules = {id(root): known.get(id(root)) or _Module(weakref.ref(root)) for root in roots_of(local)}
+        self._leaves = leaves
 
     # In a backward pass
 
-    def judge(self, leaf: int, grad: Tensor, norm: LeafNorm, backward: Pass | None) -> Tensor | None:
-        """The gradient to use in place of `grad`, or `None` to keep it."""
-        key = self._module_of[leaf]
-        if backward is None or not backward.accumulates:
+    def judge(
+        self,
+        leaf: int,
+        grad: Tensor,
+        norm: LeafNorm,
+        backward: Pass,
+        scale: Tensor | None,
+        tally_of: Callable[[int], Tally],
+    ) -> Tensor | None:
+        """The gradient to use in place of `grad`, or `None` to keep it. `scale` is that of the pass's loss."""
+        key = self._leaves.module_of[leaf]
+        if not backward.accumulates:
             self._modules[key].has_other_pass = True
             return None
         with self._lock:
-            if (backward, key) not in self._running:
-                self._running[backward, key] = self._begin(self._modules[key], leaf, norm, backward)
-            running = self._running[backward, key]
+            by_module = backward.notes.setdefault(self, {})
+            if key not in by_module:
+                is_judged = self._is_judged(self._modules[key])
+                by_module[key] = self._begin(tally_of(leaf), norm, scale) if is_judged else None
+            running = by_module[key]
             is_dropped = running is not None and running.add_(norm)
         if is_dropped is False:
             return None
         return self._zeroed(grad, torch.as_tensor(is_dropped, device=grad.device))
 
-    def _begin(self, module: _Module, first_leaf: int, norm: LeafNorm, backward: Pass) -> _RunningNorm | None:
+    def _is_judged(self, module: _Module) -> bool:
+        """Only while the clipper is in charge, and the module is in the mode in which it trains."""
         if self._callers:
             self._is_replaced = True not in self._callers
             self._callers = set()
-            module.has_judged_pass &= not self._is_replaced
-        has_room = first_leaf in module.usual or len(module.usual) < _MOST_KINDS
-        if self._is_replaced or module.is_training not in (None, module.mode()) or not has_room:
-            module.has_other_pass = True
-            return None
+        is_in_charge = not (self._is_replaced or self._loop.has_missed_a_step())
+        module.has_judged_pass &= is_in_charge
+        is_judged = is_in_charge and module.is_training in (None, module.mode())
+        module.has_other_pass |= not is_judged
+        return is_judged
+
+    def _begin(self, tally: Tally, norm: LeafNorm, scale: Tensor | None) -> _RunningNorm:
         device = CPU if isinstance(norm, float) else float64_device(norm.device)
-        if first_leaf not in module.usual or module.usual[first_leaf].device != device:
-            module.usual[first_leaf] = UsualNorm(self.ratio, device)
-        # Gradients that are handed on, as between stages, have a scale and no scaled loss.
-        scale = backward.loss_scale or (self._scaler and state_of(self._scaler).gradients.scale)
-        self._has_pass_of_unknown_scale |= scale is None
+        if tally.usual is None or tally.usual.device != device:
+            tally.usual = UsualNorm(self.ratio, device)
+        if scale is None:  # Gradients that are handed on, as between stages, have a scale and no scaled loss.
+            scale = self._loop.presumed_scale()
+        if scale is None:
+            self._of_unknown_scale.add(tally)
         weight = self.pass_weight()
         return _RunningNorm(
-            module.usual[first_leaf],
-            factor=scale.value().to(device).double().view(()) * weight if scale else weight,
+            tally,
+            factor=weight if scale is None else scale.to(device).double().view(()) * weight,
             keeps_nonfinite=self._keeps_nonfinite or scale is not None,
             is_on_host=isinstance(norm, float),
         )
@@ -236,54 +235,52 @@ class OutlierFilter(Listener):
             self._zeros[key] = torch.zeros((), dtype=grad.dtype, device=grad.device)
         return torch.where(condition, self._zeros[key], grad)
 
-    def pass_ended(self, backward: Pass, failed: bool) -> None:
-        ended = {key: self._running.pop((backward, key), None) for key in self._modules}
-        judged = {key: running for key, running in ended.items() if running is not None}
-        if failed or not judged:
-            return
-        with lasting_tensors(), without_autocast():
-            outcomes = {key: running.end() for key, running in judged.items()}
-            for key, (is_dropped, sizes) in outcomes.items():
-                judged[key].usual.learn_(sizes[0], is_dropped)
-                self._modules[key].has_judged_pass = True
-            flags = [flag for flag, _ in outcomes.values()]
-            is_dropped = any_of([flag.to(flags[0].device) for flag in flags])
-            if is_dropped.device not in self._counts:
-                self._counts[is_dropped.device] = torch.zeros(2, dtype=torch.int64, device=is_dropped.device)
-            self._counts[is_dropped.device] += is_dropped
-            self._log.add(outcomes)
+    def end_pass_(self, backward: Pass) -> None:
+        judged = {key: running for key, running in backward.notes.get(self, {}).items() if running is not None}
+        self._passes += bool(judged)
+        was_dropped = None  # By an earlier module. A pass counts once.
+        for key, running in judged.items():
+            is_dropped, sizes = running.end()
+            running.usual.learn_(sizes[0], is_dropped)
+            running.tally.judged.append(JudgedPass(self._passes, key, is_dropped.clone(), sizes))
+            self._modules[key].has_judged_pass = True
+            if was_dropped is None:
+                running.tally.add_(DROPPED, is_dropped)
+                was_dropped = is_dropped
+            else:
+                was_dropped = was_dropped.to(is_dropped.device)
+                running.tally.add_(DROPPED, is_dropped & ~was_dropped)
+                was_dropped = was_dropped | is_dropped
 
     # Between passes
 
-    def unscaled(self, scaler: GradScaler, optimizer: Optimizer) -> None:
-        if not self._holders.keys().isdisjoint(map(id, parameters_of(optimizer))):
-            self._unscaler = scaler
+    def log(self, tallies: list[Tally]) -> None:
+        self._log.add([judged for tally in tallies for judged in tally.judged])
+
+    def log_if_used(self, tally: Tally) -> None:
+        """These passes were zeroed with no call. An optimizer may have stepped on them first."""
+        if self._loop.has_missed_a_step():
+            self.log([tally])
 
     def clipped(self, call: ClippingCall) -> None:
         if call.caller is self._owner():
             self._callers.add(True)
-            self._take_scaler(call.scaler or self._unscaler)
+            if call.scaler is not None:  # Those passes may have had its scale.
+                for tally in self._of_unknown_scale:
+                    tally.usual = None
+            self._of_unknown_scale = set()
             self._warn_of_unjudged_gradients(call.parameters.params)
-            self._log.send()
             self._log.warn_of_many_drops()
-        elif call.limit != math.inf and not call.parameters.ids.isdisjoint(self._holders):
+        elif call.limit != math.inf and not self._leaves.module_of_parameter.keys().isdisjoint(call.parameters.ids):
             self._callers.add(False)
-
-    def _take_scaler(self, scaler: GradScaler | None) -> None:
-        if scaler is not None and self._has_pass_of_unknown_scale:  # Those passes may have had its scale.
-            for module in self._modules.values():
-                module.usual.clear()
-        self._scaler = scaler
-        self._unscaler = None
-        self._has_pass_of_unknown_scale = False
 
     def _warn_of_unjudged_gradients(self, params: list[Tensor]) -> None:
         samples: dict[int, Tensor] = {}
         for param in params:
             if len(samples) == len(self._modules):
                 break
-            if param.grad is not None and id(param) in self._holders:
-                samples.setdefault(self._holders[id(param)], param.grad)
+            if param.grad is not None and id(param) in self._leaves.module_of_parameter:
+                samples.setdefault(self._leaves.module_of_parameter[id(param)], param.grad)
         for key, module in self._modules.items():
             grad = samples.get(key)
             is_known = module.last_gradient is not None and module.last_gradient.is_same(grad)
@@ -299,19 +296,18 @@ class OutlierFilter(Listener):
             module.is_training = module.mode()
 
     @never_compiled
-    def take_count_(self, device: torch.device) -> Tensor:
-        """How many passes were dropped since the last call."""
-        total = torch.zeros((), dtype=torch.int64, device=device)
-        for counts in self._counts.values():
-            total += counts[0].to(device)
-            counts[0].zero_()
-        return total
+    def count_(self, dropped: Tensor) -> None:
+        """So many dropped passes have reached a call."""
+        if self._dropped is None or self._dropped.device != dropped.device:
+            with lasting_tensors():
+                self._dropped = torch.zeros_like(dropped) if self._dropped is None else self._dropped.to(dropped.device)
+        self._dropped.add_(dropped)
 
     def take_metric_(self) -> int:
         """How many passes were dropped since this was last asked. It waits for the device."""
-        total = 0
-        for counts in self._counts.values():
-            total += int(counts[1])
-            counts[1].zero_()
-        self._log.send(wait=True)
+        self._log.send(math.inf)
+        if self._dropped is None:
+            return 0
+        total = int(self._dropped)
+        self._dropped.zero_()
         return total

@@ -35,9 +35,21 @@ def gradient_id(grad: Tensor) -> GradientId:
     return GradientId(weakref.ref(memory_of(dtensor.local(grad))), dtensor.version(grad))
 
 
+def are_equal(one: GradientId | None, other: GradientId | None) -> bool:
+    """`==` on weak references would compare the objects that they refer to."""
+    if one is None or other is None:
+        return one is other
+    return one.memory is other.memory and one.version == other.version
+
+
 def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
     with dtensor.quick_attributes():
         return [param.grad for param in params]
+
+
+def with_gradients(params: list[Tensor]) -> list[Tensor]:
+    with dtensor.quick_attributes():
+        return [param for param in params if param.grad is not None]
 
 
 def gradient_ids(grads: list[Any]) -> list[GradientId | None]:
@@ -58,6 +70,12 @@ def peaks(params: list[Tensor]) -> Tensor:
     assert parts[0] is not None
     with lasting_tensors():
         return Units(parts).sums_of_powers(math.inf, float64_device(parts[0].device))
+
+
+def any_nonzero(params: list[Tensor]) -> bool:
+    """This waits for the device, unless there are no gradients."""
+    present = with_gradients(params)
+    return bool(present) and bool((peaks(present) != 0).any())
 
 
 _VERSION = attrgetter("_version")

@@ -1,14 +1,13 @@
-"""The wrappers around an optimizer or a scaler: the frameworks', and our own around a method such as `step`.
+"""Optimizers as users hold them: bare, or inside the wrappers of accelerate, Fabric and Lightning.
 
-The frameworks' are known by name, so that none need be imported.
+The wrappers are known by name, so that no framework need be imported.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -86,7 +85,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 @never_compiled
 def refuse_required_closure(optimizer: Optimizer) -> None:
     kind: type = type(optimizer)
-    if _requires_closure(kind):
+    if requires_closure(kind):
         raise TypeError(
             f"{kind.__name__}.step needs a closure, which Clipper.step cannot give it. Call "
             "optimizer.step(closure) yourself, with clipper.clip(optimizer) at the end of the closure."
@@ -94,7 +93,7 @@ def refuse_required_closure(optimizer: Optimizer) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _requires_closure(kind: type) -> bool:
+def requires_closure(kind: type) -> bool:
     step = getattr(kind, "step", None)
     closure = inspect.signature(step).parameters.get("closure") if inspect.isfunction(step) else None
     return issubclass(kind, LBFGS) or (closure is not None and closure.default is closure.empty)
@@ -130,38 +129,3 @@ def _is(optimizer: Any, *names: str) -> bool:
 
 def _precision(wrapper: Any) -> Any:
     return getattr(wrapper._strategy, "precision" if _is(wrapper, _FABRIC) else "precision_plugin", None)
-
-
-class _Interception:
-    """A wrapper around one object's method.
-
-    It keeps no object alive, and a copy or a pickle of the object gets the class's own method.
-    """
-
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        shadowed = vars(owner).get(name)
-        vars(self).update(getattr(shadowed, "__dict__", {}))  # A scheduler looks for its mark on `optimizer.step`.
-        self._owner = weakref.ref(owner)
-        self._name = name
-        self._around = around
-        self._shadowed = shadowed
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        owner = self._owner()
-        original = self._shadowed or getattr(type(owner), self._name).__get__(owner)
-        return self._around(owner, original, *args, **kwargs)
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """What a scheduler wraps, taking this for a bound method."""
-        return lambda _, *args, **kwargs: self(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        owner = self._owner()
-        return functools.partial, (getattr(type(owner), self._name), owner)
-
-
-def intercept(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """From now on, `owner.name(...)` is `around(owner, original, ...)`. It must be harmless for two to nest."""
-    if not isinstance(vars(owner).get(name), _Interception):
-        vars(owner)[name] = _Interception(owner, name, around)

@@ -1,15 +1,22 @@
-"""Notice a run that looks alive and is not."""
+"""Notice a run that looks alive and is not: its steps are unclipped, or all skipped, or it has no gradients."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from distclip._engine.nonfinite import about_nonfinite
 from distclip._kernels import HostCopy, HostQueue, has_values
 from distclip._layout import dtensor
+from distclip._layout.parameters import LocalParameters
 from distclip._layout.table import ParameterTable
+from distclip._torch import hooks
 from distclip._torch.hooks import never_compiled
+from distclip._util.members import Members
 from distclip._util.warnings import warn
 
 # A GradScaler that starts at 2**16 halves its way down to 1 in 16 skipped steps, so fewer would be a false alarm.
@@ -21,15 +28,17 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._gradients_settled = False
-        self._optimizers_settled = False
+        self._checked_optimizers: Members[Optimizer] = Members()
         self._skips_reported = False
         self._counts: HostQueue[None] = HostQueue()
 
-    def refuse_unclipped_optimizers(self, table: ParameterTable) -> None:
-        # Only at the first step: an optimizer with master weights may leave its own copies of the gradients behind.
-        if table.stepped_only and not self._optimizers_settled:
+    @never_compiled
+    def refuse_unclipped_optimizers(self, table: ParameterTable, optimizers: Sequence[Optimizer]) -> None:
+        """Only at an optimizer's first step, since one with master weights may leave its copies' gradients behind."""
+        if any(optimizer not in self._checked_optimizers for optimizer in optimizers):
             _refuse_unclipped_optimizers(table)
-            self._optimizers_settled = True
+            for optimizer in optimizers:
+                self._checked_optimizers.add(optimizer)
 
     def see(self, table: ParameterTable, in_a_row: Tensor) -> None:
         """After a call."""
@@ -56,6 +65,34 @@ class Watchdog:
             self._skips_reported = count >= MANY_SKIPS
 
 
+def refuse_step_in_backward(name: str) -> NoReturn:
+    """Such an optimizer would run unclipped, under a logged norm of 0."""
+    raise ValueError(
+        f"{name} steps during the backward pass, so no gradient is left for distclip to clip. "
+        "Use an optimizer that steps afterwards, or train without distclip."
+    )
+
+
+def refuse_optimizer_in_backward(params: Iterable[Tensor]) -> None:
+    """torch's own kind leaves a mark on the parameters, so it can be told before it has changed any weight."""
+    if any(param.requires_grad and hooks.has_optimizer_in_backward(param) for param in params):
+        refuse_step_in_backward("An optimizer from _apply_optimizer_in_backward")
+
+
+def refuse_hooks_that_step(local: LocalParameters) -> None:
+    """After a backward pass, every parameter has a hook and none has a gradient. A sound step leaves at the first."""
+    if hooks.IN_BACKWARD_MARK in local.marks:
+        refuse_optimizer_in_backward(local.params)
+    has_trained_parameter = False
+    for param in local.params:
+        if param.requires_grad:
+            if param.grad is not None or not hooks.has_post_accumulate_hook(param):
+                return
+            has_trained_parameter = True
+    if has_trained_parameter:
+        refuse_step_in_backward("It seems that a hook on each parameter")
+
+
 def _warn_of_no_gradients(table: ParameterTable) -> None:
     if any(param.grad is not None for param in table.params):
         return
@@ -68,7 +105,6 @@ def _warn_of_no_gradients(table: ParameterTable) -> None:
         )
 
 
-@never_compiled
 def _refuse_unclipped_optimizers(table: ParameterTable) -> None:
     unclipped = [param for param in table.stepped_only if param.grad is not None]
     if not unclipped or (table.lacks_others_tensors and not table.params):
@@ -78,6 +114,7 @@ def _refuse_unclipped_optimizers(table: ParameterTable) -> None:
         raise ValueError(
             "The optimizers step on gradients of which this Clipper holds none, so the step would not be clipped. "
             "Pass the model itself, since fully_shard replaces the parameters that were taken from it earlier. "
+            "A new model, such as the next fold's, needs a new Clipper. "
             "With master weights, give the Clipper the masters, and clip after their gradients are copied."
         )
     unstepped = [param for param in table.params if id(param) not in stepped and param.grad is not None]

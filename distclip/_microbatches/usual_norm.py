@@ -33,20 +33,31 @@ class UsualNorm:
         self.device = device
         self._ratio = ratio
         with lasting_tensors():
-            self._norm = torch.ones((), dtype=torch.float64, device=device)
-            self._variance = torch.zeros_like(self._norm)
-            self._passes = torch.zeros(1, dtype=torch.int64, device=device)
-            self._first_norms = self._norm.new_ones(WARMUP_PASSES + 1)  # Later ones go to the last entry, unused.
-            self.limit = torch.full_like(self._norm, math.inf)
+            self._state = torch.ones(4 + WARMUP_PASSES + 1, dtype=torch.float64, device=device)
+            self._norm, self._variance, self._passes, self.limit = self._state[:4].unbind()
+            self._first_norms = self._state[4:]  # Later ones go to the last entry, which is not used.
+            self._variance.zero_()
+            self._passes.zero_()
+            self.limit.fill_(math.inf)
+            self._kept = self._state.clone()
+
+    def keep_(self) -> None:
+        """The passes so far have reached a clipping call."""
+        self._kept.copy_(self._state)
+
+    def unlearn_(self, condition: Tensor) -> None:
+        """Forget the passes since `keep_`, if the condition holds."""
+        self._state.copy_(self._kept.where(condition, self._state))
 
     def learn_(self, norm: Tensor, was_dropped: Tensor) -> None:
         counts = (norm > 0) & (norm < math.inf)
-        passes = self._passes[0]
+        passes = self._passes
         is_warm = passes >= WARMUP_PASSES
         if on_host(is_warm) and is_warm:
             usual, variance = self._moved(norm, was_dropped)
         else:
-            self._first_norms.index_copy_(0, self._passes.clamp(max=WARMUP_PASSES), norm.where(counts, 1).view(1))
+            index = passes.clamp(max=WARMUP_PASSES).long().view(1)
+            self._first_norms.index_copy_(0, index, norm.where(counts, 1).view(1))
             pairs = zip(self._moved(norm, was_dropped), self._started(), strict=True)
             usual, variance = (moved.where(is_warm, started) for moved, started in pairs)
         self._norm.copy_(usual.where(counts, self._norm))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,28 +16,34 @@ MANY_DROPS = 20
 _logger = logging.getLogger("distclip")
 
 
+class JudgedPass(NamedTuple):
+    """One module's part of a pass."""
+
+    number: int
+    module: int
+    is_dropped: Tensor
+    sizes: Tensor  # Its norm and its limit.
+
+
 class DropLog:
     def __init__(self) -> None:
-        self._passes = 0
         self._in_flight: HostQueue[tuple[int, int]] = HostQueue()  # with the number of the pass, and its module
         self._in_a_row: dict[int, int] = {}  # by module
         self._has_many_in_a_row = False
         self._last_logged = 0
         self._pid = os.getpid()
 
-    def add(self, by_module: dict[int, tuple[Tensor, Tensor]]) -> None:
-        """Note one pass: for each module, whether it was dropped, and its norm and limit."""
-        self._passes += 1
-        for module, (is_dropped, sizes) in by_module.items():
+    def add(self, passes: list[JudgedPass]) -> None:
+        for number, module, is_dropped, sizes in sorted(passes, key=lambda each: each.number):
             if has_values(sizes):
-                self._in_flight.put((self._passes, module), HostCopy([is_dropped, sizes]))
+                self._in_flight.put((number, module), HostCopy([is_dropped, sizes]))
         self.send()
 
-    def send(self, wait: bool = False) -> None:
-        """Log the drops that have reached the host."""
+    def send(self, patience: float = 0.0) -> None:
+        """Log the drops that reach the host within so many seconds."""
         if os.getpid() != self._pid or capturing():
             return
-        for (number, module), (copy,) in self._in_flight.take(wait):
+        for (number, module), (copy,) in self._in_flight.take(patience):
             is_dropped, (norm, limit) = copy.lists()
             self._in_a_row[module] = self._in_a_row.get(module, 0) + 1 if is_dropped else 0
             self._has_many_in_a_row |= self._in_a_row[module] == MANY_DROPS

@@ -1,0 +1,68 @@
+"""Which of a watched script's gradients certainly have a loss scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from distclip._kernels import has_values
+from distclip._step.snapshots import peaks
+from distclip._torch import hooks
+
+_MARK = "distclip"  # A key in the metadata of a scaled loss's node.
+_MOST_NODES = 64  # So many are searched for it, since a script may divide or add up its losses after scaling them.
+
+
+def mark_losses(scaler: GradScaler, scaled: Any) -> None:
+    for node in hooks.first_nodes(scaled if isinstance(scaled, (list, tuple)) else [scaled]):
+        node.metadata[_MARK] = scaler
+
+
+def scaler_of(outputs: Sequence[object]) -> GradScaler | None:
+    """That of a scaled loss among the outputs of a pass, or just behind them."""
+    nodes = hooks.first_nodes(outputs)
+    for node in islice(nodes, _MOST_NODES):
+        if _MARK in node.metadata:
+            scaler: GradScaler = node.metadata[_MARK]
+            return scaler
+        nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return None
+
+
+class ScaledGradients:
+    """Those that the pass of a scaled loss has made, and that no scaler or clipper has unscaled since."""
+
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+        self._may_be_unscaled_by_hand = True  # This holds until a scaler or a clipper is seen to unscale.
+        self._peaks: dict[int, tuple[Tensor, int]] = {}  # As their pass left them, with the index in that vector.
+
+    def pass_ended(self, reached: list[Tensor], is_scaled: bool) -> None:
+        if not is_scaled:
+            self.ids.difference_update(map(id, reached))
+            return
+        self.ids.update(map(id, reached))
+        if self._may_be_unscaled_by_hand:
+            values = peaks(reached)
+            self._peaks.update({id(param): (values, index) for index, param in enumerate(reached)})
+
+    def unscaled(self, params: Iterable[Tensor]) -> None:
+        self.ids.difference_update(map(id, params))
+        self._may_be_unscaled_by_hand = False
+        self._peaks = {}
+
+    def have_their_values(self, params: list[Tensor]) -> bool:
+        """A script may unscale through `.data`, which shows only in the values."""
+        if not params or not all(id(param) in self._peaks for param in params):
+            return bool(params)
+        now = peaks(params)
+        then = torch.stack(
+            [values[index].to(now.device) for values, index in map(self._peaks.__getitem__, map(id, params))]
+        )
+        return not has_values(now) or bool(((now == then) & (now > 0) & (now < math.inf)).any())

@@ -1,0 +1,110 @@
+"""The sources of what `run` learns of a loop: the scaler classes' methods and torch's global optimizer hooks.
+
+Only `run` puts these on, and they stay until the process ends. They pass every argument and result on as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from distclip._diagnose.watch.watcher import Watcher
+from distclip._step.wrapping import StandIn
+from distclip._torch import amp
+from distclip._torch.hooks import never_compiled
+
+
+def watch_optimizers(watcher: Watcher) -> None:
+    @never_compiled
+    def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        is_positional = len(args) > 1 and _takes_a_closure(type(optimizer).step)
+        closure = args[1] if is_positional else kwargs.get("closure")
+        if not callable(closure):
+            watcher.stepping(optimizer)
+            return None
+
+        def run_and_look(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            watcher.stepping(optimizer)
+            return loss
+
+        if is_positional:
+            return (args[0], StandIn(closure, run_and_look), *args[2:]), kwargs
+        return args, kwargs | {"closure": StandIn(closure, run_and_look)}
+
+    @never_compiled
+    def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        watcher.stepped(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
+
+
+@functools.cache
+def _takes_a_closure(step: Callable[..., Any]) -> bool:
+    return [*inspect.signature(step).parameters][1:2] == ["closure"]
+
+
+def watch_scalers(watcher: Watcher) -> None:
+    def wrap(kind: type[GradScaler]) -> None:
+        for name in ("scale", "unscale_", "step"):
+            method = vars(kind).get(name)
+            if inspect.isfunction(method):
+                setattr(kind, name, _watched(watcher, method, name))
+
+    def wrap_new_subclass(kind: type[GradScaler], /, **options: Any) -> None:
+        super(GradScaler, kind).__init_subclass__(**options)
+        wrap(kind)
+
+    for kind in amp.scaler_classes():
+        wrap(kind)
+    cast(Any, GradScaler).__init_subclass__ = classmethod(wrap_new_subclass)
+
+
+class _Running(threading.local):
+    """The scalers' methods that this thread is in. A subclass's calls its base's, which is wrapped too."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+
+_running = _Running()
+
+
+def _watched(watcher: Watcher, method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @never_compiled
+    def call(scaler: GradScaler, /, *args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = args[0] if args else kwargs.get("optimizer")
+        if name in _running.names or not scaler.is_enabled():
+            return method(scaler, *args, **kwargs)
+        _running.names.add(name)
+        try:
+            if name != "scale":
+                watcher.unscaling(scaler, optimizer)
+            result = method(scaler, *args, **kwargs)
+        finally:
+            _running.names.discard(name)
+        if name == "scale":
+            watcher.loss_scaled(scaler, result)
+        elif name == "unscale_":
+            watcher.unscaled(optimizer)
+        else:
+            watcher.scaler_stepped(optimizer)
+        return result
+
+    def wrapper(scaler: GradScaler, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return method(scaler, *args, **kwargs)
+        return call(scaler, *args, **kwargs)
+
+    # The compiler keeps its graphs by the code object, which the wrappers must not share.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    return functools.update_wrapper(wrapper, method)

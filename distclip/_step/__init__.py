@@ -1,0 +1,1 @@
+"""The optimizer step around a clipping call: unscaling and skipping. Start with `step.py`."""
