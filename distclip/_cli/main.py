@@ -6,11 +6,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from distclip._cli import DEFAULT_FOLDER
 from distclip._util.arguments import checked_folder
 from distclip._util.wording import printable
 
 BAD_INPUT = 2
-DEFAULT_FOLDER = "distclip-record"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if given.command == "report":
             from distclip._cli.report import report
 
-            return report(given.folder, given.step, given.plot, given.json)
+            return report(given.folder, given.step, given.plot, given.json, given.allow)
         from distclip._cli import run
 
         words = given.words[given.words[:1] == ["--"] :]
@@ -67,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("folder", metavar="FOLDER", nargs="?", default=DEFAULT_FOLDER, help="default: %(default)s")
     report.add_argument("--step", type=int, metavar="N", help="explain this step of the latest launch")
     report.add_argument("--plot", metavar="FILE", help="draw the latest launch's history, as in norms.png")
+    report.add_argument(
+        "--allow", action="append", default=[], metavar="KIND", help="accept a finding or a doubt; may be repeated"
+    )
     report.add_argument("--json", action="store_true", help="print JSON in place of text")
 
     commands.add_parser("selftest", help="check distclip on this machine's devices")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import json
 import math
-import sys
-import textwrap
 import time
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from distclip._cli.output import show, wrapped
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict.judge import Judge, Verdict
+from distclip._diagnose.verdict.judge import KINDS, Judge, Verdict
 from distclip._diagnose.verdict.summary import largest_module, summary_of
 from distclip._history.folder import Launch, launches_in
 from distclip._history.format import DEEPSPEED, CallSite, Fate
@@ -21,15 +21,17 @@ from distclip._history.record import Record
 from distclip._history.spikes import WARMUP_STEPS
 from distclip._util.wording import counted, figure, listed, printable, rank_list, spoken
 
-_STATUS = {None: 0, "verified": 0, "findings": 1, "not_verified": 3}
-_WIDTH = 100
 _SHOWN = 5  # spikes, and steps that were not finite
 _MOST_RECORDS = 10  # of one launch
 
 
-def report(folder: str, step: int | None, plot: str | None, as_json: bool) -> int:
+def report(folder: str, step: int | None, plot: str | None, as_json: bool, allowed: list[str]) -> int:
     """Print the report, and return the status. Bad input raises before anything is printed."""
-    if not (launches := launches_in(folder)):
+    for kind in allowed:
+        if kind not in KINDS:
+            raise ValueError(f"--allow takes one of {', '.join(KINDS)}, and not {kind!r}. Repeat it for several.")
+    launches = launches_in(folder)
+    if not launches:
         raise ValueError(f"There is no record in {folder}. If the job has only just begun, wait for its first step.")
     latest = launches[-1]
     judge = Judge(latest)
@@ -38,7 +40,9 @@ def report(folder: str, step: int | None, plot: str | None, as_json: bool) -> in
     explained: list[str] = []
     pictures: list[Any] = []
     spans: list[str] = []
-    for launch in launches:
+    is_judged = any(file.kind == "run" for file in latest.files)
+    # An earlier launch's figures must not stand below this one's verdict.
+    for launch in [latest] if is_judged and not as_json else launches:
         told: list[tuple[int, list[str]]] = []  # each record's count of steps, and its lines
         for record in launch.records():
             summary = summary_of(record)
@@ -57,27 +61,27 @@ def report(folder: str, step: int | None, plot: str | None, as_json: bool) -> in
         raise ValueError(f"The latest launch has no step {step:,}; it has {listed(spans) or 'none'}.")
     drawn = [] if plot is None else _save(pictures, Path(plot))
 
-    verdict = judge.verdict()
+    verdict = judge.verdict(sorted(set(allowed)))
     if as_json:
         answer = {
             "verdict": verdict.name,
             "script": latest.script or None,
             "findings": [*map(_as_json, verdict.findings)],
             "undecided": [*map(_as_json, verdict.doubts)],
+            "allowed": verdict.allowed,
             "evidence": verdict.evidence,
             "records": summaries,
         }
         if step is not None:
             answer["step"] = "\n".join(explained)
-        print(json.dumps(answer, indent=2, allow_nan=False))
+        show(json.dumps(answer, indent=2, allow_nan=False).splitlines())
     else:
         lines = [*_about_verdict(verdict, launches)]
         for paragraph in (explained, details[1:], [f"See {path}" for path in drawn]):
             if paragraph:
                 lines += ["", *paragraph]
-        encoding = sys.stdout.encoding or "utf-8"
-        print("\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding))
-    return _STATUS[verdict.name]
+        show(lines)
+    return verdict.status
 
 
 def _as_json(finding: Finding) -> dict[str, str]:
@@ -89,7 +93,7 @@ def _about_verdict(verdict: Verdict, launches: list[Launch]) -> Iterator[str]:
     if verdict.name is None:
         yield "Not checked: this is a Clipper's record, and only `distclip run` checks a script's clipping."
     elif verdict.name == "verified":
-        yield from _wrapped(f"verified: {script} clips by the right norm, and its optimizers receive the result.", "")
+        yield from wrapped(f"verified: {script} clips by the right norm, and its optimizers receive the result.", "")
     elif verdict.name == "findings":
         yield f"{counted(len(verdict.findings), 'finding')} in {script}."
     else:
@@ -97,13 +101,23 @@ def _about_verdict(verdict: Verdict, launches: list[Launch]) -> Iterator[str]:
     if earlier := launches[:-1]:
         scripts = dict.fromkeys(launch.script for launch in earlier if launch.script)
         of = f", of {listed(scripts)}" if scripts else ""
-        yield from _wrapped(f"The folder also holds {counted(len(earlier), 'earlier launch')}{of}.", "")
-    paragraphs = [f"{finding.kind}: {finding.text()}" for finding in verdict.findings]
-    paragraphs += [f"{doubt.kind} (undecided): {doubt.text()}" for doubt in verdict.doubts]
+        yield from wrapped(
+            f"The folder also holds {counted(len(earlier), 'earlier launch')}{of}. --json lists all.", ""
+        )
+    problems = [*verdict.findings, *verdict.doubts]
+    if problems and not verdict.status:
+        yield "All that follows is allowed, so the status is 0."
+    paragraphs = [f"{each.kind}{_standing(each, verdict)}: {each.text()}" for each in problems]
     if not verdict.findings:
         paragraphs += verdict.evidence[:_MOST_RECORDS]
     for paragraph in paragraphs:
-        yield from ["", *_wrapped(printable(paragraph), "")]
+        yield from ["", *wrapped(printable(paragraph), "")]
+
+
+def _standing(finding: Finding, verdict: Verdict) -> str:
+    if verdict.is_allowed(finding):
+        return " (allowed)"
+    return "" if finding.is_certain else " (undecided)"
 
 
 def _longest(told: list[tuple[int, list[str]]]) -> Iterator[str]:
@@ -118,13 +132,14 @@ def _longest(told: list[tuple[int, list[str]]]) -> Iterator[str]:
 
 
 def _about_record(record: Record, summary: dict[str, Any], launch: Launch, is_latest: bool) -> Iterator[str]:
-    parameters = counted(len(record.snapshot.names), "parameter")
+    parameters = _about_model(record)
     if _only_kind_of_call(record, lambda site: site.function == DEEPSPEED):
         parameters = "a DeepSpeed engine"
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(launch.files[0].time))
-    yield (
+    yield from wrapped(
         f"Steps {summary['first_step']:,} to {summary['last_step']:,} of {parameters} on "
-        f"{counted(len(record.files), 'rank')}, {'launched' if is_latest else 'from an earlier launch at'} {began}"
+        f"{counted(len(record.files), 'rank')}, {'launched' if is_latest else 'from an earlier launch at'} {began}",
+        "",
     )
     if record.missing:
         yield f"  There is no file of {rank_list(record.missing)}, so parts of the norms may be missing."
@@ -134,14 +149,26 @@ def _about_record(record: Record, summary: dict[str, Any], launch: Launch, is_la
     yield "  Spikes:" if summary["spikes"] else f"  No spikes. {unjudged}"
     for spike in summary["spikes"]:
         head = f"Step {spike['step']:,}: norm {figure(spike['norm'])}, {figure(spike['ratio'])} times the usual"
-        yield from _wrapped(f"{head}{_blame(spike, 3)}", "    ")
+        yield from wrapped(f"{head}{_blame(spike, 3)}", "    ")
     yield from _about_nonfinite(summary["nonfinite"], summary["last_step"])
     if drops := summary.get("dropped"):
         steps = dict.fromkeys(f"{drop['step']:,} (rank {drop['rank']})" for drop in drops)
         rest = " --json lists all." if len(steps) > _SHOWN else ""
         passes = counted(sum(drop["passes"] for drop in drops), "backward pass")
         noun = "step" if len(steps) == 1 else "steps"
-        yield from _wrapped(f"Dropped {passes}, in {noun} {listed(steps, _SHOWN)}.{rest}")
+        yield from wrapped(f"Dropped {passes}, in {noun} {listed(steps, _SHOWN)}.{rest}")
+
+
+def _about_model(record: Record) -> str:
+    """Such as "Agent.actor (6 parameters)". Without a known class, its first parameter stands for it."""
+    names = record.snapshot.names
+    count = counted(len(names), "parameter")
+    models = dict.fromkeys(model for file in record.files for model in file.models)
+    if not models:
+        return f"{count}, from {spoken(names[0])}," if names else count
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    path = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
+    return f"{printable('.'.join([listed(models, 3), *path]))} ({count})"
 
 
 def _about_norms(record: Record, summary: dict[str, Any]) -> Iterator[str]:
@@ -157,7 +184,7 @@ def _about_norms(record: Record, summary: dict[str, Any]) -> Iterator[str]:
         line += f" A limit of {high} would clip 10%{one_percent}."
     yield line
     if is_by_norm and share > 0.5 and (module := largest_module(record)):
-        yield from _wrapped(
+        yield from wrapped(
             f"Most of the norm is in {printable(module.name)}: a median of {figure(module.norm)}, beside "
             f"{figure(module.next_norm)} in {printable(module.next_name)}."
         )
@@ -173,7 +200,7 @@ def _about_nonfinite(steps: list[dict[str, Any]], last_step: int) -> Iterator[st
     if broken := [each for each in steps if not each["scaled"]]:
         yield f"  Not finite, in {counted(len(broken), 'step')}:"
         for each in broken[:_SHOWN]:
-            yield from _wrapped(f"Step {each['step']:,}{_blame(each, 3)}", "    ")
+            yield from wrapped(f"Step {each['step']:,}{_blame(each, 3)}", "    ")
     if overflows := [f"{each['step']:,}" for each in steps if each["scaled"]]:
         end = " The last step is among them." if steps[-1]["step"] == last_step and steps[-1]["scaled"] else ""
         yield f"  Under a loss scaler, {counted(len(overflows), 'step')} overflowed, which may be routine.{end}"
@@ -202,14 +229,3 @@ def _save(pictures: list[Any], path: Path) -> list[Path]:
     for picture, each in zip(pictures, paths, strict=True):
         picture.savefig(each, dpi=120, format=each.suffix[1:] or "png")
     return paths
-
-
-def _wrapped(text: str, indent: str = "  ") -> list[str]:
-    return textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=indent,
-        subsequent_indent=f"{indent}  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )

@@ -13,7 +13,7 @@ import sys
 import types
 from pathlib import Path
 
-from distclip._cli.main import DEFAULT_FOLDER
+from distclip._cli import DEFAULT_FOLDER
 from distclip._diagnose.watch.journal import Settings
 from distclip._diagnose.watch.processes import watch, watch_children
 from distclip._history.writer import this_job, writer

@@ -15,6 +15,7 @@ class Finding(NamedTuple):
         what: With places for `{names}`, `{ranks}` and `{others}`, if it has any of those.
         hints: More cures, which do not set it apart from findings that are otherwise alike.
         kind: Its name in a report.
+        may_be_allowed: Whether `report --allow` can accept it.
         about: Of those that have a kind and this in common, a report shows one.
     """
 
@@ -26,6 +27,7 @@ class Finding(NamedTuple):
     hints: tuple[str, ...] = ()
     kind: str = ""
     is_certain: bool = True
+    may_be_allowed: bool = True
     about: str = ""
 
     def text(self, separator: str = " ") -> str:

@@ -44,6 +44,7 @@ class ClippingCall:
     scaler: GradScaler | None = None
     norm: Tensor | None = None
     report: Any = None
+    is_in_backward: bool = False
 
 
 class Observer:
@@ -54,6 +55,9 @@ class Observer:
 
     def clipping(self, call: ClippingCall) -> None:
         """The call has unscaled the gradients, and is about to measure them."""
+
+    def bucket_filled(self, params: list[Tensor]) -> None:
+        """In a call that steps in the backward pass: these gradients are final, and nothing has changed them yet."""
 
     def clipped(self, call: ClippingCall) -> None:
         """The call has written the gradients."""

@@ -19,7 +19,7 @@ from distclip._layout.fingerprints import Fingerprint, Fingerprints
 
 SUFFIX = ".distclip"
 MAGIC = b"distclip record\n"
-VERSION = 2
+VERSION = 3
 PREAMBLE = MAGIC + struct.pack("<I", VERSION)
 NOTE, ROW, FINGERPRINTS, END = b"NRFE"
 DEEPSPEED = "DeepSpeed"  # the function of a call that is an engine's step
@@ -31,13 +31,17 @@ class Mark(IntFlag):
     NONE = 0
     STEPPED = auto()  # An optimizer has used the gradients.
     NOT_ZEROED = auto()  # They held what an earlier step had used.
-    EDITED = auto()  # They were changed in place after a call.
-    REPLACED = auto()  # The optimizer got others than a call had left.
+    EDITED = auto()  # They were changed after a call, however little.
+    REPLACED = auto()  # The same, and not in place. Only format 2 tells the two apart.
     UNDONE = auto()  # It got them as they were before a call had changed them.
     UNCLIPPED = auto()  # No call had clipped any of one optimizer's.
-    LAPSED = auto()  # And that optimizer had been clipped in an earlier step.
-    OTHER_CODE = auto()  # And something else had changed them.
+    LAPSED = auto()  # That optimizer had been clipped in an earlier step. Only format 2 has this.
+    OTHER_CODE = auto()  # No call had clipped them, and something else had changed them.
     PARTITIONED = auto()  # Each rank's optimizer got a part of them.
+    FAR_OFF = auto()  # An optimizer got a norm that is over 10% off what a call had left.
+    SCALED = auto()  # An optimizer got them with the loss scale.
+    MIXED = auto()  # A scaled pass had added to them after they were unscaled.
+    MAY_JOIN = auto()  # The model is under DDP's `Join`, so other replicas may take fewer steps.
 
 
 class Fate(IntEnum):
@@ -99,10 +103,22 @@ class CallSite(NamedTuple):
     rounding: float  # the relative error that its dtypes allow
     partial: tuple[int, ...] = ()  # the ranks whose parts add up to its norm, if that is a partial DTensor
     is_repeat: bool = False  # whether its gradients are no longer those that the row's norms describe
-    was_changed: bool = False  # whether its gradients were written to between the backward pass and the call
+    was_changed: bool = False  # No longer written or read. It keeps the place of the fields after it.
     limits: str = "norm"  # as in a `ClippingCall`
     fate: int = Fate.UNKNOWN
     is_of_a_stage: bool = False  # of one of torch's pipelines
+    unused: tuple[tuple[int, int], ...] = ()  # the runs among its columns that no optimizer on this rank then used
+    is_in_lightning: bool = False
+    has_unwrapped: bool = False  # whether some of its tensors lie in a wrapped model, and are unknown to the wrapper
+    is_in_backward: bool = False  # whether it is `backward_and_step`
+
+
+class Receipts(NamedTuple):
+    """What one optimizer on one rank has received, in any step so far."""
+
+    names: tuple[str, ...]  # of its first parameters, which stand for it
+    size: int  # the count of all its parameters
+    what: str  # "gradients", "unclipped" gradients, "nothing", or gradients that were "zeroed" after their pass
 
 
 class RecordError(ValueError):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from distclip._history import format
-from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, RecordError, RunFields
+from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, Receipts, RecordError, RunFields
 from distclip._layout.fingerprints import Fingerprints
 from distclip._util.wording import printable
 
@@ -59,7 +59,7 @@ class RankFile:
         self.column_lists: list[list[Column]] = []  # A model may change.
         with self._opened() as file:
             self._size = file.seek(0, 2)
-            self.version = format.read_version(file)
+            self.version = format.read_version(file) or format.VERSION
             self.files_of_process = format.read_end(file, self._size)  # None: the file has no end
             for kind, _, payload in format.frames(file, self._size):
                 if kind == format.ROW:
@@ -99,6 +99,9 @@ class RankFile:
         self.column_lists = []
         self.fingerprint_step = -1
         self._fingerprints = array("f")
+        self.models: list[str] = []
+        self.receipts: set[Receipts] = set()
+        self.checksums: dict[int, dict[int, int]] = {}  # of the weights, by column and by step
         lacking = _NEW_IN_2 if self.version == 1 else b""
         calls_at = _FIXED - len(lacking)
         fixed = bytearray()
@@ -130,6 +133,14 @@ class RankFile:
                     self.column_lists.append([Column(str(name), *map(tuple, rest)) for name, *rest in note["columns"]])
                 elif "pattern" in note:
                     sites[note["pattern"]] = [CallSite(*site) for site in note["calls"]]
+                elif "models" in note:
+                    self.models = [*map(str, note["models"])]
+                elif "receipts" in note:
+                    names, size, what = note["receipts"]
+                    self.receipts.add(Receipts(tuple(map(str, names)), int(size), str(what)))
+                elif "checksums" in note:
+                    for column, checksum in note["checksums"]:
+                        self.checksums.setdefault(int(column), {})[int(note["step"])] = int(checksum)
                 elif "retract" in note and offsets:
                     last_step = format.WIDE.unpack_from(fixed, len(fixed) - _FIXED)[0]
                     if self.version == 1 or note["retract"] == last_step:  # A failed write may have lost that row.

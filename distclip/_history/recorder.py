@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from distclip._history import format
 from distclip._history.format import Column
 from distclip._history.writer import RecordFile, this_job
 from distclip._kernels import HostCopy, capturing
+from distclip._layout.adapters import unwrapped
 from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Row
 from distclip._layout.table import ParameterTable
@@ -45,6 +46,10 @@ def shards_of(table: ParameterTable) -> list[Shard]:
             copies = (*sharding.copies, *filter(None, [replicas.get(id(row.param))]))
             found[row.key] = Shard(row, names[row.key], sharding, copies)
     return [found[key] for key in names]
+
+
+def class_name(model: nn.Module) -> str:
+    return type(unwrapped(model)).__name__
 
 
 def group_numbers(axes: Iterable[Axis]) -> dict[frozenset[int], int]:
@@ -94,7 +99,9 @@ class Recorder:
         groups = group_numbers(axis for each in shards for axis in each.groups)
         indices = {name: index for index, name in enumerate(names)}
         self._indices = [indices[column.name] for column in columns]
-        self._note = columns_note(columns, groups, held)
+        self._note = columns_note(columns, groups, held) + format.note(
+            models=[*map(class_name, table.modules or table.within)]
+        )
 
     def append(self, call: Tensor, norms: Tensor) -> None:
         is_repeat = self.next_step == self._last_step

@@ -68,3 +68,8 @@ class StandIn:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for it."""
+        return type(self.__wrapped__)

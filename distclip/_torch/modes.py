@@ -51,3 +51,11 @@ def memoised(function: _Function) -> _Function:
         return cached(*arguments)
 
     return cast(_Function, compile_time_constant(call))
+
+
+def wants_one_graph() -> bool:
+    """While the compiler traces: whether a graph break would be an error."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))

@@ -85,7 +85,7 @@ def test_findings_and_steps_are_those_of_the_latest_launch(tmp_path, capsys):
     record(tmp_path, [1, 3])
     status, text = report(capsys, tmp_path, "--step", 1)
     assert status == 0 and "Step 1: norm 3" in text and "from an earlier launch" in text
-    assert "The folder also holds 1 earlier launch." in text
+    assert "The folder also holds 1 earlier launch. --json lists all." in text
     assert report(capsys, tmp_path, "--step", 20) == (
         2,
         "distclip report: The latest launch has no step 20; it has 0 to 1.\n",

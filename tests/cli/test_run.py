@@ -92,46 +92,56 @@ ONE_PROCESS = {
     **each("loop", "part inf, never", "unseen?"),
     "loop one_percent": "wrong_norm",
     "loop part": "left_out",
-    **each("misplaced", "spent, late, early, early to_zero, cleared, cleared to_zero", "no_effect"),
-    **each("misplaced", "spent inf, late inf, late huge", "unseen?"),
-    **each("misplaced", "zeros, discarded, idle_step"),
+    **each("misplaced", "spent, late, late huge, early, early to_zero", "no_effect"),
+    **each("misplaced", "cleared, cleared to_zero, zeros", "no_gradient"),
+    **each("misplaced", "spent inf, late inf", "unseen?"),
+    **each("misplaced", "discarded, idle_step"),
     **each("accumulating", "0, 1, 1 2, 0 1 2", "mid_accumulation"),
     **each("accumulating", "2, 2 other_pass, 2 logs"),
     "accumulating 0 inf": "unseen?",
-    **each("scaled", "overflow, overflow fused, multiplied, multiplied fused, divided, zeros, plain_step by_hand"),
-    **each("scaled", "never overflow, too_soon inf, plain_step too_soon inf", "unseen?"),
-    **each("scaled too_soon", "overflow, fused, value, plain_step", "still_scaled"),
+    **each("scaled", "overflow, overflow fused, multiplied, multiplied fused, divided, plain_step by_hand"),
+    "scaled zeros": "no_gradient",
+    **each("scaled", "never overflow, too_soon inf", "unseen?"),
+    **each("scaled plain_step", "too_soon inf, multiplied", "still_scaled"),
+    "scaled too_soon plain_step": "still_scaled still_scaled",
+    **each("scaled too_soon", "overflow, fused, value", "still_scaled"),
     "scaled small_scale": "still_scaled?",
-    **each("head_only", "zeroed, auxiliary"),
-    "head_only": "wrong_norm?",
-    **each("two_optimizers", "one_pass slow, in_turn, interleaved"),
+    **each("head_only", "zeroed, ", "extra_gradients?"),
+    "head_only auxiliary": "extra_gradients? left_out?",
+    "two_optimizers one_pass slow": "left_out?",
+    **each("two_optimizers", "in_turn, interleaved"),
     **each("unusual", "closure, inside, master, warm_up, no_autograd, some"),
-    "sparse": "",
+    "sparse": "left_out?",
     **each("ours", "agc, value, clipper chain scaler"),
     "ours clipper part": "left_out",
     **each("ours scaler", "function", "still_scaled"),
     **each("zeroing", "nowhere, by_epoch, nowhere masters", "not_zeroed"),
-    **each("zeroing", "in_place, through_data, through_data masters, forgotten_once"),
+    **each("zeroing", "in_place, through_data, through_data masters"),
+    "zeroing forgotten_once": "not_zeroed?",
     **each("limited", "0, -1, 0 value", "bad_limit"),
     "limited nan": "bad_limit nonfinite",
     **each("spoiled", "steps, steps value_nan", "nonfinite"),
     **each("spoiled", "skips, scaler, scaler fused, clipper"),
     **each("after_the_call", "restored, copied_first, copied_first joined, main_grad, assigned", "no_effect"),
-    **each("after_the_call", "noise, cloned, copied_last, copied_last joined, logs, clipper_logs, if_large"),
-    **each("after_the_call", "other, overwritten, every_other", "no_effect?"),
+    **each("after_the_call", "noise, cloned, copied_last, copied_last joined, logs, clipper_logs"),
+    **each("after_the_call", "other, overwritten", "edited?"),
+    **each("after_the_call", "every_other, if_large", "left_out?"),
     **each("after_the_call", "own_code, no_optimizer", "unseen?"),
 }
 TWO_RANKS = {
-    **each("loop", "ddp, ddp alone huge, by_hand, tp"),
+    **each("loop", "ddp, by_hand, tp"),
+    "loop ddp alone huge": "left_out?",
+    "loop fsdp1 alone": "wrong_norm left_out?",
     **each("loop", "ddp alone inf, ddp no_sync never, ddp no_sync inf, fsdp1 inf", "unseen?"),
     **each("loop", "ddp no_sync, ddp no_sync_once, replicate no_sync, averaged_last", "unsynchronised"),
     "accumulating fsdp2 0": "no_effect",
     "loop ddp uneven": "unsynchronised?",
-    **each("loop", "ddp alone, by_hand alone", "unsynchronised?"),
-    **each("loop", "ddp summed_copies, fsdp1 orig, fsdp1 value_first, fsdp1 alone, fsdp2 local_norm", "wrong_norm"),
+    **each("loop", "ddp alone, by_hand alone", "unsynchronised? left_out?"),
+    **each("loop", "ddp summed_copies, fsdp1 orig, fsdp1 value_first, fsdp2 local_norm", "wrong_norm"),
     **each("loop fsdp1", "own_method orig, own_method value_first"),
     **each("loop fsdp2", "l1, largest, max_over_shards, sum_over_shards, halves, value_first, bfloat16"),
-    **each("", "loop, partial, ours forgotten", "wrong_norm?"),
+    **each("", "partial, ours forgotten", "wrong_norm?"),
+    "loop": "unsynchronised?",
     "scaled fsdp1 own_method too_soon": "still_scaled",
     **each("", "stages tied, ours fsdp1, ours fsdp2 halves, ours stages"),
     "ours ddp needless": "wrong_norm",
@@ -191,7 +201,11 @@ def test_the_text_gives_the_evidence_and_the_cure_that_fits(tmp_path):
         "misplaced late": "comes after the optimizer has stepped",
         "after_the_call main_grad": "the gradients are in main_grad",
         "after_the_call assigned": "puts them into .grad only afterwards",
-        "after_the_call noise": "^verified.*changed the gradients in place after clipping",
+        "after_the_call other": r"over 10% off what the call at \S+ left, in 6 of 6 steps.* got 1.99 .*--allow edited",
+        "after_the_call no_optimizer": "written by hand cannot be seen.*Optimizer subclass.*--allow unseen",
+        "misplaced cleared": "the script zeroed them",
+        "misplaced zeros": "no backward pass made a gradient",
+        "adversarial": r"of ModuleList[ #\d]*\.1 \(4.*ModuleList[ #\d]*\.0",
         "spoiled steps": r"first in step 3, in body.weight.* on rank 0\.",
         "spoiled scaler endless": "22 steps in a row were skipped, from step 3, in body.weight",
         "spoiled skips endless": "22 steps in a row were skipped",
@@ -272,22 +286,20 @@ def test_a_script_that_copies_its_model_in_every_step_leaks_nothing(tmp_path):
 
 
 def test_clipping_another_network_than_the_one_that_steps_is_not_passed(tmp_path):
-    expected = each("adversarial", ", frozen, critic_only") | each(
-        "adversarial wrong_network", ", frozen", "no_effect?"
-    )
-    expected |= {"head_only wrong_network": "no_effect?", "two_optimizers one_pass": ""}
+    expected = each("adversarial", ", frozen")
+    expected |= each("adversarial", "critic_only, wrong_network, wrong_network frozen", "left_out?")
+    expected |= {"head_only wrong_network": "left_out?", "two_optimizers one_pass": "left_out?"}
     reports = watch(1, expected, tmp_path)
     assert {words: kinds(found) for words, found in reports.items()} == expected
     (history,) = distclip.read_records(tmp_path / "head_only wrong_network")
     assert history.norms(0) == pytest.approx(reference_norms([0]), rel=1e-5)  # The head, which steps, is there too.
-    line = re.search(r"training_scripts.py:(\d+)", reports["adversarial wrong_network"]["undecided"][0]["text"])[1]
-    assert "wrong_network" in Path(SCRIPTS).read_text().splitlines()[int(line) - 1]
+    assert "The optimizer of 0.body.weight" in reports["adversarial wrong_network"]["undecided"][0]["text"]
 
 
 def test_of_many_records_the_text_shows_the_longest_and_the_json_all(tmp_path):
     (found,) = watch(1, ["inner_optimizers"], tmp_path).values()
     text = printed_by(main, ["report", str(tmp_path)])[1]
-    assert not kinds(found) and len(found["records"]) == 13
+    assert kinds(found) == "left_out?" and len(found["records"]) == 13
     assert text.count("Steps 0 to ") == 10 and "Steps 0 to 5 " in text and "3 more records" in text
 
 

@@ -147,7 +147,7 @@ def loop():
         if "by_hand" in WORDS:
             average_by_hand(model)
         if "value_first" in WORDS:
-            clip_grad_value_(model.parameters(), 0.05)
+            clip_grad_value_(model.parameters(), 0.1)
         if "uneven" in WORDS and RANK and step == 2:
             continue
         clip(model)
@@ -664,7 +664,8 @@ def with_accelerate():
             accelerator.backward(loss_of(model, step))
             if accelerator.sync_gradients or "always" in WORDS:
                 function = accelerator.clip_grad_value_ if "value" in WORDS else accelerator.clip_grad_norm_
-                function(once if "spent" in WORDS else model.parameters(), LIMIT)
+                given = next(model.parameters()) if "bare" in WORDS else model.parameters()
+                function(once if "spent" in WORDS else given, LIMIT)
             optimizer.step()
             optimizer.zero_grad()
     accelerator.state._mixed_precision = "no"
@@ -733,7 +734,11 @@ def with_lightning():
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    options = {"gradient_clip_val": None if "never" in WORDS else LIMIT}
+        def on_after_backward(self):
+            if "too_soon" in WORDS:
+                clip_grad_norm_(self.parameters(), LIMIT)
+
+    options = {"gradient_clip_val": None if {"never", "too_soon"} & {*WORDS} else LIMIT}
     if "ours" in WORDS:
         import distclip.integrations.lightning
 
@@ -750,6 +755,159 @@ def with_lightning():
         **quiet,
     )
     trainer.fit(model := Task(), torch.utils.data.DataLoader(inputs_of(0), batch_size=2))
+    return model
+
+
+class Outer(torch.optim.Optimizer):
+    """It steps another optimizer inside its own step, on its own parameters, on copies of them or on further ones."""
+
+    def __init__(self, params, inner):
+        super().__init__(params, {})
+        self.inner = inner
+
+    def step(self):
+        ours, theirs = (each.param_groups[0]["params"] for each in (self, self.inner))
+        for param, master in zip(ours, theirs, strict=True) if "masters" in WORDS else ():
+            master.grad = param.grad.clone()
+        self.inner.step()
+
+
+class Averaging(torch.optim.Optimizer):
+    """As a distributed Muon does, it averages the ranks' gradients inside its step."""
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            dist.all_reduce(total := param.grad.clone())
+            param.sub_(total, alpha=1e-3)
+
+
+class Signs(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.sub_(param.grad.sign(), alpha=1e-3)
+
+
+def receiving():
+    """The optimizers get what the call left, or they do not."""
+    model, extra = wrapped(), nn.Parameter(torch.ones(4))
+    if "adapter" in WORDS:
+        model.requires_grad_(False).head.requires_grad_(True)
+        model.append(nn.Linear(8, 8))
+    params = [param for param in model.parameters() if param.requires_grad]
+    optimizer = sgd(params[RANK::WORLD] if "own_zero" in WORDS else params, fused="grad_scale" in WORDS)
+    if "nested" in WORDS:
+        inner = [param.detach().clone() for param in params] if "masters" in WORDS else params
+        optimizer = Outer(params[:2], sgd(params[2:])) if "further" in WORDS else Outer(params, sgd(inner))
+    if "zero" in WORDS:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(params, torch.optim.SGD, lr=1e-3)
+    if "averaging" in WORDS or "one_graph" in WORDS:
+        optimizer = (Averaging if "averaging" in WORDS else Signs)(params, {})
+    others = [sgd([extra])] if "second" in WORDS else []
+    update = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True) if "one_graph" in WORDS else None
+    scaler = torch.amp.GradScaler("cpu", enabled="scaler" in WORDS)
+    number = next((float(word) for word in WORDS if word[0].isdigit()), 1.0)
+    for step in range(STEPS):
+        model.zero_grad()
+        extra.grad = None
+        scaler.scale(loss_of(model, step) + ("extra" in WORDS) * number * extra.sum()).backward()
+        if "logs" in WORDS:
+            clip_grad_norm_([*params, extra], 1e9)
+        scaler.unscale_(optimizer)
+        if "second_pass" in WORDS:
+            scaler.scale(loss_of(model, step, 1)).backward()
+        if "ours" in WORDS:
+            import distclip
+
+            splits = [distclip.Split(params, dist.group.WORLD)] if "split" in WORDS else []
+            rule = Halving(RANK) if "own_rule" in WORDS else LIMIT
+            distclip.Clipper(
+                model.module if "own_rule" in WORDS else model, rule, topology=distclip.Topology(splits=splits)
+            ).clip(optimizer)
+        else:
+            clip_grad_norm_(
+                [*params, extra] if "counted" in WORDS else params, LIMIT * (1 + RANK * ("own_limit" in WORDS))
+            )
+        for param in params if "edit" in WORDS else ():
+            param.grad = param.grad * number
+        if "grad_scale" in WORDS:
+            optimizer.grad_scale = torch.tensor(number)
+        if "opacus" in WORDS:
+            params[0].grad_sample = params[0].summed_grad = None
+        if not ("one_skips" in WORDS and RANK and step == 2):
+            update() if update else scaler.step(optimizer)
+        for other in others:
+            other.step()
+        for place, param in enumerate(params) if "own_zero" in WORDS else ():
+            dist.broadcast(param.detach(), place % WORLD)
+        scaler.update()
+    return model
+
+
+def Halving(times):
+    import distclip
+
+    class Rule(distclip.Rule):
+        def decide(self, stats, state):
+            return distclip.Decision(scale=torch.tensor(0.5 ** (1 + times))), state
+
+    return Rule()
+
+
+def joining():
+    model = wrapped()
+    optimizer = sgd(model.parameters())
+    for epoch in range(2):
+        with model.join():
+            for step in range(3 - RANK):
+                optimizer.zero_grad()
+                loss_of(model, 3 * epoch + step).backward()
+                clip(model)
+                optimizer.step()
+    return model
+
+
+def threaded():
+    import threading
+
+    models, barrier = nn.ModuleList([network(), network(1)]), threading.Barrier(1 if "in_turn" in WORDS else 2)
+
+    def train(model):
+        for _ in range(1 if "in_turn" in WORDS else 20):
+            barrier.wait()
+            limited(model)
+
+    threads = [threading.Thread(target=train, args=(model,)) for model in models]
+    for thread in threads:
+        thread.start()
+        thread.join(None if "in_turn" in WORDS else 0)
+    [thread.join() for thread in threads]
+    return models
+
+
+def introspecting():
+    import functools
+    import inspect
+
+    class Curious(torch.optim.SGD):
+        def step(self, closure):
+            assert isinstance(closure, functools.partial) and closure.keywords == {"step": step}
+            return super().step(closure)
+
+    def closure(step):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        clip(model)
+
+    assert [*inspect.signature(torch.nn.utils.clip_grad_norm_).parameters][:2] == ["parameters", "max_norm"]
+    assert inspect.getfullargspec(torch.amp.GradScaler.unscale_).args == ["self", "optimizer"]
+    model = network()
+    optimizer = Curious(model.parameters())
+    for step in range(STEPS):
+        optimizer.step(functools.partial(closure, step=step))
     return model
 
 

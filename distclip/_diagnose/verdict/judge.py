@@ -1,27 +1,41 @@
-"""The verdict on a launch. `verified` needs evidence, and silence is none."""
+"""The verdict on a launch. `verified` says one thing: every optimizer, on every rank, received what a call with the
+right norm left. Anything else that was measured is a finding, or a doubt where the user may mean it.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
-
-import torch
 
 from distclip._diagnose.finding import Finding, distinct
 from distclip._diagnose.verdict import receipts, replicas
-from distclip._diagnose.verdict.calls import RecordedCall, calls_in, only_logs, steps_of
+from distclip._diagnose.verdict.calls import RecordedCall, calls_in, logging_lines
+from distclip._diagnose.verdict.evidence import evidence_in
 from distclip._diagnose.verdict.norms import NormCheck
-from distclip._diagnose.verdict.receipts import marked, which_steps
-from distclip._diagnose.verdict.remarks import from_remarks
-from distclip._diagnose.verdict.scaling import still_scaled
-from distclip._diagnose.verdict.summary import largest_received
+from distclip._diagnose.verdict.remarks import cut_short, from_remarks
+from distclip._diagnose.verdict.scaling import received_scaled, still_scaled
 from distclip._history.folder import Launch
-from distclip._history.format import DEEPSPEED, Fate, Mark
+from distclip._history.format import Fate, Receipts
 from distclip._history.record import Record
-from distclip._util.wording import counted, figure, listed, rank_list, spoken
+from distclip._util.wording import rank_list
 
-_LIMITED = {"norm": "the norm to", "rule": "the norm to", "value": "each value to", "ratio": "the ratio to"}
+KINDS = (
+    "bad_limit",
+    "edited",
+    "extra_gradients",
+    "left_out",
+    "mid_accumulation",
+    "no_effect",
+    "no_gradient",
+    "nonfinite",
+    "not_zeroed",
+    "still_scaled",
+    "unseen",
+    "unsynchronised",
+    "wrong_norm",
+)
+_NEVER_MEANT = ("bad_limit", "no_effect", "nonfinite")  # Their findings do not offer the flag.
 
 
 class Verdict(NamedTuple):
@@ -29,6 +43,16 @@ class Verdict(NamedTuple):
     findings: list[Finding]
     doubts: list[Finding]
     evidence: list[str]  # what was measured
+    allowed: Collection[str] = ()  # the kinds that the user accepts
+
+    def is_allowed(self, finding: Finding) -> bool:
+        return finding.may_be_allowed and finding.kind in self.allowed
+
+    @property
+    def status(self) -> int:
+        if not all(map(self.is_allowed, self.findings)):
+            return 1
+        return 0 if all(map(self.is_allowed, self.doubts)) else 3
 
 
 class Judge:
@@ -37,6 +61,8 @@ class Judge:
     def __init__(self, launch: Launch) -> None:
         self._files = [file for file in launch.files if file.kind == "run"]
         self._found: list[Finding] = []
+        self._left_out: list[Finding] = []  # They add nothing for a script that never clips.
+        self._receipts: set[Receipts] = set()
         self._evidence: list[str] = []
         self._logging_lines: set[str] = set()
         self._has_steps = False
@@ -48,49 +74,74 @@ class Judge:
     def see(self, record: Record) -> None:
         if record.tensors is None:
             return
-        calls = calls_in(record)
+        every_call = calls_in(record)
+        lines = logging_lines(every_call)
+        logging = [call for call in every_call if call.site.where in lines]
+        calls = [call for call in every_call if call.site.where not in lines]
         timely = [call for call in calls if call.site.fate != Fate.LATE]
         received = [call for call in timely if call.site.fate == Fate.RECEIVED and call.is_limited.any()]
+        self._logging_lines |= lines
         self._has_steps = True
         self._has_limits |= any(call.is_limited.any() for call in timely)
-        self._has_received |= bool(received)
-        self._logging_lines |= {call.site.where for call in calls if call.file == 0 and only_logs(call, record)}
-        self._found += receipts.misplaced_calls(record, calls)
+        self._has_received |= any(call.site.fate != Fate.UNUSED and call.is_limited.any() for call in timely)
+        self._receipts |= receipts.receipts_in(record)
+        self._found += receipts.misplaced_calls(calls)
         self._found += self._about_calls(record, timely)
+        self._found += received_scaled(record)
         self._found += receipts.not_zeroed(record)
         self._found += receipts.nonfinite(record)
-        self._found += receipts.unclipped_steps(record, timely)
-        self._evidence += _evidence(record, received)
+        self._found += receipts.other_code(record)
+        self._left_out += receipts.left_out(record, timely, logging)
+        self._evidence += evidence_in(record, received)
 
-    def verdict(self) -> Verdict:
+    def verdict(self, allowed: Collection[str] = ()) -> Verdict:
         if not self._files:
-            return Verdict(None, [], [], [])
-        remarks = from_remarks(self._files)
-        found = [each for each in remarks if each.kind != "left_out" or each.about not in self._logging_lines]
-        found = distinct([*found, *self._found])
+            return Verdict(None, [], [], [], allowed)
+        found = [*map(self._weighed, from_remarks(self._files)), *self._found]
+        # The cause is enough, without its consequences.
+        causes = {each.kind for each in found if each.is_certain}
+        if "bad_limit" not in causes:
+            found += receipts.no_gradient(self._receipts)
+        if self._has_limits and ("no_effect" not in causes or "no_effect" in allowed):
+            found += self._left_out
+        found = distinct(found)
+        if not self._has_limits:  # No flag accepts a script that never clips.
+            found = [each._replace(may_be_allowed=each.is_certain) for each in found]
         findings = [each for each in found if each.is_certain]
         doubts = [each for each in found if not each.is_certain]
-        if findings:
-            return Verdict("findings", findings, doubts, self._evidence)
-        doubts += self._about_missing_ends() or ([] if doubts else self._about_silence())
-        return Verdict("not_verified" if doubts else "verified", [], doubts, self._evidence)
+
+        # What is missing matters only if nothing else is wrong.
+        so_far = Verdict(None, findings, doubts, [], allowed)
+        if so_far.status != 1:
+            doubts += self._about_missing_ends()
+        if so_far.status == 0:
+            doubts += self._about_silence()
+        name = "findings" if findings else "not_verified" if doubts else "verified"
+        return Verdict(name, [*map(_with_flag, findings)], [*map(_with_flag, doubts)], self._evidence, allowed)
+
+    def _weighed(self, remark: Finding) -> Finding:
+        """Beside gradients that were only logged, unclipped ones are no certain slip."""
+        is_beside_logged = remark.kind == "left_out" and remark.about in self._logging_lines
+        return remark._replace(is_certain=False) if is_beside_logged else remark
 
     def _about_calls(self, record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
         check = NormCheck(record)
-        if averaged := replicas.averaged_afterwards(record, calls):
+        averaged = replicas.averaged_afterwards(record, calls) or replicas.averaged_by_the_optimizer(record, calls)
+        if averaged is not None:
             yield averaged
             return
         if self._can_add_up:
             findings, differing = replicas.unsynchronised(record, calls)
             yield from findings
             yield from check.mistakes(calls, spared=differing)
+        yield from replicas.treated_differently(record, calls)
         yield from replicas.clipped_alone(record, calls)
         yield from still_scaled(calls, check)
-        yield from receipts.cleared(record, calls, check)
+        yield from receipts.extra_gradients(record, calls)
         yield from receipts.other_gradients(record, calls)
-        if record.missing and calls:
+        if record.missing:
             what = f"There is no file of {rank_list(record.missing)}, so the clipping could be checked only in part."
-            yield Finding(what, ("Copy all machines' files into one folder.",), kind="wrong_norm", is_certain=False)
+            yield cut_short(what, "Copy all machines' files into one folder.")._replace(kind="wrong_norm")
 
     def _about_missing_ends(self) -> list[Finding]:
         if any(file.version == 1 for file in self._files):
@@ -103,54 +154,27 @@ class Judge:
             f"The record of {rank_list(ranks)} is not whole. The job is still running or was killed, "
             "or a file was lost or could not be written."
         )
-        return [_unseen(what)]
+        return [cut_short(what)]
 
     def _about_silence(self) -> list[Finding]:
         if not self._has_steps:
-            return [_unseen("No clipping call and no optimizer step was seen.")]
+            return [cut_short("No clipping call and no optimizer step was seen.")]
         if not self._has_limits:
-            return [_unseen("The script did not clip: no known call had a limit, and no other code was seen to act.")]
+            return [cut_short("The script did not clip: no known call had a limit, and no other code was seen to act.")]
         if not self._has_received:
-            return [_unseen("No torch optimizer was seen to step on the gradients that the script has clipped.")]
+            what = (
+                "No torch optimizer was seen to step on the gradients that the script has clipped. An update that is "
+                "written by hand cannot be seen."
+            )
+            return [_unseen(what, "To have it checked, move it into the step() of a torch.optim.Optimizer subclass.")]
         return []
 
 
-def _unseen(what: str) -> Finding:
-    return Finding(what, kind="unseen", is_certain=False)
+def _unseen(what: str, *cures: str) -> Finding:
+    return Finding(what, cures, kind="unseen", is_certain=False)
 
 
-def _evidence(record: Record, received: Sequence[RecordedCall]) -> Iterator[str]:
-    by_line: dict[str, list[RecordedCall]] = {}
-    for call in received:
-        by_line.setdefault(call.site.where, []).append(call)
-    sentences = [_about_call(record, calls) for calls in by_line.values()]
-    unclipped = marked(record, Mark.UNCLIPPED)
-    if not received and unclipped.any():
-        sentences.append(f"No known call clips {listed([*map(spoken, record.snapshot.names)], 2)}.")
-    elif unclipped.any():
-        sentences.append(f"An optimizer stepped with no clipping call in {which_steps(record, unclipped)}.")
-    if (largest := largest_received(record)) is not None:
-        sentences.append(f"The largest norm that an optimizer received was {figure(largest)}.")
-    if (edited := marked(record, Mark.EDITED)).any():
-        sentences.append(f"The script changed the gradients in place after clipping, in {which_steps(record, edited)}.")
-    if (stale := marked(record, Mark.NOT_ZEROED)).any():
-        sentences.append(f"They were not zeroed in {which_steps(record, stale)}.")
-    if sentences:
-        yield " ".join(sentences)
-
-
-def _about_call(record: Record, calls: Sequence[RecordedCall]) -> str:
-    site = calls[0].site
-    limits = torch.cat([(call.field("limit") / call.field("loss_scale"))[call.is_limited] for call in calls])
-    limits = limits[~limits.isnan()]
-    limit = "clips by its rule"
-    if len(limits) and site.limits in _LIMITED:
-        least = figure(float(limits.min()))
-        most = figure(float(limits.max()))
-        limit = f"limits {_LIMITED[site.limits]} {least if least == most else f'between {least} and {most}'}"
-    clipped = steps_of([], record)
-    for call in calls:
-        clipped[call.indices[call.field("clipped") > 0]] = True
-    name = "DeepSpeed's step" if site.function == DEEPSPEED else site.function
-    steps = counted(int(steps_of(calls, record).sum()), "step")
-    return f"{name} at {site.where} {limit}, and clipped {int(clipped.sum()):,} of {steps}."
+def _with_flag(finding: Finding) -> Finding:
+    if not finding.may_be_allowed or (finding.is_certain and finding.kind in _NEVER_MEANT):
+        return finding
+    return finding._replace(hints=(*finding.hints, f"If you mean it, pass --allow {finding.kind}"))

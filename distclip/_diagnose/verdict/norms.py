@@ -12,8 +12,9 @@ from torch import Tensor
 
 from distclip._diagnose.finding import Finding
 from distclip._diagnose.verdict.calls import RecordedCall
+from distclip._diagnose.verdict.replicas import namesakes
 from distclip._history.record import Record
-from distclip._util.wording import figure, rank_list
+from distclip._util.wording import figure, listed, rank_list, spoken
 
 _LARGEST = 1e19  # A run that diverges passes norms whose squares overflow float32, which is no fault of its clipping.
 _EPSILON = 2e-6  # Scripts add up to 1e-6 to a norm.
@@ -83,7 +84,9 @@ class NormCheck:
             right = self._norm_at_the_call(call)
             # Where parts are missing, the norm is known to be at least that of the others.
             is_certain = unexplained & ~right.isnan() & (self._is_whole[call.indices] | (used < right))
-            if is_certain.any():
+            if is_certain.any() and call.site.has_unwrapped and namesakes(self._record, call.file):
+                yield self._about_unshared_tensors(call)._replace(is_certain=True)
+            elif is_certain.any():
                 row = int(is_certain.nonzero()[0])
                 first = _Wrong(
                     step=int(steps[call.indices[row]]),
@@ -102,6 +105,10 @@ class NormCheck:
                 )
                 yield _doubt(what, where)
         for where, found in wrong.items():
+            if found[0].function.startswith("accelerator.") and not any(each.used for each in found):
+                what = f"The call at {where} clips nothing, as accelerate's does when it is given one bare tensor."
+                yield Finding(what, ("Pass a list of tensors, as in [weight].",), kind="no_effect", about=where)
+                continue
             text = _text(where, sorted(found), int(wrong_steps[where].sum()), len(steps))
             yield Finding(text, kind="wrong_norm", about=where)
 
@@ -120,7 +127,26 @@ class NormCheck:
             cure = "Call distclip.clip_grad_norm_(stage, max_norm, topology=distclip.Topology(pipeline=group)) instead."
             yield Finding(what, (cure,), kind="wrong_norm", about="separately")
         else:
-            yield _doubt(_SEPARATE_MODELS, "separately")
+            yield self._about_unshared_tensors(call)
+
+    def _about_unshared_tensors(self, call: RecordedCall) -> Finding:
+        """Tensors that began with the same weights on two ranks were meant as replicas, and not as stages."""
+        twins = namesakes(self._record, call.file)
+        fingerprints = [
+            (self._record.files[call.file].fingerprints(ours), self._record.files[other].fingerprints(theirs))
+            for ours, other, theirs in twins
+        ]
+        began_alike = [ours.weight.is_near(theirs.weight) for ours, theirs in fingerprints if ours and theirs]
+        if not (twins and (call.site.has_unwrapped or (began_alike and all(began_alike)))):
+            return _doubt(_SEPARATE_MODELS, "separately")
+        names = listed([spoken(self._record.files[call.file].columns[ours].name) for ours, _, _ in twins], 3)
+        what = f"Nothing averages the gradients of {names}, so the ranks' copies drift apart and are clipped apart."
+        cures = (
+            "Add such layers, as an adapter's, before you wrap the model, or average their gradients before the call.",
+            "If they are private experts, declare a distclip.Split of them.",
+        )
+        kind = "unsynchronised" if all(began_alike) else "wrong_norm"
+        return Finding(what, cures, kind=kind, is_certain=False, about="separately")
 
     def _used(self, call: RecordedCall) -> Tensor:
         if not call.site.partial:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict.calls import RecordedCall, only_logs, steps_of
-from distclip._diagnose.verdict.norms import NormCheck
+from distclip._diagnose.verdict.calls import RecordedCall
 from distclip._diagnose.verdict.remarks import finding_for
 from distclip._diagnose.verdict.summary import culprits
-from distclip._history.format import DEEPSPEED, Fate, Mark
+from distclip._history.format import DEEPSPEED, Fate, Mark, Receipts
 from distclip._history.record import Record
+from distclip._util.graphs import grouped
 from distclip._util.wording import counted, figure, listed, rank_list, spoken
 
 _IN_A_ROW = 20  # skipped steps that are no routine
+_EXTRA_SHARE = 0.01  # of a call's squared norm
+_BUDGET_ROUNDING = 0.01  # bfloat16 rounds each bucket's factor and each product.
 _ENGINE_ROUNDING = 0.03  # DeepSpeed may take its norm in 16 bits.
 
 
@@ -35,14 +37,9 @@ def which_steps(record: Record, steps: Tensor) -> str:
     return f"{int(steps.sum()):,} of {counted(len(steps), 'step')}, first in step {first:,}"
 
 
-def misplaced_calls(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
-    received = {call.site.where for call in calls if call.site.fate in (Fate.RECEIVED, Fate.EARLY)}
-    unclipped = marked(record, Mark.UNCLIPPED)
+def misplaced_calls(calls: Sequence[RecordedCall]) -> Iterator[Finding]:
     for call in calls:
         where = call.site.where
-        is_unused = call.site.fate == Fate.UNUSED and where not in received and bool(unclipped[call.indices].any())
-        if not (is_unused or call.site.fate in (Fate.LATE, Fate.EARLY)) or only_logs(call, record):
-            continue
         if call.site.fate == Fate.LATE:
             yield finding_for("late", where)
         elif call.site.fate == Fate.EARLY:
@@ -52,37 +49,80 @@ def misplaced_calls(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
             )
             cure = "Clip once, after the last backward pass of each step."
             yield Finding(what, (cure,), kind="mid_accumulation", about=where)
-        else:
-            yield finding_for("other_parameters", where)
-
-
-def cleared(record: Record, calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Finding]:
-    """Only if it is the rule: a sound script may discard a bad batch by clearing its gradients."""
-    made = Counter[str]()
-    empty = Counter[str]()
-    for call in calls:
-        made[call.site.where] += int(call.is_limited.sum())
-        if call.site.was_changed and (zero := call.is_limited & (call.field("local") == 0)).any():
-            own = record.files[call.file].field("own")[call.rows]
-            empty[call.site.where] += int((zero & (own != 0) & (check.norm_of_call(call) == 0)).sum())
-    for where, count in empty.items():
-        if 2 * count > made[where]:
-            what = f"The call at {where} gets gradients that were cleared after the backward pass."
-            yield Finding(
-                what, ("Call zero_grad() before backward(), or after step().",), kind="no_effect", about=where
-            )
 
 
 def not_zeroed(record: Record) -> Iterator[Finding]:
     stale = marked(record, Mark.NOT_ZEROED)
-    if stale.sum() >= 2 and 3 * stale.sum() >= marked(record, Mark.STEPPED).sum():
+    if stale.any():
+        is_the_rule = bool(stale.sum() >= 2 and 3 * stale.sum() >= marked(record, Mark.STEPPED).sum())
         what = f"The optimizer got gradients that still held those of an earlier step, in {which_steps(record, stale)}."
         cure = "Call zero_grad() after each step, on everything that the backward pass reaches."
-        yield Finding(what, (cure,), kind="not_zeroed", about="all")
+        yield Finding(what, (cure,), kind="not_zeroed", is_certain=is_the_rule, about="all")
+
+
+def no_gradient(receipts: Collection[Receipts]) -> Iterator[Finding]:
+    """`receipts` are those of all ranks and records."""
+    for same in grouped(sorted(receipts), lambda each: (each.names, each.size)):
+        kinds = {each.what for each in same}
+        if "gradients" in kinds:
+            continue
+        what = f"The optimizer of {_parameters_of(same[0])} received a norm of zero in every step"
+        if "zeroed" in kinds:
+            what += ": the backward passes made gradients, and the script zeroed them before the step."
+            cure = "Call zero_grad() before backward(), or after step()."
+        else:
+            what += ", since no backward pass made a gradient for it."
+            cure = (
+                "Look for a detach(), a loss weight of zero or frozen weights, and make the optimizer after the model "
+                "has been wrapped or copied."
+            )
+        yield Finding(what, (cure,), kind="no_gradient")
+
+
+def receipts_in(record: Record) -> set[Receipts]:
+    """Formats 1 and 2 tell only what all of a record's optimizers received together."""
+    if record.files[0].version >= 3:
+        return set[Receipts]().union(*(file.receipts for file in record.files))
+    received = record.received[~record.received.isnan()]
+    if not len(received):
+        return set()
+    had_some = any((file.field("own") > 0).any() for file in record.files) or record.snapshot.field("norm").any()
+    what = "gradients" if received.any() else "zeroed" if had_some else "nothing"
+    return {Receipts(tuple(record.snapshot.names[:4]), len(record.snapshot.names), what)}
+
+
+def _parameters_of(receipts: Receipts) -> str:
+    names = [*map(spoken, receipts.names[:2])]
+    return listed(names if receipts.size <= 2 else [*names, f"{receipts.size - 2:,} more"])
+
+
+def extra_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
+    """A call's norm counts gradients that no optimizer then uses."""
+    received = [call for call in calls if call.site.fate == Fate.RECEIVED and call.site.limits in ("norm", "rule")]
+    used_here: dict[int, frozenset[int]] = {}
+    for call in received if any(call.unused for call in received) else ():
+        used_here[call.file] = used_here.get(call.file, frozenset()) | (call.tensors - call.unused)
+    used_anywhere = frozenset[int]().union(*used_here.values())
+    norm_of = functools.lru_cache(16)(lambda tensors: record.norm_of(sorted(tensors)))
+    for call in received:
+        # Under a ZeRO of the script's own, each rank's optimizer has a part of the replicas.
+        unused = call.unused and call.unused - (used_anywhere - used_here[call.file])
+        if not unused:
+            continue
+        shares = (norm_of(unused) / norm_of(call.tensors))[call.indices].square()
+        shares = shares[call.is_limited & (shares > _EXTRA_SHARE)]
+        if len(shares):
+            names = listed([spoken(record.snapshot.names[tensor]) for tensor in sorted(unused)], 3)
+            what = (
+                f"Up to {float(shares.max()):.0%} of the squared norm at {call.site.where} lies in gradients that no "
+                f"optimizer then used, of {names}. So the others are clipped too hard."
+            )
+            cure = "Freeze those parameters, or clip only the optimizer's. An update written by hand cannot be seen."
+            yield Finding(what, (cure,), kind="extra_gradients", is_certain=False, about=call.site.where)
 
 
 def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
-    """The optimizers' gradients are not those that the calls left, and an edit in place does not explain it."""
+    """The optimizers' gradients are not those that the calls left."""
     if (undone := marked(record, Mark.UNDONE)).any():
         where = _line_of(calls, undone)
         what = (
@@ -91,11 +131,16 @@ def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
         )
         cure = "Copy the gradients after the call, or clip the parameters that the optimizer holds."
         yield Finding(what, (cure,), kind="no_effect", about=where)
-    if (replaced := marked(record, Mark.REPLACED)).any():
-        where = _line_of(calls, replaced)
-        what = f"The optimizer got other gradients than the call at {where} left, in {which_steps(record, replaced)}."
-        cure = "Clip last, and clip the parameters that the optimizer holds."
-        yield Finding(what, (cure,), kind="no_effect", is_certain=False, about=where)
+    edited = _far_off(record, calls)
+    if edited.any():
+        where = _line_of(calls, edited)
+        first = int(edited.nonzero()[0])
+        what = (
+            f"An optimizer received a norm that is over 10% off what the call at {where} left, in "
+            f"{which_steps(record, edited)}. There the optimizers got {figure(float(record.received[first]))} in all."
+        )
+        cure = "Clip last: unscale, divide and add to the gradients before the call, and clip what the optimizer holds."
+        yield Finding(what, (cure,), kind="edited", is_certain=False, about=where)
     for call in calls:
         if call.site.function == DEEPSPEED and call.file == 0 and not record.missing:
             expected = torch.minimum(call.field("norm"), call.field("limit"))
@@ -109,24 +154,47 @@ def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
                 yield Finding(what, kind="wrong_norm", is_certain=False, about=DEEPSPEED)
 
 
-def unclipped_steps(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
-    if (changed := marked(record, Mark.OTHER_CODE)).any():
+def _far_off(record: Record, calls: Sequence[RecordedCall]) -> Tensor:
+    """The steps in which an optimizer got much more or much less than a call had left."""
+    far_off = marked(record, Mark.FAR_OFF)
+    if record.files[0].version < 3:  # It marked every edit, and the totals must tell how large one was.
+        left = torch.minimum(record.snapshot.field("norm"), record.snapshot.field("threshold"))
+        is_near = (record.received - left).abs() <= 0.1 * left
+        far_off = marked(record, Mark.EDITED | Mark.REPLACED) & ~is_near & (record.received > 0)
+    for call in calls:
+        if call.site.is_in_backward and call.site.limits == "norm":  # It promises only to keep the limit.
+            is_over = record.received[call.indices] > call.field("limit") * (1 + _BUDGET_ROUNDING)
+            far_off[call.indices[is_over]] = True
+    return far_off
+
+
+def other_code(record: Record) -> Iterator[Finding]:
+    changed = marked(record, Mark.OTHER_CODE)
+    if changed.any():
         what = (
             f"Code that distclip does not know, or that is compiled, changed the gradients in "
             f"{which_steps(record, changed)}. If it clips, the norms below are from before it, and it is not checked."
         )
         cure = "To check it, use torch's or distclip's functions, or run with TORCH_COMPILE_DISABLE=1."
         yield Finding(what, (cure,), kind="unseen", is_certain=False, about="other code")
-        return
-    limits = [call.field("limit")[call.is_limited] for call in calls if call.site.limits in ("norm", "rule")]
-    limit = float(torch.cat([*limits, torch.zeros(1, dtype=torch.float64)]).nan_to_num(0.0).max())
-    clips = steps_of(calls, record)
-    lapsed = marked(record, Mark.LAPSED)
-    if clips.any():
-        lapsed |= marked(record, Mark.UNCLIPPED) & ~clips
-    if (lapsed := lapsed & (record.received > limit)).any():
-        what = f"An optimizer that is clipped at other times got no clipping call in {which_steps(record, lapsed)}."
-        yield Finding(what, ("Clip before every step.",), kind="no_effect", is_certain=False, about="lapsed")
+
+
+def left_out(record: Record, clipping: Sequence[RecordedCall], logging: Sequence[RecordedCall]) -> Iterator[Finding]:
+    """An optimizer steps on gradients that no call has clipped. A rank tells by itself if it has clipped ones too."""
+    cure = "Clip them before each of that optimizer's steps."
+    unclipped = marked(record, Mark.UNCLIPPED) & ~marked(record, Mark.OTHER_CODE)
+    if unclipped.any():
+        known = sorted(each for each in receipts_in(record) if each.what == "unclipped")
+        which = "The optimizer of {names}" if known else "An optimizer"
+        what = f"{which} stepped on gradients that no call had clipped, in {which_steps(record, unclipped)}."
+        yield Finding(what, (cure,), [*map(_parameters_of, known)], kind="left_out", is_certain=False)
+    clipped = frozenset[int]().union(*{call.tensors for call in clipping if call.is_limited.any()})
+    for call in logging:
+        only_logged = sorted(call.tensors - call.unused - clipped)
+        if call.site.fate in (Fate.RECEIVED, Fate.EARLY) and only_logged and record.norm_of(only_logged).any():
+            names = listed([spoken(record.snapshot.names[tensor]) for tensor in only_logged], 3)
+            what = f"Only the call at {call.site.where}, which never changed a gradient, saw those of {names}."
+            yield Finding(what, (cure,), kind="left_out", is_certain=False, about=call.site.where)
 
 
 def nonfinite(record: Record) -> Iterator[Finding]:

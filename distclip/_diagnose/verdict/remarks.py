@@ -19,6 +19,11 @@ def _doubt(kind: str, what: str, *cures: str) -> Finding:
     return Finding(what, cures, kind=kind, is_certain=False)
 
 
+def cut_short(what: str, *cures: str) -> Finding:
+    """A part of the run is missing from the record, which no flag can make up for."""
+    return _doubt("unseen", what, *cures)._replace(may_be_allowed=False)
+
+
 REMARKS = {
     "spent": _certain(
         "no_effect",
@@ -65,18 +70,13 @@ REMARKS = {
         "The call at {where} clips parameters of a DeepSpeed engine, which may step on other copies of the gradients.",
         _SET_IN_DEEPSPEED,
     ),
-    "other_parameters": _doubt(
-        "no_effect",
-        "The call at {where} clips parameters that no optimizer then steps, while another optimizer steps unclipped.",
-        "If it is meant for that one, pass that optimizer's parameters.",
-    ),
     "no_gradients": _doubt(
         "no_effect",
         "The call at {where} got no gradient, and an optimizer stepped unclipped.",
         "If it should clip those, pass that optimizer's parameters. Wrapping or copying a model makes new ones.",
     ),
-    "piling_up": _doubt(
-        "wrong_norm",
+    "piling_up": _doubt(  # Later formats measure this.
+        "extra_gradients",
         "The norm of the call at {where} counts gradients that no optimizer holds, and that add up from step to step.",
         "Freeze those parameters, or clip only the optimizer's.",
     ),
@@ -91,12 +91,27 @@ REMARKS = {
         "The script trains inside a CUDA graph, whose replays cannot be watched.",
         "Run a few steps without the graph.",
     ),
-    "failure": _doubt("unseen", "distclip could not look at some steps on {ranks}. {names}"),
-    "too_many_records": _doubt("unseen", "The script trains too many sets of parameters; the later are left out."),
+    "compiled": _doubt(
+        "unseen",
+        "The script clips or steps inside torch.compile, so that part is not checked.",
+        "Run a few steps with TORCH_COMPILE_DISABLE=1.",
+    ),
+    "opacus": _doubt(
+        "unseen",
+        "Opacus clips each sample's gradient, and replaces .grad by their noisy sum inside its step. distclip cannot "
+        "see that clipping, and a call before the step has no effect.",
+        "Set the limit by Opacus's max_grad_norm, and remove any other clipping call.",
+    ),
+    "failure": cut_short("distclip could not look at some steps on {ranks}. {names}"),
+    "too_many_records": cut_short("The script trains too many sets of parameters; the later are left out."),
+    "threads": cut_short(
+        "The script trains in several threads. Reading a gradient that another thread may be zeroing can crash, so "
+        "distclip stopped watching when the second began.",
+        "Run a few steps in one thread, or give each its own process.",
+    ),
     # Only format 1 has these.
     "too_early": _doubt("no_effect", "A backward pass came between the call at {where} and the optimizer's step."),
     "never_unscaled": _doubt("still_scaled", "The call at {where} seems to get gradients that have the loss scale."),
-    "compiled": _doubt("unseen", "The script clips or steps inside torch.compile, so that part is not checked."),
 }
 
 

@@ -1,4 +1,4 @@
-"""Did a watched script clip gradients that still had the loss scale?"""
+"""Did a watched script clip, or step on, gradients that still had the loss scale?"""
 
 from __future__ import annotations
 
@@ -11,9 +11,17 @@ from torch import Tensor
 from distclip._diagnose.finding import Finding
 from distclip._diagnose.verdict.calls import RecordedCall
 from distclip._diagnose.verdict.norms import NormCheck
+from distclip._diagnose.verdict.receipts import marked, which_steps
+from distclip._history.format import Mark
+from distclip._history.record import Record
 from distclip._util.wording import figure
 
 _LEAST_LIMIT = 1e-3  # Nobody means a smaller one.
+_UNSCALE_FIRST = "Call scaler.unscale_(optimizer) before it, for each optimizer whose gradients it clips."
+_IN_LIGHTNING = (
+    "Lightning unscales inside the optimizer's step, so clip in on_before_optimizer_step. With a fused optimizer they "
+    "are scaled even there; use distclip's ClipCallback."
+)
 
 
 def still_scaled(calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Finding]:
@@ -30,7 +38,7 @@ def still_scaled(calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Fi
         is_known = not limits.isnan().any()
         is_multiplied = _is_multiplied(limits, scales) if is_known else False
         what = (
-            f"The call at {call.site.where} comes before scaler.unscale_, so the gradients are still multiplied by "
+            f"The call at {call.site.where} comes before the gradients are unscaled, so they are still multiplied by "
             f"the loss scale of {figure(scale)}"
         )
         if is_multiplied is None:
@@ -38,8 +46,22 @@ def still_scaled(calls: Sequence[RecordedCall], check: NormCheck) -> Iterator[Fi
             yield Finding(what, kind="still_scaled", is_certain=False, about=call.site.where)
         elif not is_multiplied:
             what += f", and its limit of {figure(limit)} acts as {figure(limit / scale)}." if is_known else "."
-            cure = "Call scaler.unscale_(optimizer) before it, for each optimizer whose gradients it clips."
+            cure = _IN_LIGHTNING if call.site.is_in_lightning else _UNSCALE_FIRST
             yield Finding(what, (cure,), kind="still_scaled", about=call.site.where)
+
+
+def received_scaled(record: Record) -> Iterator[Finding]:
+    mixed = marked(record, Mark.MIXED)
+    scaled = marked(record, Mark.SCALED)
+    if mixed.any():
+        what = (
+            f"A scaled backward pass added to gradients that were unscaled already, in {which_steps(record, mixed)}. "
+            "So that pass counts as many times too much as the loss scale is large."
+        )
+        yield Finding(what, ("Unscale and clip once, after the last pass of a step.",), kind="still_scaled")
+    elif scaled.any():
+        what = f"An optimizer stepped on gradients that still had the loss scale, in {which_steps(record, scaled)}."
+        yield Finding(what, ("Call scaler.step(optimizer) in place of optimizer.step().",), kind="still_scaled")
 
 
 def _is_multiplied(limits: Tensor, scales: Tensor) -> bool | None:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distclip._history.recorder import shards_of
+from distclip._history.recorder import class_name, shards_of
 from distclip._layout import dtensor
 from distclip._layout.adapters.adapter import Original
 from distclip._layout.fingerprints import Fingerprints
@@ -24,6 +25,7 @@ from distclip._layout.stages import lies_in_a_stage
 from distclip._layout.table import ParameterTable
 from distclip._microbatches.own_norm import GradientNorms
 from distclip._step.optimizers import parameters_of
+from distclip._util.members import Members
 
 _NUMBERS = itertools.count()
 
@@ -33,6 +35,7 @@ class WatchedModel:
     """A module that lies in no other."""
 
     root: weakref.ref[nn.Module]
+    name: str
     own_norm: GradientNorms | None = None  # from the first pass that finds the model
     number: int = field(default_factory=_NUMBERS.__next__)
 
@@ -53,6 +56,9 @@ class WatchedTensor:
     original: Original | None = None
     number: int = field(default_factory=_NUMBERS.__next__)
     fingerprints: Fingerprints | None = None
+    steps: int = 0  # How many have had it.
+    may_join: bool = False  # Whether its model is under DDP's `Join`.
+    is_unwrapped: bool = False  # Whether it is plain, in a model that a wrapper shards or replicates.
 
     @property
     def is_gone(self) -> bool:
@@ -70,27 +76,28 @@ class _Holder(NamedTuple):
 
 class Catalog:
     def __init__(self) -> None:
-        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+        self._modules: Members[nn.Module] = Members()
+        self._optimizers: Members[Optimizer] = Members()
         self._models: dict[int, WatchedModel] = {}  # by the id of the root
         self._model_of: dict[int, WatchedModel] = {}  # These three go by the id of a parameter.
         self._bare: set[int] = set()
         self._holders: dict[int, _Holder] = {}
+        self._class_names = Counter[str]()
         self._unnamed = itertools.count()
         self._stage_calls: dict[str, bool] = {}  # by the line of a call
 
     def add_module(self, module: nn.Module) -> None:
-        self._modules[id(module)] = module
+        self._modules.add(module)
         self._bare = set()
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        self._optimizers[id(optimizer)] = optimizer
+        self._optimizers.add(optimizer)
 
     def modules(self) -> list[nn.Module]:
-        return list(self._modules.values())
+        return list(self._modules)
 
     def optimizers(self) -> list[Optimizer]:
-        return list(self._optimizers.values())
+        return list(self._optimizers)
 
     def has_parameters(self) -> bool:
         return bool(self._holders) or any(map(parameters_of, self.optimizers()))
@@ -110,6 +117,10 @@ class Catalog:
             if model.own_norm is None:  # It follows the later passes by itself.
                 model.own_norm = GradientNorms(model.parameters, scale_of_pass)
                 model.own_norm.follow(model.parameters())
+
+    def stop_watching_passes(self) -> None:
+        for model in self._models.values():
+            model.own_norm = None
 
     def rows(self, params: Sequence[Tensor]) -> dict[WatchedTensor, Row]:
         """This raises on a layout that distclip refuses."""
@@ -136,15 +147,25 @@ class Catalog:
         roots = [root] if model is not None and (root := model.root()) is not None else []
         table = ParameterTable([*roots] or [*params])
         found: dict[int, _Holder] = {}
-        for row, name, sharding, copies in shards_of(table):
+        shards = shards_of(table)
+        is_wrapped = bool(roots) and any(shard.groups for shard in shards)
+        joining = table.replica_groups().keys() - table.replica_groups(in_lockstep=True).keys()
+        for row, name, sharding, copies in shards:
             numel = 0 if isinstance(row.param, nn.UninitializedParameter) else dtensor.local(row.param).numel()
             original = None if row.original is None else row.original._replace(owners=[])  # Those are modules.
             name = name if roots else str(next(self._unnamed))
             tensor = WatchedTensor(name, tuple(row.shape), sharding.cuts, copies, model, row.position, original)
+            tensor.may_join = id(row.param) in joining
+            tensor.is_unwrapped = is_wrapped and not sharding.cuts and not copies
             found.setdefault(id(row.param), _Holder(model, numel, [])).tensors.append(tensor)
         for key, holder in found.items():
             if (old := self._holders.get(key)) is None or old[:2] != holder[:2]:
                 self._holders[key] = holder
+
+    def _name_for(self, root: nn.Module) -> str:
+        name = class_name(root)
+        self._class_names[name] += 1
+        return name if self._class_names[name] == 1 else f"{name} #{self._class_names[name]}"
 
     def _forget_dead_models(self) -> None:
         """Their parameters' ids may be used again."""
@@ -171,7 +192,9 @@ class Catalog:
         for table in reversed(tables):
             (root,) = table.modules
             if not wanted.isdisjoint(table.ids):
-                model = self._models.setdefault(id(root), WatchedModel(weakref.ref(root)))
+                if id(root) not in self._models:
+                    self._models[id(root)] = WatchedModel(weakref.ref(root), self._name_for(root))
+                model = self._models[id(root)]
                 self._model_of = dict.fromkeys(table.ids, model) | self._model_of
                 wanted -= table.ids
         self._bare |= wanted

@@ -8,10 +8,12 @@ from collections.abc import Collection, Iterable
 from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._diagnose.watch.looks import Look
 from distclip._diagnose.watch.step import Receipt, SeenCall, WatchedStep
-from distclip._history.format import Mark
+from distclip._history.format import Fate, Mark, Receipts
 from distclip._kernels import HostCopy
 
 _SAME = 1e-4  # the share by which two readings of the same values may differ
+_NOISE = 0.1  # the share of a norm by which noise or decay may change it after the call
+_NAMES = 4  # of an optimizer's parameters
 _UNIFORM = 0.02  # the same, for the factors by which one scaling has changed several tensors
 
 Norms = dict[WatchedTensor, float]
@@ -24,6 +26,7 @@ class Effects:
         before: Each tensor's norm before any clipping.
         received: The norm of all that the optimizers got on this rank, or NaN.
         left_out: For a call's line, the tensors that went into its optimizer's step beside those that it clipped.
+        receipts: What kind of gradients each optimizer got.
         has_shrunk: Whether code that is not known has made gradients smaller.
     """
 
@@ -34,10 +37,11 @@ class Effects:
         self.before = {tensor: self._norm(look, tensor) for tensor, look in step.before.items()}
         self.marks = step.marks
         self.left_out: dict[str, list[str]] = {}
+        self.receipts: list[Receipts] = []
         self.has_shrunk = False
 
         receipts = [receipt for receipt in step.receipts if not number(receipt.overflow, 0.0)]
-        got = {tensor: self._norm(each.look, tensor) for each in receipts for tensor in each.look.tensors}
+        got = {tensor: norm for receipt in receipts for tensor, norm in self._received(receipt).items()}
         parts = [*got.values(), *(norm for copy in step.partitions for norm in copy.lists()[0])]
         self.received = total(parts, step.order) if parts else math.nan
         if parts:
@@ -45,6 +49,7 @@ class Effects:
         for receipt in receipts:
             self._judge_clipped(receipt, got)
             self._judge_unclipped(receipt, got)
+            self._judge_zeros(receipt, got)
         self._judge_copies(receipts, got)
 
     def has_clipped(self, call: SeenCall) -> bool:
@@ -53,6 +58,12 @@ class Effects:
 
     def _norm(self, look: Look, tensor: WatchedTensor) -> float:
         return float(self.as_read[look][tensor] / (self.loss_scale if tensor in look.scaled else 1))
+
+    def _received(self, receipt: Receipt) -> Norms:
+        if receipt.grad_scale is None:
+            return {tensor: self._norm(receipt.look, tensor) for tensor in receipt.tensors}
+        divisor = abs(number(receipt.grad_scale)) or math.nan
+        return {tensor: self.as_read[receipt.look][tensor] / divisor for tensor in receipt.tensors}
 
     def _around(self, calls: Iterable[SeenCall], tensors: Collection[WatchedTensor]) -> tuple[Norms, Norms]:
         """These tensors' norms before the first of the calls, and after the last."""
@@ -65,8 +76,10 @@ class Effects:
         return before, left
 
     def _judge_clipped(self, receipt: Receipt, got: Norms) -> None:
-        before, left = self._around(receipt.calls, set(receipt.look.tensors) - receipt.unclipped)
-        self._compare([*before.values()], [*left.values()], [got[tensor] for tensor in left], receipt.may_be_others)
+        if receipt.calls and receipt.calls[-1].site.fate == Fate.EARLY:  # A later pass explains any difference.
+            return
+        before, left = self._around(receipt.calls, set(receipt.tensors) - receipt.unclipped)
+        self._compare([*before.values()], [*left.values()], [got[tensor] for tensor in left])
 
     def _judge_copies(self, receipts: list[Receipt], got: Norms) -> None:
         """Master weights may be joined or listed in any order, so only the totals can be compared."""
@@ -74,26 +87,29 @@ class Effects:
             calls = dict.fromkeys(call for receipt in receipts for call in receipt.calls)
             before, left = self._around(calls, self._step.originals)
             totals = [[total(norms, self._step.order)] for norms in (before.values(), left.values(), copies)]
-            self._compare(totals[0], totals[1], totals[2], may_be_others=True)
+            self._compare(totals[0], totals[1], totals[2])
 
-    def _compare(self, before: list[float], left: list[float], received: list[float], may_be_others: bool) -> None:
-        if not math.isfinite(sum(before) + sum(left)) or _are_same(left, received):
+    def _compare(self, before: list[float], left: list[float], received: list[float]) -> None:
+        is_discarded = not any(received)
+        if is_discarded or not math.isfinite(sum(before) + sum(left)) or _are_same(left, received):
             return
         if _are_same(before, received):
             self.marks |= Mark.UNDONE
-        elif may_be_others or not any(before):
-            self.marks |= Mark.REPLACED
-        else:
-            self.marks |= Mark.EDITED
+            return
+        self.marks |= Mark.EDITED
+        expected = total(left, self._step.order)
+        if abs(total(received, self._step.order) - expected) > _NOISE * expected:
+            self.marks |= Mark.FAR_OFF
 
     def _judge_unclipped(self, receipt: Receipt, got: Norms) -> None:
-        tensors = [tensor for tensor in receipt.look.tensors if tensor in receipt.unclipped]
+        tensors = [tensor for tensor in receipt.tensors if tensor in receipt.unclipped]
         if receipt.calls:
             if names := [tensor.name for tensor in tensors if got[tensor]]:
                 self.left_out[receipt.calls[-1].site.where] = names
             return
         if any(got[tensor] for tensor in tensors):
             self.marks |= Mark.UNCLIPPED
+            self._note(receipt, "unclipped")
         looks = self._step.after_pass
         earlier = {tensor: self._norm(looks[tensor], tensor) for tensor in tensors if tensor in looks}
         if not self._may_be_averaged(earlier, got):
@@ -105,6 +121,19 @@ class Effects:
         elif math.isfinite(sum(before)) and not _are_same(before, received):
             self.marks |= Mark.OTHER_CODE
             self.has_shrunk |= sum(received) < sum(before)
+
+    def _judge_zeros(self, receipt: Receipt, got: Norms) -> None:
+        tensors = receipt.tensors
+        if any(got[tensor] for tensor in tensors):
+            self._note(receipt, "gradients")
+            self.marks |= receipt.marks if self.loss_scale != 1 else Mark.NONE
+        elif tensors:
+            had_some = any(norms.get(tensor) for norms in self.as_read.values() for tensor in tensors)
+            self._note(receipt, "zeroed" if had_some else "nothing")
+
+    def _note(self, receipt: Receipt, what: str) -> None:
+        tensors = receipt.tensors
+        self.receipts.append(Receipts(tuple(tensor.name for tensor in tensors[:_NAMES]), len(tensors), what))
 
     def _may_be_averaged(self, earlier: Norms, got: Norms) -> bool:
         """A script that averages by hand does so after the pass. Unlike clipping, that is no scaling."""

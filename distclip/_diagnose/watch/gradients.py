@@ -43,7 +43,7 @@ class Gradients:
     def pass_began(self, params: list[Tensor]) -> None:
         self._before_pass = identities(params)
         self._forget(self._last_seen.keys() - self._before_pass.keys())
-        known = self._used | self.clipped()
+        known = self._used | self.clipped() | self.scaled.unscaled_ids
         suspects = [param for param in params if id(param) in known and id(param) in self._before_pass]
         # The copy begins before the pass, so that a wait for it at the end does not wait for the pass.
         self._suspects = ([*map(id, suspects)], HostCopy([peaks(suspects)])) if suspects else None
@@ -80,6 +80,7 @@ class Gradients:
     def use(self, params: set[int]) -> None:
         self._used |= params & self.made
         self.stale -= params
+        self.scaled.forget(params)
         self._drop_from_calls(params)
 
     def _forget(self, params: set[int]) -> None:
@@ -87,6 +88,7 @@ class Gradients:
             self.made -= params
             self.stale -= params
             self._used -= params
+            self.scaled.forget(params)
             self._drop_from_calls(params)
             self._last_seen = {key: identity for key, identity in self._last_seen.items() if key not in params}
 
@@ -108,11 +110,14 @@ class Gradients:
         return [param for param in params if not are_equal(now.get(id(param)), self._last_seen.get(id(param)))]
 
     def still_scaled(self, params: list[Tensor]) -> set[int]:
-        """The ids of those that are certain to have the loss scale. If all were written, it may be gone."""
+        """The ids of those that are certain to have the loss scale. Once all were written, it may be gone."""
         scaled = [param for param in params if id(param) in self.scaled.ids]
         changed = set(map(id, self.changed(scaled)))
         untouched = [param for param in scaled if id(param) not in changed and param.grad is not None]
-        return set(map(id, scaled)) if self.scaled.have_their_values(untouched) else set()
+        if self.scaled.have_their_values(untouched):
+            return set(map(id, scaled))
+        self.scaled.ids.difference_update(map(id, scaled))
+        return set()
 
     def replaced(self, params: list[Tensor]) -> set[int]:
         """Those whose gradients lie in other memory than at the last event."""

@@ -14,7 +14,7 @@ from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._diagnose.watch.effects import Effects, number, total
 from distclip._diagnose.watch.step import SeenCall, WatchedStep
 from distclip._history import format
-from distclip._history.format import CallSite, CallValues, Column, Fate, RunFields
+from distclip._history.format import CallSite, CallValues, Column, Fate, Receipts, RunFields
 from distclip._history.recorder import columns_note, group_numbers
 from distclip._history.snapshot import ABSENT, StepRow
 from distclip._history.writer import JobRank, RecordFile, writer
@@ -123,6 +123,7 @@ class _Rows:
         self.count = 0
         self._remark = remark
         self._has_fingerprints = False
+        self._receipts: set[Receipts] = set()  # Those that the file has.
         self._hold(tensors)
         self._patterns: dict[tuple[CallSite, ...], int] = {(): 0}
         file.append(self._columns)
@@ -159,7 +160,7 @@ class _Rows:
                 shard_index=tuple(axis.position for axis in cuts),
             )
             columns.append(column)
-        return columns_note(columns, groups, columns)
+        return columns_note(columns, groups, columns) + format.note(models=[model.name for model in models if model])
 
     def retract(self) -> None:
         self.count -= 1
@@ -185,17 +186,28 @@ class _Rows:
         norms = [effects.before[tensor] for tensor in self._tensors]
         # A script may list only the parameters that have gradients, in each step others.
         idle = {column for column, norm in enumerate(norms) if not norm} if len(step.calls) == 1 else set()
-        pattern = tuple(
-            call.site._replace(columns=_runs(idle.union(map(self._indices.__getitem__, call.tensors))))
-            for call in step.calls
-        )
-        note = b""
+        pattern = tuple(self._site_of(call, step, idle) for call in step.calls)
+        note = self._notes_on(step, index, effects)
         if pattern not in self._patterns:
             self._patterns[pattern] = len(self._patterns)
-            note = format.note(pattern=self._patterns[pattern], calls=pattern)
+            note += format.note(pattern=self._patterns[pattern], calls=pattern)
         calls = [_values_of(call, effects) for call in step.calls]
         fields = RunFields(self._patterns[pattern], number(step.progress, 0), effects.received, effects.marks)
         return note + format.row(_step_row(step, index, calls, effects), norms, fields, calls)
+
+    def _site_of(self, call: SeenCall, step: WatchedStep, idle: set[int]) -> CallSite:
+        columns = idle.union(map(self._indices.__getitem__, call.tensors))
+        unused = set(call.tensors) - step.used - step.originals
+        return call.site._replace(columns=_runs(columns), unused=_runs({self._indices[each] for each in unused}))
+
+    def _notes_on(self, step: WatchedStep, index: int, effects: Effects) -> bytes:
+        new = [each for each in dict.fromkeys(effects.receipts) if each not in self._receipts]
+        self._receipts.update(new)
+        notes = [format.note(receipts=each) for each in new]
+        for tensors, checksums in step.checksums:
+            columns = map(self._indices.__getitem__, tensors)
+            notes.append(format.note(step=index, checksums=[*zip(columns, *checksums.lists(), strict=True)]))
+        return b"".join(notes)
 
 
 def _values_of(call: SeenCall, effects: Effects) -> CallValues:

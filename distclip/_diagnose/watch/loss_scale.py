@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from distclip._kernels import has_values
-from distclip._step.snapshots import peaks
+from distclip._step.snapshots import peaks, with_gradients
 from distclip._torch import hooks
 
 _MARK = "distclip"  # A key in the metadata of a scaled loss's node.
@@ -36,26 +36,46 @@ def scaler_of(outputs: Sequence[object]) -> GradScaler | None:
 
 
 class ScaledGradients:
-    """Those that the pass of a scaled loss has made, and that no scaler or clipper has unscaled since."""
+    """It knows parameters by their ids, until their gradients are zeroed or used.
+
+    Attributes:
+        ids: The pass of a scaled loss has made their gradients, and no scaler or clipper has unscaled them since.
+        unscaled_ids: One has.
+        mixed_ids: One has, and then such a pass has added to them.
+    """
 
     def __init__(self) -> None:
         self.ids: set[int] = set()
+        self.unscaled_ids: set[int] = set()
+        self.mixed_ids: set[int] = set()
         self._may_be_unscaled_by_hand = True  # This holds until a scaler or a clipper is seen to unscale.
-        self._peaks: dict[int, tuple[Tensor, int]] = {}  # As their pass left them, with the index in that vector.
+        self._peaks: dict[int, tuple[Tensor, int]] = {}  # As our last look found them, with the index in that vector.
 
     def pass_ended(self, reached: list[Tensor], is_scaled: bool) -> None:
-        if not is_scaled:
+        if is_scaled:
+            self.ids.update(map(id, reached))
+            self.mixed_ids |= self.unscaled_ids.intersection(map(id, reached))
+            self.remember(reached)
+        else:
             self.ids.difference_update(map(id, reached))
-            return
-        self.ids.update(map(id, reached))
-        if self._may_be_unscaled_by_hand:
-            values = peaks(reached)
-            self._peaks.update({id(param): (values, index) for index, param in enumerate(reached)})
+
+    def remember(self, params: list[Tensor]) -> None:
+        """These values still have the scale, if they had it."""
+        scaled = with_gradients([param for param in params if id(param) in self.ids])
+        if scaled and self._may_be_unscaled_by_hand:
+            values = peaks(scaled)
+            self._peaks.update({id(param): (values, index) for index, param in enumerate(scaled)})
 
     def unscaled(self, params: Iterable[Tensor]) -> None:
-        self.ids.difference_update(map(id, params))
+        ids = self.ids.intersection(map(id, params))
+        self.ids -= ids
+        self.unscaled_ids |= ids
         self._may_be_unscaled_by_hand = False
         self._peaks = {}
+
+    def forget(self, params: set[int]) -> None:
+        for ids in (self.ids, self.unscaled_ids, self.mixed_ids):
+            ids -= params
 
     def have_their_values(self, params: list[Tensor]) -> bool:
         """A script may unscale through `.data`, which shows only in the values."""

@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 
 from distclip._diagnose.watch import looks
 from distclip._diagnose.watch.catalog import Catalog, WatchedTensor
+from distclip._diagnose.watch.checksums import checksums_of
 from distclip._diagnose.watch.gradients import Gradients
 from distclip._diagnose.watch.looks import Look, Rows, look_at, scalar_copy
 from distclip._diagnose.watch.step import WatchedStep
+from distclip._history.format import Mark
 from distclip._history.writer import JobRank, this_job, writer
 from distclip._layout import dtensor
 from distclip._step.optimizers import parameters_of
@@ -90,6 +92,7 @@ class OpenStep:
         look = look_at(rows, self.seen.order)
         look.scaled = frozenset(rows if is_scaled else ())
         self.seen.after_pass |= dict.fromkeys(rows, look)
+        self.seen.last_pass = look
 
     def look_before(self, params: list[Tensor], order: float | None = None) -> tuple[Rows, Look]:
         """At these parameters and at their optimizers' others, so that the steps cover the same tensors."""
@@ -108,28 +111,40 @@ class OpenStep:
                 self._remark("partial_gradients")
         look = look_at(rows, self.seen.order)
         if self.scaler is not None:
-            scaled = self._gradients.still_scaled(params + others)
-            look.scaled = frozenset(tensor for tensor, row in rows.items() if id(row.param) in scaled)
+            look.scaled = self.still_scaled(rows)
         self.take_as_before({tensor: row for tensor, row in rows.items() if tensor not in self.settled}, look)
+        self.take_own_norms(rows, look)
         self._covered |= keys
         return given, look
+
+    def still_scaled(self, rows: Rows) -> frozenset[WatchedTensor]:
+        """As far as that is certain before the scaler unscales."""
+        scaled = self._gradients.still_scaled([*{id(row.param): row.param for row in rows.values()}.values()])
+        return frozenset(tensor for tensor, row in rows.items() if id(row.param) in scaled)
 
     def is_covered(self, optimizer: Optimizer) -> bool:
         return id(optimizer) in self._covered
 
     def take_as_before(self, rows: Rows, look: Look) -> None:
         seen = self.seen
-        self.job()
+        if self.job().world > 1:
+            seen.checksums += checksums_of({tensor: row for tensor, row in rows.items() if tensor not in seen.before})
         if not seen.before:
             seen.progress = looks.progress_mark(rows, self.passes)
+            if any(tensor.may_join for tensor in rows):
+                seen.marks |= Mark.MAY_JOIN
         seen.before |= dict.fromkeys(rows, look)
         seen.has_fingerprints |= looks.take_fingerprints(rows, look)
+        self.note_change()
+
+    def take_own_norms(self, rows: Rows, look: Look) -> None:
+        """What this rank's passes have computed for these tensors' models."""
+        seen = self.seen
         models = {tensor.model for tensor in rows} if seen.follows_a_pass else set()
         for model in models:
             if model is not None and model.own_norm is not None and (model, self.passes) not in seen.own:
                 own = model.own_norm.take_(None, look.on_device.device).norm
                 seen.own[model, self.passes] = None if own is None else scalar_copy(own)
-        self.note_change()
 
     def note_scaled(self, optimizer: Optimizer) -> None:
         """The scaler is about to unscale these gradients, which proves that they have had the loss scale so far."""

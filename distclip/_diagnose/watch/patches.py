@@ -20,6 +20,7 @@ from distclip._diagnose.watch.watcher import Watcher
 from distclip._step.wrapping import StandIn
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
+from distclip._torch.modes import compile_time_constant, wants_one_graph
 
 
 def watch_optimizers(watcher: Watcher) -> None:
@@ -44,8 +45,19 @@ def watch_optimizers(watcher: Watcher) -> None:
     def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         watcher.stepped(optimizer)
 
-    register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(after_step)
+    @compile_time_constant
+    def must_stay_out() -> bool:
+        """Our hooks break the graph, which the script may have forbidden."""
+        is_forbidden = wants_one_graph()
+        if is_forbidden:
+            watcher.step_compiled()
+        return is_forbidden
+
+    def unless_in_one_graph(hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *given: None if torch.compiler.is_compiling() and must_stay_out() else hook(*given)
+
+    register_optimizer_step_pre_hook(unless_in_one_graph(before_step))
+    register_optimizer_step_post_hook(unless_in_one_graph(after_step))
 
 
 @functools.cache
@@ -100,11 +112,19 @@ def _watched(watcher: Watcher, method: Callable[..., Any], name: str) -> Callabl
             watcher.scaler_stepped(optimizer)
         return result
 
-    def wrapper(scaler: GradScaler, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper_of(method, call)
+
+
+def wrapper_of(original: Callable[..., Any], watched: Callable[..., Any]) -> Callable[..., Any]:
+    """It calls `watched`, and looks like the `original`. While the compiler traces it, it adds nothing to the graph."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return method(scaler, *args, **kwargs)
-        return call(scaler, *args, **kwargs)
+            return original(*args, **kwargs)
+        return watched(*args, **kwargs)
 
     # The compiler keeps its graphs by the code object, which the wrappers must not share.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-    return functools.update_wrapper(wrapper, method)
+    wrapper.__code__ = wrapper.__code__.replace(co_name=original.__name__)
+    functools.update_wrapper(wrapper, original)
+    vars(wrapper)["__signature__"] = inspect.signature(original)  # `getfullargspec` does not follow `__wrapped__`.
+    return wrapper

@@ -31,11 +31,13 @@ class Receipt(NamedTuple):
     """The gradients as one optimizer got them."""
 
     look: Look
+    tensors: list[WatchedTensor]  # those in the look that no optimizer inside its step has had
     calls: list[SeenCall]  # that have clipped some of them, in order
     unclipped: set[WatchedTensor]
     copies: set[WatchedTensor]  # those of master weights, which stand for the `originals` of the step
-    may_be_others: bool  # whether a difference from what the calls left is more than an edit in place
-    overflow: HostCopy | None  # tells a fused optimizer to skip
+    overflow: HostCopy | None = None  # It tells a fused optimizer to skip.
+    grad_scale: HostCopy | None = None  # A fused optimizer divides the gradients by it.
+    marks: Mark = Mark.NONE  # They count only if it got a gradient that is not zero.
 
 
 @dataclass(eq=False)
@@ -50,6 +52,9 @@ class WatchedStep:
     calls: list[SeenCall] = field(default_factory=list)
     receipts: list[Receipt] = field(default_factory=list)
     originals: set[WatchedTensor] = field(default_factory=set)  # clipped, and held by no optimizer
+    used: set[WatchedTensor] = field(default_factory=set)  # an optimizer has had its turn on them
+    last_pass: Look | None = None  # tells gradients that were zeroed from those that no pass made
+    checksums: list[tuple[list[WatchedTensor], HostCopy]] = field(default_factory=list)  # of the weights
     partitions: list[HostCopy] = field(default_factory=list)  # the norms that an engine's optimizer got
     own: dict[tuple[WatchedModel, int], HostCopy | None] = field(default_factory=dict)  # by the count of passes too
     marks: Mark = Mark.NONE
@@ -61,7 +66,7 @@ class WatchedStep:
     def frozen(self) -> WatchedStep:
         """A copy for the writer's thread, while the script goes on."""
         step = copy.copy(self)
-        for name in ("before", "after_pass", "receipts", "originals", "own"):
+        for name in ("before", "after_pass", "receipts", "originals", "used", "checksums", "own"):
             setattr(step, name, copy.copy(getattr(self, name)))
         step.calls = [*map(copy.copy, self.calls)]
         return step
@@ -69,11 +74,14 @@ class WatchedStep:
     def looks(self) -> set[Look]:
         calls = [*self.calls, *(call for receipt in self.receipts for call in receipt.calls)]
         found = {*self.before.values(), *self.after_pass.values(), *(receipt.look for receipt in self.receipts)}
+        if self.last_pass is not None:
+            found.add(self.last_pass)
         return found.union(*((call.found, call.before, call.left) for call in calls))
 
     def copies(self) -> list[HostCopy]:
         values: list[object] = [self.loss_scale, self.progress, *self.own.values(), *self.partitions]
         values += [look.norms for look in self.looks()]
-        values += [receipt.overflow for receipt in self.receipts]
+        values += [value for receipt in self.receipts for value in (receipt.overflow, receipt.grad_scale)]
+        values += [checksums for _, checksums in self.checksums]
         values += [value for call in self.calls for value in (call.limit, call.norm, call.skipped)]
         return [value for value in values if isinstance(value, HostCopy)]

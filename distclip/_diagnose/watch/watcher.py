@@ -4,37 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import math
-import os
-import sysconfig
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Concatenate, NamedTuple, ParamSpec
 
-import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from distclip._diagnose.watch import deepspeed, looks
+from distclip._diagnose.watch.buckets import BucketedStep
+from distclip._diagnose.watch.call_sites import call_site, is_in_lightning
 from distclip._diagnose.watch.catalog import Catalog
 from distclip._diagnose.watch.gradients import Gradients, identities
 from distclip._diagnose.watch.journal import Journal, Settings
-from distclip._diagnose.watch.looks import Look, Rows, look_at, scalar_copy
+from distclip._diagnose.watch.looks import Rows, look_at, scalar_copy
 from distclip._diagnose.watch.loss_scale import mark_losses, scaler_of
 from distclip._diagnose.watch.measuring import OpenStep
-from distclip._diagnose.watch.step import Receipt, SeenCall
+from distclip._diagnose.watch.step import SeenCall
+from distclip._diagnose.watch.turns import Turns
 from distclip._engine.calls import ClippingCall, Observer
-from distclip._history.format import CallSite, Fate, Mark
+from distclip._history.format import CallSite, Fate
 from distclip._history.writer import JobRank, this_job, writer
 from distclip._kernels import capturing
 from distclip._layout import dtensor
 from distclip._layout.sources import Spent
-from distclip._microbatches.passes import Pass
+from distclip._microbatches.passes import Pass, current_pass
 from distclip._rules.rule import Rule, limits_nothing
 from distclip._step.optimizers import parameters_of
 from distclip._step.snapshots import any_nonzero, gradients_of
@@ -48,8 +47,6 @@ from distclip._util.warnings import warn_without_raising
 _QUIET = 0.4  # seconds without news, after which an open step is written as it stands
 _MOST_FAILURES = 100  # since the last step that was recorded
 _MOST_CALLS = 10_000  # in one step, for a loop that neither steps nor zeroes
-_LIBRARIES = (f"{os.path.dirname(torch.__file__)}{os.sep}", __file__.rpartition("_diagnose")[0])
-_INSTALLED = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<")
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -58,23 +55,6 @@ class _RunningCall(NamedTuple):
     event: ClippingCall
     seen: SeenCall
     rows: Rows
-
-
-class _Turn(NamedTuple):
-    """An optimizer's, while its `step` runs."""
-
-    optimizer: int
-    rows: Rows
-    look: Look
-    calls: int  # that the step had by then
-    replaced: set[int]
-
-
-class _IdleCall(NamedTuple):
-    """A call that found no gradient."""
-
-    params: set[int]
-    passes: int  # by then
 
 
 def _harmless(
@@ -88,6 +68,8 @@ def _harmless(
             return
         with self._lock:
             try:
+                if self.is_stopped or not self._is_the_training_thread():
+                    return
                 if capturing():  # A copy to the host would become a part of the script's graph.
                     self._remark("captured")
                     return
@@ -124,14 +106,26 @@ class Watcher(Observer):
         self._scaler_of_pass: GradScaler | None = None
         self._has_seen_a_scaler = False
         self._call: _RunningCall | None = None
-        self._turn: _Turn | None = None
+        self._turns = Turns(self.catalog, self._gradients, self._remark)
         self._engine_step: deepspeed.EngineStep | None = None
-        self._idle_calls: dict[str, _IdleCall] = {}
+        self._buckets: BucketedStep | None = None
         self._unheld: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # clipped by a call
-        self._was_clipped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # in its last step
-        self._ever_clipped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._thread: threading.Thread | None = None  # The one that trains.
         self.is_stopped = False
         writer().collect = self._collect
+
+    def _is_the_training_thread(self) -> bool:
+        """Reading a gradient while another thread zeroes it can crash. So a second thread ends the watching."""
+        thread = threading.current_thread()
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = thread
+        backward = current_pass()  # On an accelerator, hooks run in autograd's threads.
+        if (thread.ident if backward is None else backward.thread) != self._thread.ident:
+            self.is_stopped = True
+            self.catalog.stop_watching_passes()
+            self._step.seen.changed_at = None
+            self._remark("threads")
+        return not self.is_stopped
 
     # Backward passes
 
@@ -147,7 +141,12 @@ class Watcher(Observer):
         step.passes = self._passes
         step.seen.follows_a_pass = True
         step.scaler = self._scaler or step.scaler
-        self._scaler = self._turn = None
+        self._scaler = None
+        self._turns.pass_began()
+        if self._buckets is not None and self._buckets.has_begun_its_pass:  # That call has raised.
+            self._buckets = None
+        if self._buckets is not None:
+            self._buckets.has_begun_its_pass = True
         if self.settings.by_rank:
             self.catalog.watch_passes(params, self._scale_of_pass)
         self._gradients.pass_began(params)
@@ -159,10 +158,10 @@ class Watcher(Observer):
         is_scaled = self._scaler_of_pass is not None
         if reached and self._has_seen_a_scaler:
             self._gradients.scaled.pass_ended([param for param in followed if id(param) in reached], is_scaled)
-        if failed or not reached:
+        if failed or not reached or self._buckets is not None:
             return
         self._step.grow(reached)
-        optimizers = [each for each in self.catalog.optimizers() if not self._was_clipped.get(each)]
+        optimizers = [each for each in self.catalog.optimizers() if not self._turns.was_clipped(each)]
         params = [param for each in optimizers for param in parameters_of(each) if id(param) in reached]
         if params and not deepspeed.is_in_use():
             self._step.look_after_pass(params, is_scaled)
@@ -183,6 +182,7 @@ class Watcher(Observer):
     @_harmless
     def clipping(self, call: ClippingCall) -> None:
         self._call = None
+        self._buckets = None
         self._job = this_job()
         if isinstance(rule := getattr(call.caller, "rule", None), Rule) and limits_nothing(rule):
             call.limit = math.inf
@@ -190,6 +190,10 @@ class Watcher(Observer):
         where = call_site()
         if call.scaler is not None:
             self._gradients.scaled.unscaled([*params, *getattr(call.parameters, "stepped", ())])
+        if call.is_in_backward:
+            step = self._close_step() if self._step.seen.before else self._step
+            self._buckets = BucketedStep(call, where, step, self.catalog)
+            return
         if self._engine_step is not None or self._is_in_vain(call, where):
             return
         step = self._step
@@ -205,7 +209,7 @@ class Watcher(Observer):
         is_idle = not present or (is_cleared and step.stepped >= ids)
         is_late = not is_idle and not present.isdisjoint(step.unclipped)
         if call.limit != math.inf and is_idle and ids:
-            self._idle_calls[where] = _IdleCall(ids, self._passes)
+            self._turns.note_idle_call(where, ids, step)
         if not is_due and not is_late and (is_idle or present <= step.stepped):
             return
 
@@ -218,8 +222,6 @@ class Watcher(Observer):
             return
         if call.limit is not None and not call.limit > 0:
             self._remark("bad_limit", where, [f"{call.limit:g}"])
-        if held and not self._gradients.stale.isdisjoint(ids - held):
-            self._remark("piling_up", where)
         if is_late:
             seen.site = seen.site._replace(fate=Fate.LATE)
         else:
@@ -253,7 +255,6 @@ class Watcher(Observer):
         found = before if order == before.order or not order > 0 else look_at(rows, order)
         found.scaled = before.scaled
         found.is_unscaled = before.is_unscaled = call.scaler is not None
-        made = [param for param in params if id(param) in self._gradients.made]
         site = CallSite(
             function=call.function,
             where=where,
@@ -261,17 +262,27 @@ class Watcher(Observer):
             order=found.order,
             rounding=0.0,
             is_repeat=found is not before or not step.settled.isdisjoint(rows),
-            was_changed=bool(made) and len(self._gradients.changed(made)) == len(made),
             limits=call.limits if order > 0 else "other",
             fate=Fate.UNUSED,
             is_of_a_stage=self.catalog.is_of_a_stage(call.parameters, where),
+            is_in_lightning=step.scaler is not None and is_in_lightning(),
+            has_unwrapped=any(tensor.is_unwrapped for tensor in rows),
         )
         seen = SeenCall(site, [*rows], math.nan if call.limit is None else call.limit, found, before, left=before)
         step.seen.calls.append(seen)
         return seen, rows
 
     @_harmless
+    def bucket_filled(self, params: list[Tensor]) -> None:
+        if self._buckets is not None:
+            self._buckets.bucket_filled(params)
+
+    @_harmless
     def clipped(self, call: ClippingCall) -> None:
+        if self._buckets is not None and self._buckets.call is call:
+            self._buckets.end()
+            self._buckets = None
+            self._close_step()
         if self._call is None or self._call.event is not call:
             return
         _, seen, rows = self._call
@@ -291,6 +302,8 @@ class Watcher(Observer):
             seen.norm = scalar_copy(call.norm)
             seen.site = seen.site._replace(rounding=looks.rounding_of(grads, call.norm), partial=partial)
         self._gradients.remember(params)
+        if seen.before.scaled:
+            self._gradients.scaled.remember(params)
         self._step.note_change()
 
     # Optimizers
@@ -299,105 +312,24 @@ class Watcher(Observer):
     def stepping(self, optimizer: Optimizer) -> None:
         if self._engine_step is not None:
             self._engine_step.receive(optimizer)
-        # One optimizer's step may call another's, which matters only if it has clipped in between.
-        elif self._turn is None or self._turn.calls < len(self._step.seen.calls):
-            self._begin_turn(optimizer)
-
-    def _begin_turn(self, optimizer: Optimizer) -> None:
-        self.catalog.add_optimizer(optimizer)
-        step = self._step
-        if id(optimizer) in step.optimizers:  # with no pass since its last turn
-            for call in step.seen.calls:
+            return
+        if self._buckets is not None:
+            self._buckets.receive(optimizer)
+            return
+        if id(optimizer) in self._step.optimizers:  # No pass has come since its last turn.
+            for call in self._step.seen.calls:
                 if call.site.fate == Fate.LATE:
                     call.site = call.site._replace(fate=Fate.UNUSED)
-            step = self._close_step()
-        params = [param for param in parameters_of(optimizer) if id(param) not in step.stepped]
-        self._turn = None
-        # Loading a distributed checkpoint takes a step on zeros, to make the optimizer's state.
-        if step.seen.follows_a_pass or step.seen.before or any_nonzero(params):
-            rows = self.catalog.rows(params)
-            look = look_at(rows, step.seen.order)
-            if getattr(optimizer, "grad_scale", None) is not None:  # A fused kernel will unscale them.
-                look.scaled = frozenset(rows)
-            self._turn = _Turn(id(optimizer), rows, look, len(step.seen.calls), self._gradients.replaced(params))
-            if not self._has_copies(params) and not step.is_covered(optimizer):
-                step.take_as_before({tensor: row for tensor, row in rows.items() if tensor not in step.settled}, look)
-
-    def _has_copies(self, params: list[Tensor]) -> bool:
-        """Whether these are master weights, whose gradients stand for those that a call has clipped."""
-        clipped = self._gradients.clipped()
-        ids = set(map(id, params))
-        return not clipped <= self._step.holders().keys() and ids.isdisjoint(self._gradients.made | clipped)
+            self._close_step()
+        self._turns.begin(optimizer, self._step)
 
     @_harmless
     def stepped(self, optimizer: Optimizer) -> None:
-        if self._turn is None or self._turn.optimizer != id(optimizer):
-            return
-        if self._turn.calls < len(self._step.seen.calls):  # It has clipped inside its step.
-            self._begin_turn(optimizer)
-        turn, self._turn = self._turn, None
-        if turn is not None:
-            self._note_receipt(optimizer, turn)
-        self._end_turn(optimizer)
+        self._turns.end(optimizer, self._step)
 
-    def _note_receipt(self, optimizer: Optimizer, turn: _Turn) -> None:
-        step = self._step
-        gradients = self._gradients
-        ids = {id(row.param) for row in turn.rows.values()}
-        clipped = gradients.clipped()
-        originals = clipped - step.holders().keys()
-        copies = ids - clipped - gradients.made if originals and not ids <= gradients.made | clipped else set()
-        if copies and not ids.isdisjoint(gradients.made - clipped):
-            copies = set()  # They are parameters that the pass has not reached.
-        taken = ids | originals if copies else ids
-        calls = gradients.receive(taken)
-        if copies:
-            step.seen.originals |= self.catalog.known_tensors(originals)
-        if not gradients.stale.isdisjoint(taken - turn.replaced):
-            step.seen.marks |= Mark.NOT_ZEROED
-        unclipped = ids - clipped - copies
-        overflow = getattr(optimizer, "found_inf", None)
-        receipt = Receipt(
-            look=turn.look,
-            calls=calls,
-            unclipped=self.catalog.known_tensors(unclipped),
-            copies=self.catalog.known_tensors(copies),
-            may_be_others=not clipped.isdisjoint(turn.replaced) or not ids & clipped <= gradients.made,
-            overflow=scalar_copy(overflow) if isinstance(overflow, Tensor) else None,
-        )
-        step.seen.receipts.append(receipt)
-        step.unclipped |= unclipped
-        if calls:
-            self._was_clipped[optimizer] = True
-            self._ever_clipped.add(optimizer)
-        elif identities(parameters_of(optimizer)):
-            self._was_clipped[optimizer] = False
-            if optimizer in self._ever_clipped:
-                step.seen.marks |= Mark.LAPSED
-            self._blame_idle_calls(optimizer)
-
-    def _blame_idle_calls(self, optimizer: Optimizer) -> None:
-        """For an optimizer that has stepped unclipped."""
-        params = parameters_of(optimizer)
-        for where, call in self._idle_calls.items():
-            missed = [param for param in params if id(param) in call.params]
-            if missed and optimizer not in self._ever_clipped and any_nonzero(missed):
-                self._remark("before_backward" if call.passes < self._passes else "before_assignment", where)
-            elif call.params.isdisjoint(self._step.holders()):
-                self._remark("no_gradients", where)
-
-    def _end_turn(self, optimizer: Optimizer) -> None:
-        step = self._step
-        params = parameters_of(optimizer)
-        ids = set(map(id, params))
-        step.optimizers.add(id(optimizer))
-        step.stepped |= ids
-        step.settled |= self.catalog.known_tensors(ids)
-        self._gradients.use(ids)
-        self._gradients.scaled.ids -= ids
-        self._gradients.remember(params)
-        self._idle_calls = {where: call for where, call in self._idle_calls.items() if ids.isdisjoint(call.params)}
-        step.note_change()
+    def step_compiled(self) -> None:
+        """The compiler is putting an optimizer's step into one graph, where no hook of ours may run."""
+        self._remark("compiled")
 
     # Scalers
 
@@ -420,12 +352,8 @@ class Watcher(Observer):
 
     @_harmless
     def scaler_stepped(self, optimizer: Optimizer) -> None:
-        """After an overflow the optimizer is not called, and the step still counts."""
-        params = parameters_of(optimizer)
-        if self._engine_step is None and self._step.stepped.isdisjoint(map(id, params)):
-            if not self._has_copies(params) and not self._step.is_covered(optimizer):
-                self._step.look_before(params)
-            self._end_turn(optimizer)
+        if self._engine_step is None:
+            self._turns.skip(optimizer, self._step)
 
     # DeepSpeed
 
@@ -490,18 +418,3 @@ class Watcher(Observer):
             )
             with contextlib.suppress(Exception):
                 self._remark("failure", names=[text])
-
-
-def call_site() -> str:
-    """The script's line that has led here. If all is installed, the nearest line outside torch and distclip."""
-    found = ""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if not (file := frame.f_code.co_filename).startswith(_LIBRARIES):
-            line = f"{os.path.basename(file)}:{frame.f_lineno}"
-            if not file.startswith(_INSTALLED) and "/deepspeed/" not in file:
-                return line
-            if "/accelerate/" not in file:  # It only clips for its caller.
-                found = found or line
-        frame = frame.f_back
-    return found

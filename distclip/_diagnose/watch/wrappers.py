@@ -93,16 +93,7 @@ _FRAMEWORKS = _Frameworks()
 
 def _wrap(original: _Function, around: _Function) -> _Function:
     """`around` gets the original and then the arguments."""
-    watched = never_compiled(around)
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return original(*args, **kwargs)
-        return watched(original, *args, **kwargs)
-
-    # The compiler keeps its graphs by the code object, which the wrappers must not share.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=original.__name__)
-    return functools.wraps(original)(wrapper)
+    return patches.wrapper_of(original, functools.partial(never_compiled(around), original))
 
 
 def _replace(owner: type, name: str, around: _Function) -> None:

@@ -10,6 +10,7 @@ from distclip._layout.adapters.ddp import Ddp
 from distclip._layout.adapters.fsdp1 import Fsdp1
 from distclip._layout.adapters.fsdp2 import Fsdp2
 from distclip._layout.adapters.renaming import ActivationCheckpointing, Compiled
+from distclip._torch import modules
 from distclip._torch.versions import unknown_torch
 
 ADAPTERS: list[type[Adapter]] = [Fsdp1, Ddp, Fsdp2, ActivationCheckpointing, Compiled]
@@ -36,3 +37,12 @@ def hidden_parameters(module: nn.Module) -> dict[str, Tensor]:
 def wrapped_children(kind: type[nn.Module]) -> tuple[str, ...]:
     """The children of such a module whose names are no part of the unwrapped model's."""
     return tuple([each.child for each in ADAPTERS if each.child and issubclass(kind, each.wrappers)])
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any wrappers."""
+    for name in wrapped_children(type(module)):
+        child = modules.children([module])[0].get(name)
+        if child is not None:
+            return unwrapped(child)
+    return module

@@ -1,0 +1,186 @@
+"""What each of a watched script's optimizers receives when its turn comes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distclip._diagnose.watch.catalog import Catalog
+from distclip._diagnose.watch.gradients import Gradients, identities
+from distclip._diagnose.watch.looks import Look, Rows, look_at, scalar_copy
+from distclip._diagnose.watch.measuring import OpenStep
+from distclip._diagnose.watch.step import Receipt
+from distclip._history.format import Mark
+from distclip._kernels import HostCopy
+from distclip._step.optimizers import parameters_of
+from distclip._step.snapshots import any_nonzero
+
+
+class _Turn(NamedTuple):
+    """An optimizer's, while its `step` runs."""
+
+    rows: Rows
+    look: Look
+    calls: int  # How many the step had by then.
+    replaced: set[int]
+    marks: Mark
+
+
+class _IdleCall(NamedTuple):
+    """A call that found no gradient."""
+
+    params: set[int]
+    passes: int  # How many there had been by then.
+
+
+class Turns:
+    """One optimizer's step may call another's. Each parameter then counts once, as the innermost received it."""
+
+    def __init__(self, catalog: Catalog, gradients: Gradients, remark: Callable[[str, str], None]) -> None:
+        self._catalog = catalog
+        self._gradients = gradients
+        self._remark = remark
+        self._running: dict[int, _Turn] = {}  # By the optimizer's id.
+        self._idle_calls: dict[str, _IdleCall] = {}
+        self._was_clipped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # In its last step.
+        self._ever_clipped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def was_clipped(self, optimizer: Optimizer) -> bool:
+        return self._was_clipped.get(optimizer, False)
+
+    def note_idle_call(self, where: str, params: set[int], step: OpenStep) -> None:
+        self._idle_calls[where] = _IdleCall(params, step.passes)
+
+    def pass_began(self) -> None:
+        self._running = {}
+
+    def is_running(self, optimizer: Optimizer) -> bool:
+        return id(optimizer) in self._running
+
+    def begin(self, optimizer: Optimizer, step: OpenStep) -> None:
+        """A subclass's step calls its base's, which matters only if it has clipped in between."""
+        running = self._running.get(id(optimizer))
+        if running is not None and running.calls == len(step.seen.calls):
+            return
+        self._catalog.add_optimizer(optimizer)
+        params = [param for param in parameters_of(optimizer) if id(param) not in step.stepped]
+        # Loading a distributed checkpoint takes a step on zeros, to make the optimizer's state.
+        if not (step.seen.follows_a_pass or step.seen.before or any_nonzero(params)):
+            return
+        if params and hasattr(params[0], "summed_grad") and hasattr(params[0], "grad_sample"):
+            self._remark("opacus", "")
+        rows = self._catalog.rows(params)
+        look = look_at(rows, step.seen.order)
+        marks = Mark.NONE if self._gradients.scaled.mixed_ids.isdisjoint(map(id, params)) else Mark.MIXED
+        if step.scaler is not None and _given_to_the_kernel(optimizer, "grad_scale") is not None:
+            look.scaled = frozenset(rows)
+        elif step.scaler is not None:
+            look.scaled = step.still_scaled(rows)
+            marks |= Mark.SCALED if look.scaled else Mark.NONE
+        self._running[id(optimizer)] = _Turn(rows, look, len(step.seen.calls), self._gradients.replaced(params), marks)
+        if not self._has_copies(optimizer, params, step) and not step.is_covered(optimizer):
+            unsettled = {tensor: row for tensor, row in rows.items() if tensor not in step.settled}
+            step.take_as_before(unsettled, look)
+            step.take_own_norms(unsettled, look)
+
+    def end(self, optimizer: Optimizer, step: OpenStep) -> None:
+        if not self.is_running(optimizer):
+            return
+        self.begin(optimizer, step)  # It may have clipped inside its step.
+        turn = self._running.pop(id(optimizer))
+        had = step.seen.used | step.seen.originals
+        rows = {tensor: row for tensor, row in turn.rows.items() if tensor not in had}
+        if rows:
+            self._note_receipt(optimizer, turn._replace(rows=rows), step)
+        self._use_up(optimizer, step)
+
+    def skip(self, optimizer: Optimizer, step: OpenStep) -> None:
+        """After an overflow the scaler does not call the optimizer, and the step still counts."""
+        params = parameters_of(optimizer)
+        if step.stepped.isdisjoint(map(id, params)):
+            if not self._has_copies(optimizer, params, step) and not step.is_covered(optimizer):
+                step.look_before(params)
+            self._use_up(optimizer, step)
+
+    def _has_copies(self, optimizer: Optimizer, params: list[Tensor], step: OpenStep) -> bool:
+        """Whether these are master weights, whose gradients stand for those that a call has clipped."""
+        clipped = self._gradients.clipped()
+        is_made_or_clipped = not (self._gradients.made | clipped).isdisjoint(map(id, params))
+        return bool(self._originals(optimizer, step)) and not is_made_or_clipped
+
+    def _originals(self, optimizer: Optimizer, step: OpenStep) -> set[int]:
+        """The clipped parameters that no optimizer holds, apart from those whose step has called this one's."""
+        holders = step.holders()
+        outer = self._running.keys() - {id(optimizer)}
+        return {key for key in self._gradients.clipped() if outer.issuperset(holders.get(key, ()))}
+
+    def _note_receipt(self, optimizer: Optimizer, turn: _Turn, step: OpenStep) -> None:
+        gradients = self._gradients
+        originals = self._originals(optimizer, step)
+        ids = {id(row.param) for row in turn.rows.values()}
+        clipped = gradients.clipped()
+        # Beside unclipped gradients of a pass, those that no pass has made are only parameters that it did not reach.
+        has_copies = bool(originals) and ids.isdisjoint(gradients.made - clipped)
+        copies = ids - clipped - gradients.made if has_copies else set()
+        taken = ids | originals if copies else ids
+        calls = gradients.receive(taken)
+        if copies:
+            step.seen.originals |= self._catalog.known_tensors(originals)
+        if not gradients.stale.isdisjoint(taken - turn.replaced):
+            step.seen.marks |= Mark.NOT_ZEROED
+        unclipped = ids - clipped - copies
+        receipt = Receipt(
+            look=turn.look,
+            tensors=[*turn.rows],
+            calls=calls,
+            unclipped=self._catalog.known_tensors(unclipped),
+            copies=self._catalog.known_tensors(copies),
+            overflow=_copy_of(_given_to_the_kernel(optimizer, "found_inf")),
+            grad_scale=_copy_of(_given_to_the_kernel(optimizer, "grad_scale")),
+            marks=turn.marks,
+        )
+        step.seen.receipts.append(receipt)
+        step.unclipped |= unclipped
+        if calls:
+            self._was_clipped[optimizer] = True
+            self._ever_clipped.add(optimizer)
+        elif identities(parameters_of(optimizer)):
+            self._was_clipped[optimizer] = False
+            self._blame_idle_calls(optimizer, step)
+
+    def _blame_idle_calls(self, optimizer: Optimizer, step: OpenStep) -> None:
+        """For an optimizer that has stepped unclipped."""
+        params = parameters_of(optimizer)
+        for where, call in self._idle_calls.items():
+            missed = [param for param in params if id(param) in call.params]
+            if missed and optimizer not in self._ever_clipped and any_nonzero(missed):
+                self._remark("before_backward" if call.passes < step.passes else "before_assignment", where)
+            elif call.params.isdisjoint(step.holders()):
+                self._remark("no_gradients", where)
+
+    def _use_up(self, optimizer: Optimizer, step: OpenStep) -> None:
+        params = parameters_of(optimizer)
+        ids = set(map(id, params))
+        tensors = self._catalog.known_tensors(ids)
+        step.optimizers.add(id(optimizer))
+        step.stepped |= ids
+        step.settled |= tensors
+        step.seen.used |= tensors
+        self._gradients.use(ids)
+        self._gradients.remember(params)
+        self._idle_calls = {where: call for where, call in self._idle_calls.items() if ids.isdisjoint(call.params)}
+        step.note_change()
+
+
+def _given_to_the_kernel(optimizer: Optimizer, name: str) -> Tensor | None:
+    """A scaler, or the script, hands `found_inf` and `grad_scale` to a fused optimizer in these attributes."""
+    value = getattr(optimizer, name, None)
+    return value if isinstance(value, Tensor) and value.numel() == 1 else None
+
+
+def _copy_of(value: Tensor | None) -> HostCopy | None:
+    return None if value is None else scalar_copy(value)
