@@ -60,6 +60,6 @@ def texts(findings: Iterable[Finding]) -> list[str]:
 def distinct(findings: Iterable[Finding]) -> list[Finding]:
     """A certain finding makes a doubt about the same thing needless."""
     kept: dict[tuple[str, str], Finding] = {}
-    for finding in sorted(merged(findings), key=lambda finding: not finding.is_certain):
+    for finding in merged(sorted(findings, key=lambda finding: not finding.is_certain)):
         kept.setdefault((finding.kind, finding.about or finding.what), finding)
     return [*kept.values()]

@@ -13,10 +13,11 @@ from distclip._diagnose.verdict import receipts, replicas
 from distclip._diagnose.verdict.calls import RecordedCall, calls_in, logging_lines
 from distclip._diagnose.verdict.evidence import evidence_in
 from distclip._diagnose.verdict.norms import NormCheck
+from distclip._diagnose.verdict.receipts import marked
 from distclip._diagnose.verdict.remarks import cut_short, from_remarks
 from distclip._diagnose.verdict.scaling import received_scaled, still_scaled
 from distclip._history.folder import Launch
-from distclip._history.format import Fate, Receipts
+from distclip._history.format import Fate, Mark, Receipts
 from distclip._history.record import Record
 from distclip._util.wording import rank_list
 
@@ -136,7 +137,8 @@ class Judge:
             yield from check.mistakes(calls, spared=differing)
         yield from replicas.treated_differently(record, calls)
         yield from replicas.clipped_alone(record, calls)
-        yield from still_scaled(calls, check)
+        if not marked(record, Mark.MIXED).any():  # No one scale is in such gradients.
+            yield from still_scaled(calls, check)
         yield from receipts.extra_gradients(record, calls)
         yield from receipts.other_gradients(record, calls)
         if record.missing:
