@@ -76,7 +76,7 @@ def _form(row: Row, sharding: Sharding) -> str:
 def _fingerprint_of_gradient(row: Row, sharding: Sharding) -> Fingerprint | None:
     grad = fingerprint(row.grad, row, [cut for cut in sharding.cuts if not cut.is_by_hand])
     # An overflow on one rank is routine under loss scaling, and the call itself spreads the news.
-    if not math.isfinite(grad.square):
+    if grad is None or not math.isfinite(grad.square):
         return None
     rounding = 2 * torch.finfo(row.param.dtype).eps if row.param.is_floating_point() else 0.0
     return grad._replace(tolerance=max(_TOLERANCE, rounding))

@@ -9,11 +9,11 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distclip._kernels import float64_device
 from distclip._layout.groups import Cut
@@ -25,6 +25,7 @@ _PROJECTIONS = 8
 # The share of a norm by which copies may differ. Mixed precision leaves 16-bit values in wider tensors.
 _TOLERANCE = 1e-3
 _NARROW = {torch.bfloat16: 2**-5, torch.float16: 2**-8}
+_LARGEST_CHUNK = 2**21  # elements, each of which takes some 40 bytes while it is read
 
 
 class Fingerprint(NamedTuple):
@@ -61,14 +62,45 @@ def joined(parts: Sequence[Fingerprint]) -> Fingerprint:
     return Fingerprint(sum(squares), sum(totals), tuple(map(sum, zip(*projections, strict=True))), min(tolerances))
 
 
-def fingerprint(local: Tensor | None, row: Row, cuts: Sequence[Cut], finite: bool = False) -> Fingerprint:
-    """Of a row's weights or gradient. With `finite`, NaN and inf count as zero."""
+def fingerprint(local: Tensor | None, row: Row, cuts: Sequence[Cut], finite: bool = False) -> Fingerprint | None:
+    """Of a row's weights or gradient, or None if they cannot be sliced. With `finite`, NaN and inf count as zero."""
     if local is None or local.is_meta or not local.numel():
         return Fingerprint()
+    sums = if_sliceable(local, lambda values: _sums(values, row, cuts, finite))
+    if sums is None:
+        return None
+    real, imaginary, square, *rest = sums.tolist()
+    fitting = [share for share, misfits in zip(_NARROW.values(), rest, strict=False) if not misfits]
+    total = complex(real, imaginary) if imaginary else real
+    return Fingerprint(square, total, tuple(rest[len(_NARROW) :]), max([_TOLERANCE, *fitting]))
+
+
+def weight_fingerprint(row: Row, cuts: Sequence[Cut]) -> Fingerprint:
+    """Weights that cannot be sliced count as zeros, which leaves it to the gradients to tell tensors apart."""
+    return fingerprint(row.value, row, cuts, finite=True) or Fingerprint()
+
+
+def is_frozen(param: Tensor) -> bool:
+    """Such a parameter adds nothing to any norm, so it needs no fingerprint."""
+    return not param.requires_grad and param.grad is None
+
+
+def if_sliceable(local: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """What `read` makes of the tensor, or None if its class lacks the operations, as torchao's NF4 does."""
+    if type(local) in (Tensor, nn.Parameter):
+        return read(local.detach())
+    try:
+        return read(local.detach())
+    except Exception:  # A subclass lists its operations nowhere, and each refuses with another kind of error.
+        return None
+
+
+def _sums(local: Tensor, row: Row, cuts: Sequence[Cut], finite: bool) -> Tensor:
+    """The real and imaginary totals, the square, the misfits of each narrow dtype, and the projections."""
     device = float64_device(local.device)
     bins = torch.zeros(_BINS, dtype=torch.float64, device=device)
     sums = bins.new_zeros(3 + len(_NARROW))
-    for values, numbers in _chunks(local.detach(), row, cuts, device):
+    for values, numbers in _chunks(local, row, cuts, device):
         values = values.to(device).flatten()
         if values.is_complex():
             parts = torch.view_as_real(values.resolve_conj()).double()
@@ -80,10 +112,7 @@ def fingerprint(local: Tensor | None, row: Row, cuts: Sequence[Cut], finite: boo
         bins.index_add_(0, _bins_of_(numbers), flat)
         sums[: parts.shape[1]] += parts.sum(0)
         sums[2:] += torch.stack([flat.dot(flat), *[(flat.to(dtype) != flat).any().double() for dtype in _NARROW]])
-    real, imaginary, square, *rest = torch.cat([sums, bins @ _directions().to(device)]).tolist()
-    fitting = [share for share, misfits in zip(_NARROW.values(), rest, strict=False) if not misfits]
-    total = complex(real, imaginary) if imaginary else real
-    return Fingerprint(square, total, tuple(rest[len(_NARROW) :]), max([_TOLERANCE, *fitting]))
+    return torch.cat([sums, bins @ _directions().to(device)])
 
 
 @functools.cache
@@ -118,16 +147,12 @@ def _chunks(local: Tensor, row: Row, cuts: Sequence[Cut], device: torch.device) 
             strides = [1, *_strides(local.shape)]
             runs = [[range(first, first + 1)], *([range(size)] for size in local.shape)]
             local = local.unsqueeze(0)
-    limit = _chunk_size(local)
-    placed = [list(zip(itertools.accumulate(map(len, along), initial=0), along, strict=False)) for along in runs]
-    for box in itertools.product(*placed):
-        block = local[tuple(slice(start, start + len(run)) for start, run in box)]
-        first = sum(run.start * stride for (_, run), stride in zip(box, strides, strict=True))
-        for values, number in _split(block, first, strides, limit):
-            numbers = torch.full((), number, dtype=torch.int64, device=device)
-            for size, stride in zip(values.shape, strides, strict=True):
-                numbers = numbers.unsqueeze(-1) + torch.arange(0, size * stride, stride, device=device)
-            yield values, numbers.flatten()
+    for values, held in _split(local, runs, _chunk_size(local)):
+        numbers = torch.zeros((), dtype=torch.int64, device=device)
+        for along, stride in zip(held, strides, strict=True):
+            parts = [torch.arange(run.start * stride, run.stop * stride, stride, device=device) for run in along]
+            numbers = numbers.unsqueeze(-1) + torch.cat(parts)
+        yield values, numbers.flatten()
 
 
 def _sparse_chunks(local: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
@@ -146,21 +171,24 @@ def _sparse_chunks(local: Tensor, device: torch.device) -> Iterator[tuple[Tensor
 
 
 def _chunk_size(local: Tensor) -> int:
-    """An element takes some 40 bytes while it is read."""
-    return min(max(local.numel() // 256, 2**13), 2**21)
+    """A chunk takes some 30 operations. On an accelerator each is a launch, which costs more than a small chunk."""
+    if local.device.type != "cpu":
+        return _LARGEST_CHUNK
+    return min(max(local.numel() // 256, 2**13), _LARGEST_CHUNK)
 
 
-def _split(block: Tensor, first: int, strides: list[int], limit: int) -> Iterator[tuple[Tensor, int]]:
+def _split(block: Tensor, runs: list[list[range]], limit: int) -> Iterator[tuple[Tensor, list[list[range]]]]:
+    """Views of at most `limit` elements, each with the indices that it holds in each dimension."""
     if block.numel() <= limit:
-        yield block, first
+        yield block, runs
         return
     dim = next(dim for dim, size in enumerate(block.shape) if size > 1)
     size = block.shape[dim]
     step = max(limit // (block.numel() // size), 1)
     for start in range(0, size, step):
-        yield from _split(
-            block.narrow(dim, start, min(step, size - start)), first + start * strides[dim], strides, limit
-        )
+        part = range(start, min(start + step, size))
+        held = [*runs[:dim], _within(runs[dim], part), *runs[dim + 1 :]]
+        yield from _split(block.narrow(dim, start, len(part)), held, limit)
 
 
 def _strides(shape: torch.Size) -> list[int]:
@@ -174,14 +202,17 @@ def _runs(shape: torch.Size, cuts: Sequence[Cut]) -> list[list[range]]:
         if dim is not None and stripes is not None:
             held = range(sum(map(len, runs[dim])))
             kept = [_share(_share(held, stripes, stripe), axis.size, axis.position) for stripe in range(stripes)]
-            starts = list(itertools.accumulate(map(len, runs[dim]), initial=0))
-            runs[dim] = [
-                found
-                for part in kept
-                for start, run in zip(starts, runs[dim], strict=False)
-                if (found := run[max(part.start - start, 0) : max(part.stop - start, 0)])
-            ]
+            runs[dim] = [run for part in kept for run in _within(runs[dim], part)]
     return runs
+
+
+def _within(runs: list[range], part: range) -> list[range]:
+    """The indices at these places, if the runs are laid end to end."""
+    starts = itertools.accumulate(map(len, runs), initial=0)
+    pieces = [
+        run[max(part.start - start, 0) : max(part.stop - start, 0)] for start, run in zip(starts, runs, strict=False)
+    ]
+    return [piece for piece in pieces if piece]
 
 
 def _share(indices: range, count: int, position: int) -> range:

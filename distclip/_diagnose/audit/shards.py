@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from distclip._engine.messages import Messages
 from distclip._engine.protocol import Needs
 from distclip._layout.dtensor import is_elsewhere
-from distclip._layout.fingerprints import Fingerprint, fingerprint
+from distclip._layout.fingerprints import Fingerprint, fingerprint, is_frozen, weight_fingerprint
 from distclip._layout.gradients import misplaced_parameters
 from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Key, Row, holder_of
@@ -91,10 +91,17 @@ class LocalAudit:
 
     def _read(self, param: Tensor) -> None:
         cuts = [cut for cut in self._shardings[id(param)].cuts if not cut.is_by_hand]
-        if (param.requires_grad or param.grad is not None) and not is_elsewhere(param):
-            for row in self.table.rows_of([param]):
-                self._weights[row.key] = fingerprint(row.value, row, cuts, finite=True)
-                self._grads[row.key] = fingerprint(row.grad, row, cuts)
+        if is_frozen(param) or is_elsewhere(param):
+            return
+        for row in self.table.rows_of([param]):
+            grad = fingerprint(row.grad, row, cuts)
+            if grad is None:  # The true norm would lack it.
+                raise TypeError(
+                    f"An audit reads each gradient in slices, which a {type(row.grad).__name__} does not allow; "
+                    "audit the model with plain gradients."
+                )
+            self._weights[row.key] = weight_fingerprint(row, cuts)
+            self._grads[row.key] = grad
 
     def planned_messages(self) -> PlannedMessages:
         found = PlannedMessages({}, {})

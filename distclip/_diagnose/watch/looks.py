@@ -12,7 +12,14 @@ from torch import Tensor
 from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._kernels import HostCopy, Units, float64_device
 from distclip._layout import dtensor
-from distclip._layout.fingerprints import Fingerprints, fingerprint
+from distclip._layout.fingerprints import (
+    Fingerprint,
+    Fingerprints,
+    fingerprint,
+    if_sliceable,
+    is_frozen,
+    weight_fingerprint,
+)
 from distclip._layout.gradients import dense_values
 from distclip._layout.rows import Row
 from distclip._util.norms import norm_of_norms
@@ -65,23 +72,35 @@ def _local_gradient(row: Row) -> Tensor | None:
 
 
 def take_fingerprints(rows: Rows, look: Look) -> bool:
-    """If some tensors lack them, and the gradients are finite and not zero. This waits for the device."""
-    if all(tensor.fingerprints is not None for tensor in rows) or not 0 < float(look.on_device.sum()) < math.inf:
+    """If some tensors that train lack them, and the gradients are finite and not zero. This waits for the device."""
+    if all(tensor.fingerprints is not None or is_frozen(row.param) for tensor, row in rows.items()):
+        return False
+    if not 0 < float(look.on_device.sum()) < math.inf:
         return False
     for tensor, row in rows.items():
-        weights = fingerprint(row.value, row, tensor.cuts, finite=True)
-        tensor.fingerprints = Fingerprints(weights, fingerprint(row.grad, row, tensor.cuts))
+        if not is_frozen(row.param):
+            grad = fingerprint(row.grad, row, tensor.cuts) or Fingerprint()
+            tensor.fingerprints = Fingerprints(weight_fingerprint(row, tensor.cuts), grad)
     return True
 
 
 def progress_mark(rows: Rows, passes: int) -> HostCopy | None:
     """A checksum of a few weights and the count of passes. Replicas have the same one if they are at the same step."""
     replicated = [tensor for tensor in reversed(rows) if tensor.copies]
-    trained = (rows[tensor] for tensor in sorted(replicated, key=lambda tensor: -len(tensor.copies)))
-    values = next((row.value for row in trained if row.param.requires_grad and row.value.numel()), None)
-    if values is None or values.is_complex() or values.layout != torch.strided:
-        return None
-    return HostCopy([(values.reshape(-1)[:_SAMPLE].float().view(torch.int32).sum() + passes) % 2**24])
+    for tensor in sorted(replicated, key=lambda tensor: -len(tensor.copies)):
+        row = rows[tensor]
+        if not row.param.requires_grad or not row.value.numel():
+            continue
+        if row.value.is_complex() or row.value.layout != torch.strided:
+            return None
+        checksum = if_sliceable(row.value, _checksum)
+        if checksum is not None:
+            return HostCopy([(checksum + passes) % 2**24])
+    return None
+
+
+def _checksum(weights: Tensor) -> Tensor:
+    return weights.reshape(-1)[:_SAMPLE].float().view(torch.int32).sum()
 
 
 def rounding_of(grads: Sequence[Tensor], norm: Tensor | None) -> float:
