@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import torch
 from torch import Tensor
 
@@ -20,19 +22,33 @@ def refuse_unreachable(local: LocalParameters, clips: bool) -> None:
             if any(param.grad is None and isinstance(getattr(param, name, None), Tensor) for param in local.params):
                 raise _kept_elsewhere(name)
         return
+    if _belongs_to_deepspeed(local):
+        raise RuntimeError(
+            "DeepSpeed holds these parameters' gradients and clips them in its own step, so distclip cannot. "
+            "Set gradient_clipping in the DeepSpeed configuration, and read engine.get_global_grad_norm()."
+        )
     if local.marks:
         _refuse_frameworks_gradients(local)
     if cause := local.unreduced(clips):
         raise RuntimeError(cause)
 
 
-def _refuse_frameworks_gradients(local: LocalParameters) -> None:
+def _belongs_to_deepspeed(local: LocalParameters) -> bool:
     for name in local.marks.intersection(_DEEPSPEEDS):
         if any(param.requires_grad and name in vars(param) for param in local.params):
-            raise RuntimeError(
-                "DeepSpeed keeps these parameters' gradients out of .grad and clips them itself, so distclip cannot. "
-                "Set gradient_clipping in the DeepSpeed configuration, and read engine.get_global_grad_norm()."
-            )
+            return True
+    engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+    if engine is None:
+        return False
+    # Stage 0 marks no parameter. But DeepSpeed keeps the names of its latest engine's, for its own messages.
+    named = sys.modules["deepspeed.utils.debug"].param_names
+    if named and any(param.requires_grad and param in named for param in local.params):
+        return True
+    engines = [module for module in local.found.modules if isinstance(module, engine)]
+    return any(param.requires_grad for each in engines for param in each.parameters())
+
+
+def _refuse_frameworks_gradients(local: LocalParameters) -> None:
     for name in sorted(name for name in local.marks if "grad" in name and not name.startswith("_")):
         if not any(_keeps_gradient_in(param, name) for param in local.params):
             continue

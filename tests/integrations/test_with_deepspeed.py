@@ -1,4 +1,4 @@
-"""DeepSpeed keeps gradients out of `.grad`, so every call refuses its parameters. launch/deepspeed.sh installs it."""
+"""DeepSpeed clips in its own step, so every call refuses its parameters. launch/deepspeed.sh installs it."""
 
 import importlib.util
 import warnings
@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import distclip
-from models import batch, loss, mlp
+from models import backpropagated, batch, loss, mlp
 from ranks import on_ranks
 
 
 @pytest.mark.long
 @pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="launch/deepspeed.sh runs it")
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @on_ranks(2, DS_ACCELERATOR="cpu")
 def test_deepspeeds_parameters_are_refused(stage):
     with warnings.catch_warnings():
@@ -34,3 +34,13 @@ def test_deepspeeds_parameters_are_refused(stage):
     ):
         with pytest.raises(RuntimeError, match="Set gradient_clipping in the DeepSpeed"):
             call()
+    plain = backpropagated()
+    expected = torch.nn.utils.get_total_norm([param.grad for param in plain.parameters()])
+    assert distclip.clip_grad_norm_(plain, 1).item() == pytest.approx(expected.item())
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        later = mlp()
+        deepspeed.initialize(model=later, optimizer=torch.optim.Adam(later.parameters()), config=config)
+    with pytest.raises(RuntimeError, match="Set gradient_clipping in the DeepSpeed"):
+        distclip.clip_grad_norm_(engine, 1)
