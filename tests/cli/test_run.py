@@ -436,7 +436,7 @@ def test_a_child_that_never_trains_leaves_no_file_and_runs_the_users_sitecustomi
 @pytest.mark.long
 @pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="DeepSpeed is not installed")
 def test_deepspeed_is_measured_by_its_own_norm_and_limit(tmp_path):
-    expected = each("with_deepspeed spike", "0, 1, 2, 3")
+    expected = each("with_deepspeed spike", "1, 2, 3")
     expected |= {"with_deepspeed spike 2 never": "unseen?", "with_deepspeed spike 2 never by_hand": "no_effect"}
     expected |= {"with_deepspeed spike 2 accelerate": "", "with_deepspeed spike 2 never accelerate": "no_effect"}
     reports = watch(2, expected, tmp_path)

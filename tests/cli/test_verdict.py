@@ -69,8 +69,9 @@ def test_an_allowed_kind_is_still_printed_and_some_things_cannot_be_allowed(tmp_
     assert (status, found["verdict"], found["allowed"], kinds(found)) == (0, "findings", ["left_out"], "left_out")
     assert "left_out (allowed): " in printed_by(main, ["report", str(tmp_path / "loop part"), "--allow=left_out"])[1]
     everything = ["left_out", "no_effect", "unseen", "wrong_norm"]
-    for words in ("loop never", "misplaced spent", "after_the_call own_code"):
+    for words in ("loop never", "misplaced spent"):
         assert status_with(tmp_path / words, *everything) == 3 and "--allow" not in text_of(tmp_path / words)
+    assert status_with(tmp_path / "after_the_call own_code", "unseen") == 0
     path = max((tmp_path / "loop part").rglob("*.distclip"), key=lambda path: path.stat().st_size)
     path.write_bytes(path.read_bytes()[:-200])
     assert status_with(tmp_path / "loop part", *everything) == 3

@@ -653,6 +653,7 @@ class Regression(nn.Module):
 def with_accelerate():
     from accelerate import Accelerator
 
+    warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not")  # It iterates over a bare one.
     accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), network()
     if "scaler" in WORDS:
         accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True

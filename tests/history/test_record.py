@@ -167,8 +167,8 @@ def test_a_torn_end_is_ignored_and_any_other_damage_is_named(tmp_path):
     for length in (0, 5, 30):
         path.write_bytes(data[:length])
         assert read_records(tmp_path) == []
-    newer = data.replace(format.PREAMBLE, format.MAGIC + b"\3\0\0\0")
-    cases = [(pickle.dumps({}), "is not a distclip record"), (newer, "version 3 .* upgrade")]
+    newer = data.replace(format.PREAMBLE, format.MAGIC + b"\4\0\0\0")
+    cases = [(pickle.dumps({}), "is not a distclip record"), (newer, "version 4 .* upgrade")]
     cases += [
         (data[:at] + bytes([data[at] ^ 64]) + data[at + 1 :], "is damaged") for at in range(20, len(data) - row, 3)
     ]

@@ -53,11 +53,13 @@ REMARKS = {
     "deepspeed_muon": _unchecked("With Muon it measures and clips the orthogonalised update, not the gradients."),
     "deepspeed_stage_0": _unchecked("Without ZeRO, the norm that it reports may still have the loss scale."),
     "deepspeed_offload": _unchecked("With offload, it may leave the clipping to its optimizer's kernel."),
+    "deepspeed_no_limit": _unchecked("It has no limit.", 'Set "gradient_clipping" in the DeepSpeed configuration.'),
     "deepspeed_no_norm": _unchecked(
         "It is set to compute no norm, and so cannot clip.",
         'Set "gradient_clipping" in the DeepSpeed configuration, and leave "compute_grad_norm" on.',
     ),
 }
+UNCHECKED = ("deepspeed_pipeline", "deepspeed_mpu", "deepspeed_muon", "deepspeed_stage_0", "deepspeed_offload")
 
 
 def unconfirmed_steps(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:

@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from distclip._diagnose.finding import Finding, distinct
-from distclip._diagnose.verdict import receipts, replicas
+from distclip._diagnose.verdict import deepspeed, receipts, replicas
 from distclip._diagnose.verdict.calls import RecordedCall, calls_in, logging_lines
 from distclip._diagnose.verdict.evidence import evidence_in
 from distclip._diagnose.verdict.norms import NormCheck
 from distclip._diagnose.verdict.receipts import marked
-from distclip._diagnose.verdict.remarks import cut_short, from_remarks
+from distclip._diagnose.verdict.remarks import HIDING, cut_short, from_remarks
 from distclip._diagnose.verdict.scaling import received_scaled, still_scaled
 from distclip._history.folder import Launch
 from distclip._history.format import Fate, Mark, Receipts
@@ -69,8 +69,10 @@ class Judge:
         self._has_steps = False
         self._has_limits = False
         self._has_received = False
+        remarks = {each.name for file in self._files for each in file.remarks}
+        self._may_clip_unseen = not remarks.isdisjoint(HIDING)
         # Otherwise the ranks' local norms are not those of shards or copies.
-        self._can_add_up = not any(each.name == "partial_gradients" for file in self._files for each in file.remarks)
+        self._can_add_up = "partial_gradients" not in remarks
 
     def see(self, record: Record) -> None:
         if record.tensors is None:
@@ -85,6 +87,7 @@ class Judge:
         self._has_steps = True
         self._has_limits |= any(call.is_limited.any() for call in timely)
         self._has_received |= any(call.site.fate != Fate.UNUSED and call.is_limited.any() for call in timely)
+        self._may_clip_unseen |= bool((marked(record, Mark.OTHER_CODE) & (record.snapshot.field("clipped") > 0)).any())
         self._receipts |= receipts.receipts_in(record)
         self._found += receipts.misplaced_calls(calls)
         self._found += self._about_calls(record, timely)
@@ -106,7 +109,7 @@ class Judge:
         if self._has_limits and ("no_effect" not in causes or "no_effect" in allowed):
             found += self._left_out
         found = distinct(found)
-        if not self._has_limits:  # No flag accepts a script that never clips.
+        if not (self._has_limits or self._may_clip_unseen):  # No flag accepts a script that never clips.
             found = [each._replace(may_be_allowed=each.is_certain) for each in found]
         findings = [each for each in found if each.is_certain]
         doubts = [each for each in found if not each.is_certain]
@@ -115,7 +118,7 @@ class Judge:
         so_far = Verdict(None, findings, doubts, [], allowed)
         if so_far.status != 1:
             doubts += self._about_missing_ends()
-        if so_far.status == 0:
+        if so_far.status == 0 and not self._may_clip_unseen:
             doubts += self._about_silence()
         name = "findings" if findings else "not_verified" if doubts else "verified"
         return Verdict(name, [*map(_with_flag, findings)], [*map(_with_flag, doubts)], self._evidence, allowed)
@@ -141,6 +144,7 @@ class Judge:
             yield from still_scaled(calls, check)
         yield from receipts.extra_gradients(record, calls)
         yield from receipts.other_gradients(record, calls)
+        yield from deepspeed.unconfirmed_steps(record, calls)
         if record.missing:
             what = f"There is no file of {rank_list(record.missing)}, so the clipping could be checked only in part."
             yield cut_short(what, "Copy all machines' files into one folder.")._replace(kind="wrong_norm")

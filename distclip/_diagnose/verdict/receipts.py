@@ -13,7 +13,7 @@ from distclip._diagnose.finding import Finding
 from distclip._diagnose.verdict.calls import RecordedCall
 from distclip._diagnose.verdict.remarks import finding_for
 from distclip._diagnose.verdict.summary import culprits
-from distclip._history.format import DEEPSPEED, Fate, Mark, Receipts
+from distclip._history.format import Fate, Mark, Receipts
 from distclip._history.record import Record
 from distclip._util.graphs import grouped
 from distclip._util.wording import counted, figure, listed, rank_list, spoken
@@ -21,7 +21,6 @@ from distclip._util.wording import counted, figure, listed, rank_list, spoken
 _IN_A_ROW = 20  # skipped steps that are no routine
 _EXTRA_SHARE = 0.01  # of a call's squared norm
 _BUDGET_ROUNDING = 0.01  # bfloat16 rounds each bucket's factor and each product.
-_ENGINE_ROUNDING = 0.03  # DeepSpeed may take its norm in 16 bits.
 
 
 def marked(record: Record, marks: Mark) -> Tensor:
@@ -141,17 +140,6 @@ def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
         )
         cure = "Clip last: unscale, divide and add to the gradients before the call, and clip what the optimizer holds."
         yield Finding(what, (cure,), kind="edited", is_certain=False, about=where)
-    for call in calls:
-        if call.site.function == DEEPSPEED and call.file == 0 and not record.missing:
-            expected = torch.minimum(call.field("norm"), call.field("limit"))
-            received = record.received[call.indices]
-            if (is_off := ((received - expected).abs() > _ENGINE_ROUNDING * expected) & expected.isfinite()).any():
-                row = int(is_off.nonzero()[0])
-                what = (
-                    f"DeepSpeed's norm and limit give {figure(float(expected[row]))}, but the ranks' optimizers got "
-                    f"a norm of {figure(float(received[row]))}. They may hold copies, or clip in their own kernels."
-                )
-                yield Finding(what, kind="wrong_norm", is_certain=False, about=DEEPSPEED)
 
 
 def _far_off(record: Record, calls: Sequence[RecordedCall]) -> Tensor:

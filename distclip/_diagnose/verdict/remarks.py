@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from distclip._diagnose.finding import Finding
+from distclip._diagnose.verdict import deepspeed
 from distclip._history.reader import RankFile
 
 _CLIP_IN_BETWEEN = "Clip between backward() and step()."
-_SET_IN_DEEPSPEED = 'Set "gradient_clipping" in the DeepSpeed configuration, and remove the call.'
 
 
 def _certain(kind: str, what: str, cure: str) -> Finding:
@@ -25,6 +25,7 @@ def cut_short(what: str, *cures: str) -> Finding:
 
 
 REMARKS = {
+    **deepspeed.REMARKS,
     "spent": _certain(
         "no_effect",
         "The call at {where} gets a generator that has been read before, so it clips nothing.",
@@ -50,11 +51,6 @@ REMARKS = {
         "The call at {where} reads .grad, but the gradients are in main_grad, so it clips nothing.",
         "Use the framework's own clipping, such as Megatron-LM's --clip-grad, or copy them to .grad first.",
     ),
-    "deepspeed": _certain(
-        "no_effect",
-        "The call at {where} clips nothing, since DeepSpeed keeps the gradients out of .grad.",
-        _SET_IN_DEEPSPEED,
-    ),
     "bad_limit": _certain(
         "bad_limit",
         "The call at {where} has a limit of {names}, which erases or corrupts every gradient.",
@@ -64,11 +60,6 @@ REMARKS = {
         "left_out",
         "The call at {where} clips only some of an optimizer's gradients, and {names} went into the step unclipped.",
         "Pass all of that optimizer's parameters; distclip.clip_grad_norm_ also takes sparse gradients.",
-    ),
-    "beside_deepspeed": _doubt(
-        "no_effect",
-        "The call at {where} clips parameters of a DeepSpeed engine, which may step on other copies of the gradients.",
-        _SET_IN_DEEPSPEED,
     ),
     "no_gradients": _doubt(
         "no_effect",
@@ -113,6 +104,8 @@ REMARKS = {
     "too_early": _doubt("no_effect", "A backward pass came between the call at {where} and the optimizer's step."),
     "never_unscaled": _doubt("still_scaled", "The call at {where} seems to get gradients that have the loss scale."),
 }
+# After these, the script may well clip where no call can be seen.
+HIDING = {"captured", "compiled", "opacus", *deepspeed.UNCHECKED}
 
 
 def finding_for(remark: str, where: str) -> Finding:

@@ -83,12 +83,15 @@ class EngineStep:
         if limit != configured:
             self._remark("deepspeed_overwritten", "", [f"{configured:g}", f"{limit:g}"])
         norm = None if self._obstacle else self._norm()
+        if self._obstacle and limit == math.inf:
+            self._remark("deepspeed_no_limit", self._where, [])
+            return WatchedStep()
         if norm is None:
             self._remark(self._obstacle or "deepspeed_no_norm", self._where, [])
             return WatchedStep()
 
         before = _look(tensor, norm)
-        step = WatchedStep(job=this_job(), before={tensor: before}, marks=Mark.PARTITIONED)
+        step = WatchedStep(job=this_job(), before={tensor: before}, used={tensor}, marks=Mark.PARTITIONED)
         step.partitions = [HostCopy([norms]) for norms in self._received]
         if engine.fp16_enabled():
             step.loss_scale = scalar_copy(torch.ones((), device="cpu"))  # The engine's norm is without it.

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -359,7 +359,7 @@ class Watcher(Observer):
 
     @_harmless
     def engine_stepping(self, engine: object) -> None:
-        self._engine_step = deepspeed.EngineStep(engine, call_site())
+        self._engine_step = deepspeed.EngineStep(engine, call_site(), self._remark)
 
     @_harmless
     def engine_stepped(self, failed: bool) -> None:
@@ -369,8 +369,8 @@ class Watcher(Observer):
             self._journal.write(engine_step.seen())
 
     @_harmless
-    def call_ignored(self) -> None:
-        self._remark("deepspeed", call_site())
+    def call_discarded(self, accelerator: object, /, *args: Any, **kwargs: Any) -> None:
+        deepspeed.note_discarded_call(self._remark, call_site(), accelerator, *args, **kwargs)
 
     # Writing
 

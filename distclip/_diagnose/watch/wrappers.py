@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -136,11 +135,9 @@ def _clip(watcher: Watcher, function: str, original: _Function, /, *args: Any, *
 def _clip_in_accelerate(watcher: Watcher, original: _Function, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """It unscales first, so the look comes after that. Under DeepSpeed it only returns the engine's last norm."""
     if accelerator.distributed_type == "DEEPSPEED":
-        limit = args[1] if len(args) > 1 else kwargs.get("max_norm")
-        wrapped = accelerator.deepspeed_engine_wrapped
-        if limit != math.inf and wrapped is not None and not wrapped.engine.gradient_clipping() > 0:
-            watcher.call_ignored()
-        return original(accelerator, *args, **kwargs)
+        norm = original(accelerator, *args, **kwargs)
+        watcher.call_discarded(accelerator, *args, **kwargs)
+        return norm
     read = _read_call(f"accelerator.{original.__name__}", original, (accelerator, *args), kwargs, skip=1)
     if read is None:
         return original(accelerator, *args, **kwargs)
