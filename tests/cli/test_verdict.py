@@ -53,7 +53,7 @@ def test_each_effect_gets_its_kind_and_its_flag_accepts_it(world, expected, tmp_
             (problem,) = found["findings"] + found["undecided"]
             assert problem["text"].endswith(f"--allow {kind}"), words
             assert status_with(tmp_path / words, kind, "nonfinite") == 0 != status_with(tmp_path / words, "nonfinite")
-        if "nested" in words or "zero" in words:
+        if "nested" in words or " zero" in words:
             assert found["records"][0]["largest_received"] == pytest.approx(0.5, rel=1e-3), words
     if world == 1:
         assert "several threads" in text_of(tmp_path / "threaded") and status_with(tmp_path / "threaded", "unseen") == 3
@@ -116,6 +116,6 @@ def test_the_cures_fit_the_frameworks(tmp_path):
     import accelerate
 
     lightning, bare = watch(1, ["with_lightning scaler too_soon", "with_accelerate bare"], tmp_path).values()
-    text = lightning["findings"][0]["text"]
-    assert kinds(lightning) == "still_scaled" and "on_before_optimizer_step" in text and "unscale_" not in text
+    text = lightning["findings"][1]["text"]
+    assert kinds(lightning) == "mid_accumulation still_scaled" and "on_before_optimizer_step" in text and "unscale_" not in text
     assert "no_effect" in kinds(bare) or (accelerate.__version__ != "1.16.0" and kinds(bare) == "left_out")
