@@ -25,6 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from distclip._cli.report import report
 
             return report(given.folder, given.step, given.plot, given.json, given.allow)
+        if given.command == "compare":
+            from distclip._cli.compare import compare
+
+            return compare(given.reference, given.other, given.steps, given.tolerance, given.json)
         from distclip._cli import run
 
         words = given.words[given.words[:1] == ["--"] :]
@@ -71,6 +75,22 @@ def _parser() -> argparse.ArgumentParser:
         "--allow", action="append", default=[], metavar="KIND", help="accept a finding or a doubt; may be repeated"
     )
     report.add_argument("--json", action="store_true", help="print JSON in place of text")
+
+    compare = commands.add_parser(
+        "compare",
+        help="check that two runs have the same gradients",
+        description="Compare each parameter's gradient norm in the latest launches of two folders. The runs need the "
+        "same weights and global batches. The status is 0 if they are the same, 1 if they differ, and 2 on bad input.",
+    )
+    compare.add_argument("reference", metavar="REFERENCE", help="the record of the run that you trust")
+    compare.add_argument("other", metavar="OTHER", help="the record of the run to check")
+    compare.add_argument(
+        "--steps", type=int, default=10, metavar="N", help="compare the first N steps in common; default: %(default)s"
+    )
+    compare.add_argument(
+        "--tolerance", type=float, default=0.02, metavar="SHARE", help="by which norms may differ; default: %(default)s"
+    )
+    compare.add_argument("--json", action="store_true", help="print JSON in place of text")
 
     commands.add_parser("selftest", help="check distclip on this machine's devices")
     return parser
