@@ -39,20 +39,27 @@ class Launch(NamedTuple):
 
     def records(self) -> Iterator[Record]:
         """One at a time, since each may be large. What is loaded for them goes when they do."""
+        for files in self.files_by_record():
+            yield self.record_of(files)
+
+    def files_by_record(self) -> Iterator[list[RankFile]]:
+        """Loaded copies of each record's files, in the ranks' order. Their norms have not been read yet."""
         with_steps = [file for file in self.files if file.first_row]
         for of_a_job in grouped(with_steps, lambda file: file.job):
             files = [*map(copy.copy, of_a_job)]
-            with _without_collecting():
+            with without_collecting():
                 for file in files:
                     file.load()
             for members in _sorted_into_records([file for file in files if len(file)]):
-                with _without_collecting():
-                    record = Record(sorted(members, key=lambda file: file.rank), self.absent(members[0].world))
-                yield record
+                yield sorted(members, key=lambda file: file.rank)
+
+    def record_of(self, files: list[RankFile]) -> Record:
+        with without_collecting():
+            return Record(files, self.absent(files[0].world))
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def without_collecting() -> Iterator[None]:
     """Many ranks' columns are millions of small objects, and searching them for cycles takes most of the time."""
     was_enabled = gc.isenabled()
     gc.disable()

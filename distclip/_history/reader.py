@@ -148,17 +148,31 @@ class RankFile:
             steps = _tensor(fixed, torch.float64).view(-1, _FIXED // 8)[:, 0]
             if not ((steps >= 0) & (steps <= _LAST_STEP) & (steps == steps.floor())).all():
                 raise RecordError("has a step number that cannot be right; move it away")
-        kept = _latest(steps, retracted)
-        self._fixed = _tensor(fixed, torch.float32).view(-1, _FIXED // 4)[kept]
-        self._offsets = _tensor(offsets, torch.int64)[kept]
-        self._lists = _tensor(lists, torch.int64)[kept]
-        renumbered = torch.full((len(offsets),), -1).index_copy_(0, kept, torch.arange(len(kept)))
+        self._fixed = _tensor(fixed, torch.float32).view(-1, _FIXED // 4)
+        self._offsets = _tensor(offsets, torch.int64)
+        self._lists = _tensor(lists, torch.int64)
         self.patterns: list[Pattern] = []
         for pattern, (rows, values) in calls.items():
-            indices = renumbered[_tensor(rows, torch.int64)]
-            table = _tensor(values, torch.float32).view(len(indices), -1, len(CALL_FIELDS))
-            if (is_kept := indices >= 0).any():
-                self.patterns.append(Pattern(sites[pattern], indices[is_kept], table[is_kept]))
+            table = _tensor(values, torch.float32).view(len(rows), -1, len(CALL_FIELDS))
+            self.patterns.append(Pattern(sites[pattern], _tensor(rows, torch.int64), table))
+        self._keep_rows(_latest(steps, retracted))
+
+    def keep_steps(self, steps: Tensor) -> None:
+        """Forget all others, so that their norms are never read."""
+        self._keep_rows(torch.isin(self.field("step"), steps).nonzero().flatten())
+
+    def _keep_rows(self, kept: Tensor) -> None:
+        renumbered = torch.full((len(self),), -1).index_copy_(0, kept, torch.arange(len(kept)))
+        self._fixed = self._fixed[kept]
+        self._offsets = self._offsets[kept]
+        self._lists = self._lists[kept]
+        patterns = []
+        for sites, rows, values in self.patterns:
+            indices = renumbered[rows]
+            is_kept = indices >= 0
+            if is_kept.any():
+                patterns.append(Pattern(sites, indices[is_kept], values[is_kept]))
+        self.patterns = patterns
 
     def __len__(self) -> int:
         return len(self._fixed)

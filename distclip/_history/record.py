@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,14 @@ from distclip._util.norms import norm_of_norms
 from distclip._util.wording import distinct_names, printable
 
 _CHUNK = 2**20  # norms that are widened at once
+
+
+class Owner(NamedTuple):
+    """The first rank that holds one of a record's tensors, and what it knows of it."""
+
+    rank: int
+    name: str
+    shape: tuple[int, ...] | None  # None: a Clipper's record does not say
 
 
 class Record:
@@ -38,6 +47,7 @@ class Record:
         for file, indices in reversed([*zip(files, self.indices, strict=True)]):
             calls[indices] = torch.stack([file.field(name) for name in FIELDS], 1)
         self.snapshot = Snapshot(calls, [], torch.arange(len(steps)), torch.empty(0))
+        self.owners: list[Owner] = []  # for each of the snapshot's names
         self.tensors: Tensors | None = None  # for a watched script
         self.received = torch.full_like(steps, math.nan)  # the norm that its optimizers got in each step
         self._sums: dict[object, Tensor] = {}
@@ -55,10 +65,10 @@ class Record:
         self.history = History(recording, printable(files[0].rule), files[0].by_rank)
 
     def _collect_whole_norms(self) -> None:
-        owners: dict[object, tuple[str, int]] = {}
+        owners: dict[object, Owner] = {}
         for file in self.files:
             for column in (column for columns in file.column_lists for column in columns):
-                owners.setdefault((column.name, column.shard_index), (column.name, file.rank))
+                owners.setdefault((column.name, column.shard_index), Owner(file.rank, column.name, None))
         numbers = {key: number for number, key in enumerate(owners)}
         matrix = self._new_matrix([*owners.values()])
         for file, indices in zip(self.files, self.indices, strict=True):
@@ -71,10 +81,11 @@ class Record:
 
     def _add_up_shards(self) -> None:
         self.tensors = tensors = tensors_in(self.files)
-        owners: dict[int, tuple[str, int]] = {}
+        owners: dict[int, Owner] = {}
         for file, numbers in zip(self.files, tensors.tensor_of, strict=True):
             for column, number in zip(file.columns, numbers, strict=True):
-                owners.setdefault(number, (column.name, file.rank))
+                if number not in owners:
+                    owners[number] = Owner(file.rank, column.name, column.shape)
         matrix = self._new_matrix([*owners.values()])
         orders = self.snapshot.field("order")
         for index, (file, indices) in enumerate(zip(self.files, self.indices, strict=True)):
@@ -117,10 +128,11 @@ class Record:
                         clipped[clips] = 1
                         scale[clips] = threshold[clips] / norm[clips]
 
-    def _new_matrix(self, owners: list[tuple[str, int]]) -> Tensor:
+    def _new_matrix(self, owners: list[Owner]) -> Tensor:
         matrix = torch.full((len(self.snapshot.calls), len(owners)), ABSENT, dtype=torch.float32)
         # Stages and experts often have the same names.
-        names = distinct_names([name for name, _ in owners], lambda index: "{} (rank {})".format(*owners[index]))
+        names = distinct_names([each.name for each in owners], lambda at: f"{owners[at].name} (rank {owners[at].rank})")
+        self.owners = owners
         self.snapshot = self.snapshot._replace(names=names, matrix=matrix)
         return matrix
 
