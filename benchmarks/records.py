@@ -1,4 +1,4 @@
-"""What a record costs to write and to read: python benchmarks/records.py [record] [run] [report]"""
+"""What a record costs to write and to read: python benchmarks/records.py [record] [run] [report] [compare]"""
 
 import argparse
 import math
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import distclip
+from distclip._cli.compare import compare
 from distclip._cli.report import report
 from distclip._diagnose.watch.journal import Settings
 from distclip._diagnose.watch.processes import watch
@@ -28,6 +29,7 @@ from turns import take_turns
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from language_model import CONTEXT, LanguageModel
 
+PARTS = ["record", "run", "report", "compare"]
 PARAMETERS = 700
 STEPS_IN_A_TURN = 5  # A turn ends by writing its steps, so that it pays for the thread's work.
 
@@ -90,11 +92,12 @@ def write_job(folder: Path, steps: int, ranks: int) -> None:
     columns = [f"blocks.{number // 10}.weight{number % 10}" for number in range(PARAMETERS)]
     site = format.CallSite("torch.nn.utils.clip_grad_norm_", "train.py:1", ((0, PARAMETERS),), 2.0, 1e-4)
     site = site._replace(fate=format.Fate.RECEIVED)
+    folder.mkdir(exist_ok=True)
     for rank in range(ranks):
         with open(folder / f"rank{rank}{format.SUFFIX}", "wb") as file:
-            header = dict(kind="run", rule="The script", by_rank=True, job="a", id="a", process=str(rank), time=0)
+            header = dict(kind="run", rule="The script", by_rank=True, job=folder.name, id="a", time=0)
             shards = [format.Column(name, (4096,), (0,), (), (rank,)) for name in columns]
-            file.write(format.PREAMBLE + format.note(**header, rank=rank, world=ranks))
+            file.write(format.PREAMBLE + format.note(**header, process=str(rank), rank=rank, world=ranks))
             file.write(format.note(columns=shards, groups=[[*range(ranks)]], signature="a"))
             file.write(format.note(pattern=1, calls=[site]))
             usual, large = (format.floats([size] * PARAMETERS) for size in (1, 9))
@@ -115,13 +118,29 @@ def time_report(folder: Path, steps: int) -> tuple[float, float]:
     with redirect_stdout(StringIO()) as output:
         status = report(str(folder), None, None, False)
     assert status == 0 and f"Step {steps // 2:,}: norm" in output.getvalue()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.perf_counter() - start, peak / 1e9
+    return time.perf_counter() - start, peak_gigabytes()
+
+
+def time_compare(reference: Path, other: Path) -> tuple[float, float]:
+    start = time.perf_counter()
+    with redirect_stdout(StringIO()) as output:
+        status = compare(str(reference), str(other), 10, 0.02, False)
+    assert status == 0 and f"{PARAMETERS} parameters agree" in output.getvalue()
+    return time.perf_counter() - start, peak_gigabytes()
+
+
+def peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def job_sizes(steps: int) -> list[tuple[int, int]]:
+    """The steps and the ranks of each job that is read."""
+    return [(steps // 10, 1), (steps, 1), (steps // 500, 51), (steps // 500, 512)]
 
 
 def of_report(steps: int) -> None:
     lines = []
-    for count, ranks in ((steps // 10, 1), (steps, 1), (steps // 500, 51), (steps // 500, 512)):
+    for count, ranks in job_sizes(steps):
         with tempfile.TemporaryDirectory() as name:
             write_job(Path(name), count, ranks)
             size = sum(path.stat().st_size for path in Path(name).iterdir())
@@ -131,9 +150,23 @@ def of_report(steps: int) -> None:
     print(markdown(["Steps", "Ranks", "Files, MB", "Seconds, after the imports", "Peak memory, GB"], lines))
 
 
+def of_compare(steps: int) -> None:
+    lines = []
+    for count, ranks in job_sizes(steps):
+        with tempfile.TemporaryDirectory() as name:
+            folders = [Path(name, "reference"), Path(name, "other")]
+            for folder in folders:
+                write_job(folder, count, ranks)
+            seconds, peak = in_new_process(time_compare, *folders)
+            reports = sum(in_new_process(time_report, folder, count)[0] for folder in folders)
+        lines.append([f"{count:,}", str(ranks), f"{seconds:.1f}", f"{reports:.1f}", f"{peak:.2f}"])
+    print(f"### distclip compare on two records of {PARAMETERS} parameters; {hardware()}\n")
+    print(markdown(["Steps", "Ranks", "Seconds, after the imports", "report on both", "Peak memory, GB"], lines))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["record", "run", "report"], help="default: all three")
+    parser.add_argument("parts", nargs="*", default=PARTS, help="default: all four")
     parser.add_argument("--rounds", type=int, default=20, help="timed turns of each contender")
     parser.add_argument("--steps", type=int, default=100_000, help="of the longest record that is read")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
@@ -145,8 +178,8 @@ if __name__ == "__main__":
         else:
             of_run(args.folder, args.rounds, device, by_rank=part == "run")
         leave()
-    elif args.rounds < 2 or args.steps < 15_000 or not set(args.parts) <= {"record", "run", "report"}:
-        parser.error("the parts are record, run and report; --rounds must be 2 or more, and --steps 15000 or more")
+    elif args.rounds < 2 or args.steps < 15_000 or not set(args.parts) <= set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}; --rounds must be 2 or more, and --steps 15000 or more")
     else:
         for part in [*["record"] * ("record" in args.parts), *["run", "run without ranks"] * ("run" in args.parts)]:
             with tempfile.TemporaryDirectory() as name:
@@ -154,3 +187,5 @@ if __name__ == "__main__":
                 launch(1 if part == "record" else default_ranks(), __file__, part, *flags, OMP_NUM_THREADS="1")
         if "report" in args.parts:
             of_report(args.steps)
+        if "compare" in args.parts:
+            of_compare(args.steps)
