@@ -8,7 +8,8 @@ from collections import OrderedDict
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.utils import clip_grad_norm_
 
 import distclip
@@ -45,16 +46,24 @@ def experts(words, folder):
 def tensor_parallel(words, folder):
     """The mistake sums the gradients of the norm over the group, as only sequence parallelism needs."""
     model = nn.Sequential(OrderedDict(norm=nn.LayerNorm(8), up=nn.Linear(8, 16), act=nn.Tanh(), down=nn.Linear(16, 8)))
-    if dist.is_initialized():
-        parallelize_module(model, mesh(tp=place()[1]), {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    rank, ranks = place()
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    if "sequence" in words:
+        plan |= {"norm": SequenceParallel(sequence_dim=0), "up": ColwiseParallel(input_layouts=Shard(0))}
+    if ranks > 1:
+        parallelize_module(model, mesh(tp=ranks), plan)
 
-    def sum_again():
+    def passes(inputs):
+        model(inputs.chunk(ranks)[rank] if "sequence" in words else inputs).square().mean().backward()
+
+    def after_backward():
         if "summed" in words:
             for param in model.norm.parameters():
                 dist.all_reduce(param.grad)
+        if "sequence" in words and "clipper" not in words:
+            clip_grad_norm_(model.parameters(), 1e9)
 
-    clipper = distclip.Clipper(model, distclip.Norm(1e9), record=folder if "clipper" in words else None)
-    train(model, lambda inputs: model(inputs).square().mean().backward(), sum_again, clipper)
+    train(model, passes, after_backward, distclip.Clipper(model, 1e9, record=folder) if "clipper" in words else None)
 
 
 def by_hand(words, folder):

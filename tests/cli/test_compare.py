@@ -84,7 +84,8 @@ def runs(tmp_path_factory):
     twins = ["twins", "twins swapped", "twins together", "twins together swapped"]
     one = ["experts", "tensor_parallel", "by_hand", *twins, *(f"{each} doubled" for each in twins)]
     two = ["experts", "experts cured", "tensor_parallel clipper", "tensor_parallel summed clipper"]
-    return watched(tmp_path_factory, one, [*two, "by_hand", "by_hand unreduced"])
+    two += ["tensor_parallel sequence", "tensor_parallel sequence clipper", "by_hand", "by_hand unreduced"]
+    return watched(tmp_path_factory, one, two)
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +116,12 @@ def test_a_needless_sum_under_tensor_parallelism_is_named_and_its_sound_twin_is_
     assert compare(one / "tensor_parallel", two / f"tensor_parallel {kind}")["verdict"] == "same"
 
 
+def test_partial_gradients_are_the_same_in_a_clippers_record_and_get_a_caution_under_run(runs, compare):
+    one, two = runs
+    assert compare(one / "tensor_parallel", two / "tensor_parallel sequence clipper own")["verdict"] == "same"
+    assert "were still Partial" in compare(one / "tensor_parallel", two / "tensor_parallel sequence")["text"]
+
+
 def test_slices_that_a_script_cuts_are_added_up_and_copies_that_differ_are_not(runs, compare):
     one, two = runs
     assert compare(one / "by_hand", two / "by_hand")["verdict"] == "same"
@@ -133,7 +140,7 @@ def test_models_with_equal_names_are_matched_in_any_order_and_any_records(runs, 
         norms = read_records(one / f"{reference} doubled")[0].norms(0)
         model = max(["0.", "1."], key=lambda number: norms[f"{number}head.bias"])
     assert factors(found) == {2: [model + name for name in ("body.weight", "body.bias", *HEAD)]}
-    assert "The other 4 agree." in found["text"] and ("(model 2)" in found["text"]) == (not model)
+    assert "The other 4 agree." in found["text"] and ("all 4 parameters of model 2" in found["text"]) == (not model)
 
 
 @gloo_pipelines
@@ -232,7 +239,11 @@ def _own_launch():
         ((1, 1, 0.25, 0.25, 1), {0.25: HEAD}, "The other 3 agree. 0.25 is 1/4. Usually something is divided"),
         ((1, 1, 1.37, 1.37, 1), {1.37: HEAD}, "Check what each run divides its loss by"),
         ((1, 1, 0, 0, 1), {0: HEAD}, "head.weight and head.bias are zero or missing in the other run"),
-        ((3, 1, 2, 2, 5), {2: HEAD, 3: ["body.weight"], 5: ["norm.weight"]}, "norm.weight are 5 times"),
+        (
+            (3, 1, 2, 2, 5),
+            {2: HEAD, 3: ["body.weight"], 5: ["norm.weight"]},
+            "is a whole number. 5 is a whole number. Usually",
+        ),
         ((3, 7, 2, 2, 5), {None: [*NORMS]}, "a median of 3 times the reference's, from 2 in head"),
         ((1.1, 1.2, 1.3, 1.4, 1), {None: [*NORMS][:4]}, "same global batches, with dropout off"),
         ((1, 1, math.nan, math.inf, 1), {None: HEAD}, "are not finite in the other run alone"),
@@ -359,6 +370,23 @@ def test_a_factor_is_not_taken_for_another_order_of_numbered_layers(compare):
     record("a", {"0.weight": 1, "1.weight": 2, "2.weight": 4})
     record("b", {"0.weight": 2, "1.weight": 4, "2.weight": 8})
     assert factors(compare()) == {2: ["0.weight", "1.weight", "2.weight"]}
+
+
+def test_layers_that_differ_by_chance_keep_their_names(compare):
+    for folder in "ab":
+        noisy = {step: {f"{n}.weight": 1 + float(torch.rand(())) for n in range(12)} for step in range(3)}
+        record(folder, noisy[0], steps=range(3), at=noisy)
+    assert "The runs number" not in compare()["text"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "words"),
+    [(0.5, "0.5 is the inverse of the ratio"), (2**0.5, "1.41 is the root of the ratio"), (65536, "a loss scale")],
+)
+def test_a_factor_is_related_to_the_ranks(factor, words, compare):
+    (history,) = read_records(FIXTURES / "records/run")
+    record("a", {name: norm / factor for name, norm in history.norms(0).items()}, steps=[0])
+    assert words in compare("a", FIXTURES / "records/run")["text"]
 
 
 def test_only_the_latest_launch_counts(compare):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ _MOST_CHOICES = 256  # Where more pairs are possible, the order decides.
 _STEPS = 3  # Only the first count, since runs with different gradients drift apart.
 _AGREEING = 0.01  # the logarithm of a ratio that counts as agreement
 _ROUNDING = 1e-6
-_CLEARLY_TIGHTER = 1.0  # in the logarithm of the gaps between ratios
+_TIGHT = math.log(1e-3)  # a looseness that a few ratios do not reach by chance
+_CLEARLY_TIGHTER = 1.0  # Many ratios do, so the looseness must also be lower by this.
 
 _Choice = tuple[int, int]  # an index among `ours`, and one among `theirs`
 
@@ -66,9 +68,10 @@ def _choices(groups: list[Candidates]) -> list[_Choice]:
     if all(_distance(ratios[choice]) <= _AGREEING for choice in nearest):
         return nearest
     tightest = _cheapest(ratios, _looseness)
-    given = sum(_looseness(ratios[choice]) for choice in in_order)
-    best = sum(_looseness(ratios[choice]) for choice in tightest)
-    return tightest if best < given - _CLEARLY_TIGHTER * len(in_order) else in_order
+    given = statistics.fmean(_looseness(ratios[choice]) for choice in in_order)
+    best = statistics.fmean(_looseness(ratios[choice]) for choice in tightest)
+    is_impossible = given == math.inf and best < math.inf
+    return tightest if is_impossible or best < min(given - _CLEARLY_TIGHTER, _TIGHT) else in_order
 
 
 def _log_ratios(groups: list[Candidates], choice: _Choice) -> Tensor | None:

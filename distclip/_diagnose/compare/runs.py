@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -140,7 +141,9 @@ def _needed_steps(ours: list[_Files], theirs: list[_Files], count: int) -> Tenso
     """Each model numbers its own steps, and it is not known yet which two records belong together."""
     if all(any(record.files[0].field("scaled").any() for record in records) for records in (ours, theirs)):
         count += _MOST_OVERFLOWS
-    return torch.cat([_common(one, two)[:count] for one in _distinct(ours) for two in _distinct(theirs)]).unique()
+    firsts = [_common(one, two)[:count] for one, two in itertools.product(_distinct(ours), _distinct(theirs))]
+    needed: Tensor = torch.cat(firsts).unique()
+    return needed
 
 
 def _distinct(records: list[_Files]) -> list[Tensor]:

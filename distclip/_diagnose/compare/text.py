@@ -30,8 +30,12 @@ _TOO_SMALL = (
     "the size of a group that they should be summed over."
 )
 _NOT_REDUCED = (
-    "Usually the gradients are not reduced over a group, so that each rank has only its own part, or the global batch "
+    "the gradients are not reduced over a group, so that each rank has only its own part, or the global batch "
     "has changed with the number of ranks."
+)
+_ODD_FACTOR = (
+    "Check what each run divides its loss by, such as the count of tokens or of passes, and that these gradients are "
+    f"summed over all ranks that use their parameters. {_SAME_INPUTS}"
 )
 
 
@@ -122,7 +126,6 @@ def _times(factor: float) -> str:
 
 
 def _causes(comparison: Comparison) -> Iterator[str]:
-    reference, other = comparison.reference, comparison.other
     for role, run in _roles(comparison).items():
         if any(remark.name == "partial_gradients" for file in run.launch.files for remark in file.remarks):
             yield (
@@ -130,14 +133,14 @@ def _causes(comparison: Comparison) -> Iterator[str]:
                 "those may differ though the run is sound. A Clipper's record has their true norms."
             )
     unmatched = {*comparison.matches.only_reference, *comparison.matches.only_other}
-    for factor, changes in _differences(comparison):
+    differences = _differences(comparison)
+    yield from _about_factors([each.factor for each in differences if each.factor], comparison)
+    for factor, changes in differences:
         ratios = [change.ratio for change in changes if change.gradient not in unmatched]
         if any(map(math.isnan, ratios)):
             yield from _about_overflow(comparison)
         if factor is None and any(0 < ratio < math.inf for ratio in ratios):
             yield f"{_SAME_INPUTS} {_UNEVEN}"
-        elif factor:
-            yield _cause_of(factor, reference.world, other.world)
         if any(ratio in (0, math.inf) for ratio in ratios):
             yield "A gradient is missing if its parameter is frozen or unused, or if it lies behind a detach()."
     if comparison.steps[0] < (comparison.first_step or 0):
@@ -145,6 +148,15 @@ def _causes(comparison: Comparison) -> Iterator[str]:
             "The earlier steps agree, so the weights or the batches may have parted since. Check the optimizers, "
             "their schedules, the clipping, and the order of the data."
         )
+
+
+def _about_factors(factors: list[float], comparison: Comparison) -> list[str]:
+    """Factors that have one cause share a paragraph."""
+    by_cause: dict[str, list[str]] = {}
+    for factor in factors:
+        observations, cause = _cause_of(factor, comparison.reference.world, comparison.other.world)
+        by_cause.setdefault(cause, []).extend(observations)
+    return [" ".join([*observations, cause]) for cause, observations in by_cause.items()]
 
 
 def _about_overflow(comparison: Comparison) -> Iterator[str]:
@@ -156,22 +168,25 @@ def _about_overflow(comparison: Comparison) -> Iterator[str]:
             )
 
 
-def _cause_of(factor: float, our_ranks: int, their_ranks: int) -> str:
+def _cause_of(factor: float, our_ranks: int, their_ranks: int) -> tuple[list[str], str]:
+    """What is special about the factor, and what usually causes that."""
     usual = _TOO_LARGE if factor > 1 else _TOO_SMALL
     size = max(factor, 1 / factor)
     ratio = max(our_ranks / their_ranks, their_ranks / our_ranks)
     ranks = f"the ratio of the runs' ranks, {their_ranks:,} to {our_ranks:,}"
     inverse = "the inverse of " if (factor > 1) != (their_ranks > our_ranks) else ""
     if ratio > 1 and _is_near(size, ratio):
-        return f"{_times(factor)} is {inverse}{ranks}. {usual}"
+        return [f"{_times(factor)} is {inverse}{ranks}."], usual
     if ratio > 1 and _is_near(size, math.sqrt(ratio)):
-        also = f" It may also be the size of a group. {usual}" if _is_count(size) else ""
-        return f"{_times(factor)} is {inverse}the root of {ranks}. {_NOT_REDUCED}{also}"
-    if _is_count(size):
-        whole = "a whole number" if factor > 1 else f"1/{round(size):,}"
-        scaler = " A large power of two may be a loss scale that was never divided out." if factor > 255 else ""
-        return f"{_times(factor)} is {whole}. {usual}{scaler}"
-    return f"Check what each run divides its loss by, such as the count of tokens or of passes. {_SAME_INPUTS}"
+        root = f"{_times(factor)} is {inverse}the root of {ranks}."
+        if _is_count(size):  # A group of 2 within 4 ranks is far more common than a root that happens to be whole.
+            return [root, "It may also be the size of a group."], f"{usual} Otherwise {_NOT_REDUCED}"
+        return [root], f"Usually {_NOT_REDUCED}"
+    if not _is_count(size):
+        return [], _ODD_FACTOR
+    if factor > _LARGEST_COUNT and _is_near(factor, 2 ** round(math.log2(factor))):
+        return [f"{_times(factor)} is a power of two, which may be a loss scale that was never divided out."], usual
+    return [f"{_times(factor)} is {'a whole number' if factor > 1 else f'1/{round(size):,}'}."], usual
 
 
 def _is_near(value: float, wanted: float) -> bool:
@@ -190,6 +205,8 @@ def _about_names(comparison: Comparison) -> Iterator[str]:
     for role, unmatched in zip(_roles(comparison), (matches.only_reference, matches.only_other), strict=True):
         if unmatched:
             yield f"Only {role} has {_names(unmatched, comparison)}."
+    if matches.only_other and comparison.other.world > 1:
+        yield "If weights are tied across stages, sum the copies' gradients before clipping."
     if matches.repeated:
         names = listed([*map(spoken, folded(matches.repeated, ()))], _SHOWN)
         yield f"One run has {names} on more ranks than the other, so those were taken for slices or copies."
@@ -242,6 +259,10 @@ def _names(gradients: list[Gradient], comparison: Comparison) -> str:
     others = [each for each in everything if each not in chosen]
     if not others and len(gradients) > 2:
         return f"all {len(gradients):,} parameters"
+    source = gradients[0].source
+    is_whole_model = chosen == {each for each in everything if each.source is source}
+    if is_whole_model and len(gradients) > 2 and gradients[0].label != gradients[0].reported:
+        return f"all {len(gradients):,} parameters of model {source.number + 1}"
     # A name needs its rank or its model only where a namesake is not among the chosen.
     shared = {each.name for each in others}
     names = dict.fromkeys(each.label if each.name in shared else each.name for each in gradients)
