@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from distclip._layout.parameters import LocalParameters
 from distclip._layout.tensor_parallel import tensor_parallel_axis
 from distclip._layout.topology import Topology
 from distclip._microbatches.drop_log import DropLog, JudgedPass
+from distclip._microbatches.leaf_norms import LeafNorm
 from distclip._microbatches.leaves import LeafMap, roots_of
 from distclip._microbatches.passes import Pass
 from distclip._microbatches.tally import DROPPED, Tally
@@ -39,8 +40,6 @@ from distclip._util.warnings import warn
 
 DEFAULT_RATIO = 3.0
 _PATIENCE_AT_THE_END = 5.0  # seconds. A device may never answer, if it waits for a peer that has gone.
-
-LeafNorm: TypeAlias = Tensor | float  # On the CPU it is a number, which spares most operations.
 
 
 def checked_ratio(drop_outliers: object) -> float | None:

@@ -10,24 +10,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 
-from distclip._kernels import Batch, float64_device, on_host, reads_on_host
+from distclip._kernels import on_host, reads_on_host
 from distclip._layout.adapters.adapter import Spans
-from distclip._layout.gradients import dense_values, local_tensor
 from distclip._layout.parameters import LocalParameters
+from distclip._microbatches.leaf_norms import LeafNorm, leaf_norm, squares
 from distclip._microbatches.leaves import LeafHooks, LeafMap
-from distclip._microbatches.outliers import LeafNorm, OutlierFilter
+from distclip._microbatches.outliers import OutlierFilter
 from distclip._microbatches.passes import LISTENERS, Pass
 from distclip._microbatches.tally import DROPPED, OF_UNKNOWN_SCALE, UNSCALED, Tally
 from distclip._step.snapshots import gradient_id, peaks, with_gradients
 from distclip._torch.hooks import never_compiled
-from distclip._torch.kernels import by_device_and_dtype, concatenate, without_autocast
+from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors, real_tensors
 
-_SMALL = 2**11  # elements. Up to here, the CPU's running sum in float32 keeps enough digits.
-_MEDIUM = 2**16  # Up to here, a float64 copy costs the CPU less than choosing kernels.
-_PATIENCE = 8  # passes of other models, after which we no longer read our model before each
+_PATIENCE = 8  # After so many passes of other models in a row, ours is no longer read before each pass.
 _NOTHING = LocalParameters([])
 
 
@@ -42,7 +39,7 @@ class _RunningPass:
     def __init__(self, local: LocalParameters) -> None:
         self.local = local
         self.reads_on_host = reads_on_host()
-        self.keys: list[int] = []  # The leaves that it has accumulated into, beside their `norms`.
+        self.keys: list[int] = []  # The ids of the leaves that it has accumulated into, in the order of `norms`.
         self.norms: list[LeafNorm] = []
         self.has_reached_us = False
         self.scale: Tensor | None = None
@@ -77,7 +74,7 @@ class GradientNorms:
         # Zero-bubble schedules make a stage's gradients by `autograd.grad`. Beside `backward()` it serves other ends.
         self._returned: dict[int, list[LeafNorm]] = {}
         self._thread = threading.get_ident()
-        self._others_passes: int | None = None  # Since our last one. They are not counted until the first call.
+        self._patience = math.inf  # So many more passes of other models may come. It is endless until the first call.
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         LISTENERS.add(self)
 
@@ -100,7 +97,7 @@ class GradientNorms:
 
     def pass_began(self, backward: Pass) -> None:
         """It may be any model's. One in another thread, or after many others, is left until it reaches our hooks."""
-        if backward.thread == self._thread and (self._others_passes or 0) < _PATIENCE:
+        if backward.thread == self._thread and self._patience > 0:
             self._get_ready(backward)
 
     def _get_ready(self, backward: Pass) -> _RunningPass:
@@ -121,17 +118,7 @@ class GradientNorms:
         if not running.has_reached_us:
             running.has_reached_us = True
             running.scale = self._scale_of_pass()
-        norm: LeafNorm
-        is_small = running.reads_on_host and spans is None and type(grad) is Tensor and grad.numel() <= _SMALL
-        if not (is_small and grad.is_cpu and grad.dtype is torch.float32 and grad.layout is torch.strided):
-            norm = _wide_norm(grad, spans, running.reads_on_host)
-        elif self._outliers is None and backward.accumulates:
-            # Its elements add up like norms, and one read of all such gradients costs less than a read of each.
-            norm = grad.clone()
-        else:
-            norm = vector_norm(grad).item()
-            if not norm < math.inf:  # Only the squares may have overflowed.
-                norm = _wide_norm(grad, spans, running.reads_on_host)
+        norm = leaf_norm(grad, spans, running.reads_on_host, self._outliers is None and backward.accumulates)
         if backward.accumulates:
             running.keys.append(key)
             running.norms.append(norm)
@@ -144,73 +131,80 @@ class GradientNorms:
         return self._outliers.judge(key, grad, norm, backward, running.scale, self._tally)
 
     def _tally(self, first_leaf: int) -> Tally:
-        tally = self._tallies.get(first_leaf) or self._tallies.setdefault(first_leaf, Tally())
-        self._open[first_leaf] = tally
-        return tally
+        if first_leaf not in self._tallies:
+            self._tallies[first_leaf] = Tally()
+        self._open[first_leaf] = self._tallies[first_leaf]
+        return self._open[first_leaf]
 
     def pass_ended(self, backward: Pass, failed: bool) -> None:
         running = backward.notes.get(self)
-        if running is None or not running.has_reached_us:
-            if running is not None and self._others_passes is not None:
-                self._others_passes += 1
+        if running is None:
+            return
+        if not running.has_reached_us:
+            self._patience -= 1
             return
         self._thread = backward.thread
-        self._others_passes = self._others_passes and 0
+        self._patience = max(self._patience, _PATIENCE)
         self._leaves.look_for_reductions(backward.outputs)
         with lasting_tensors(), without_autocast():
             for keys, norms in self._leaves.by_module(running.keys, running.norms):
                 tally = self._tally(keys[0])
                 tally.reached.update(keys)
-                for square in _squares(norms) if self._is_summed else ():
-                    if running.scale is None:
-                        tally.add_(OF_UNKNOWN_SCALE, square)
-                    else:
-                        tally.add_(UNSCALED, _without_scale(square, running.scale))
+                if self._is_summed:
+                    _add_squares_(tally, norms, running.scale)
             if self._outliers is not None and not failed:
                 self._outliers.end_pass_(backward)
             for key, norms in self._returned.items():
                 if len(norms) > 1:  # They must not pile up in a loop that never clips.
-                    self._returned[key] = [square.sqrt() for square in _squares(norms)]
+                    self._returned[key] = [square.sqrt() for square in squares(norms)]
         self._choose_witnesses(running.local)
 
     # Passes that are zeroed and never used
 
     def _choose_witnesses(self, local: LocalParameters) -> None:
         """A tally has none while a wrapper keeps its gradients out of sight, where the script cannot zero them."""
-        by_id = dict(zip(map(id, local.params), local.params, strict=True))
+        by_id = _by_id(local)
         for tally in self._open.values():
-            params = (by_id.get(key) for leaf in tally.reached for key in self._leaves.holders.get(leaf, ()))
-            param = next((param for param in params if param is not None and param.grad is not None), None)
-            if param is None or param.grad is None or tally.is_captured:
-                tally.witness = None
-            else:
-                tally.witness = id(param), gradient_id(param.grad)
+            tally.witness = None
+            for param in self._parameters_reached(tally, by_id):
+                if param.grad is not None and not tally.is_captured:
+                    tally.witness = id(param), gradient_id(param.grad)
+                    break
+
+    def _parameters_reached(self, tally: Tally, by_id: dict[int, Tensor]) -> Iterator[Tensor]:
+        return (by_id[key] for leaf in tally.reached for key in self._leaves.holders.get(leaf, ()) if key in by_id)
 
     @never_compiled
     def discard_zeroed_(self, local: LocalParameters, reads_values: bool) -> None:
         """Forget the passes whose gradients are gone. With `reads_values`, also those zeroed in place."""
         if not self._open:
             return
-        by_id = dict(zip(map(id, local.params), local.params, strict=True))
+        by_id = _by_id(local)
         for first_leaf, tally in [*self._open.items()]:
             if tally.witness is None or tally.witness[0] not in by_id:
                 continue
             key, known = tally.witness
             grad = by_id[key].grad
-            if grad is not None and (known.is_unchanged(grad) or not reads_values):
-                continue
-            with real_tensors(), lasting_tensors():
-                if grad is not None:
-                    holders = {key for leaf in tally.reached for key in self._leaves.holders.get(leaf, ())}
-                    is_zeroed = (peaks(with_gradients([by_id[key] for key in holders & by_id.keys()])) == 0).all()
-                    tally.witness = key, gradient_id(grad)
-                    if not (on_host(is_zeroed) and is_zeroed):
-                        tally.discard_if_(is_zeroed)
-                        continue
-                if self._outliers is not None:
-                    self._outliers.log_if_used(tally)
-                tally.discard_()
-                del self._open[first_leaf]
+            if grad is None:
+                self._discard_(first_leaf)
+            elif reads_values and not known.is_unchanged(grad):
+                tally.witness = key, gradient_id(grad)
+                self._discard_if_zero_(first_leaf, with_gradients([*self._parameters_reached(tally, by_id)]))
+
+    def _discard_if_zero_(self, first_leaf: int, params: list[Tensor]) -> None:
+        with real_tensors(), lasting_tensors():
+            is_zeroed = (peaks(params) == 0).all()
+            if on_host(is_zeroed) and is_zeroed:
+                self._discard_(first_leaf)
+            else:
+                self._open[first_leaf].discard_if_(is_zeroed)
+
+    def _discard_(self, first_leaf: int) -> None:
+        tally = self._open.pop(first_leaf)
+        with real_tensors(), lasting_tensors():
+            if self._outliers is not None:
+                self._outliers.log_if_used(tally)
+            tally.discard_()
 
     # At a clipping call
 
@@ -222,7 +216,7 @@ class GradientNorms:
         """
         tallies = [*self._open.values()]
         self._open = {key: tally for key, tally in self._open.items() if tally.is_captured}
-        self._others_passes = 0
+        self._patience = _PATIENCE
         if self._outliers is not None:
             self._outliers.log(tallies)
         returned = [
@@ -240,39 +234,23 @@ class GradientNorms:
         self._late.clear()
         if not is_known:
             return OwnPasses(None, sums[DROPPED])
-        others = sum([square.to(device) for square in _squares(returned)], sums[OF_UNKNOWN_SCALE])
+        others = sum([square.to(device) for square in squares(returned)], sums[OF_UNKNOWN_SCALE])
         if presumed_scale is not None:
             others = _without_scale(others, presumed_scale)
         return OwnPasses((sums[UNSCALED] + others).sqrt(), sums[DROPPED])
 
 
-def _wide_norm(grad: Tensor, spans: Spans | None, reads_on_host: bool) -> LeafNorm:
-    """The L2 norm. On an accelerator it takes one launch."""
-    values = grad.detach() if grad.requires_grad else grad
-    if type(values) is not Tensor or values.layout is not torch.strided:
-        values = dense_values(local_tensor(values.coalesce() if values.is_sparse else values))
-    is_on_host = reads_on_host and type(values) is Tensor and values.is_cpu
-    if spans is not None or (is_on_host and values.numel() > _MEDIUM):
-        parts = [values] if spans is None else [values[start:end] for start, end in spans]
-        # Triton's launches are planned for lists that come back, and these tensors are new in every pass.
-        batch = Batch(parts, foreach=None if values.is_cpu else True)
-        norm = batch.sum_of_powers(2.0, float64_device(values.device))[0].sqrt()
-    else:
-        # Accelerators add in a tree, where float32 is enough.
-        least = torch.float64 if values.is_cpu else torch.float32
-        norm = vector_norm(values, dtype=torch.promote_types(values.dtype, least))
-    return norm.item() if is_on_host else norm
+def _add_squares_(tally: Tally, norms: list[LeafNorm], scale: Tensor | None) -> None:
+    for square in squares(norms):
+        if scale is None:
+            tally.add_(OF_UNKNOWN_SCALE, square)
+        else:
+            tally.add_(UNSCALED, _without_scale(square, scale))
+
+
+def _by_id(local: LocalParameters) -> dict[int, Tensor]:
+    return dict(zip(map(id, local.params), local.params, strict=True))
 
 
 def _without_scale(square: Tensor, scale: Tensor) -> Tensor:
     return square / scale.to(square.device).double().view(()).square()
-
-
-def _squares(norms: list[LeafNorm]) -> Iterator[Tensor]:
-    """Sums of their squares, in float64: one for the numbers, and one for each device and dtype."""
-    numbers = [norm for norm in norms if isinstance(norm, float)]
-    if numbers:
-        yield torch.tensor(math.hypot(*numbers), dtype=torch.float64, device="cpu").square()
-    if len(numbers) < len(norms):
-        for alike, _ in by_device_and_dtype([norm for norm in norms if isinstance(norm, Tensor)]):
-            yield concatenate(alike).to(float64_device(alike[0].device)).double().square().sum()

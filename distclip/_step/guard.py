@@ -11,25 +11,20 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distclip._kernels import capturing, has_values, on_host
-from distclip._layout import dtensor
-from distclip._step.optimizers import parameters_of
+from distclip._kernels import capturing, has_values
+from distclip._step.fused import KernelFlag, skips_by_itself
+from distclip._step.seeking import introduce
 from distclip._step.snapshots import GradientId, gradient_id
 from distclip._step.wrapping import StandIn, wrap_method
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
 from distclip._util.members import Members
-
-if TYPE_CHECKING:
-    from distclip._step.loop import Loop
-    from distclip._step.scaler import GivenScaler
-    from distclip._step.skipping import PendingSkip
 
 _TAG = "_distclip_tag"
 _TAGS = itertools.count()
@@ -40,13 +35,26 @@ TOO_LATE = (
 )
 
 
+class Skip(Protocol):
+    """What a clipping call leaves for the next step. `skipping.py` tells how long it lasts."""
+
+    flag: Tensor | None
+    has_ended: bool
+    given: Members[Optimizer]
+
+    def end_if_freed(self) -> None: ...
+
+
+class StepListener(Protocol):
+    def stepped(self, optimizer: Optimizer) -> None: ...
+
+
 class Guard:
     """What is known of one optimizer's steps.
 
     Attributes:
-        pending: The clipping calls since its last step, each with its flag.
-        traced: The loops whose calls are compiled, and so must be asked for their flags.
-        scalers: Those that must hear of its steps.
+        pending: One skip for each clipping call since its last step.
+        listeners: The skips and the scalers that must hear of its steps.
         last_skip: The flag that its latest step had.
         steps: How many steps it has taken or skipped.
         depth: How many of our wrappers are running around its step.
@@ -57,9 +65,8 @@ class Guard:
     """
 
     def __init__(self) -> None:
-        self.pending: list[PendingSkip] = []
-        self.traced: Members[Loop] = Members()
-        self.scalers: Members[GivenScaler] = Members()
+        self.pending: list[Skip] = []
+        self.listeners: Members[StepListener] = Members()
         self.last_skip: Tensor | None = None
         self.steps = 0
         self.depth = 0
@@ -69,12 +76,10 @@ class Guard:
         self.used_by_a_clipper: _Used | None = None
         self.used_without_a_call: _Used | None = None
 
-    def calls(self) -> list[PendingSkip]:
-        """The clipping calls that stand before the next step."""
-        for loop in self.traced:
-            loop.take_traced_skip()
-        self.pending = [each for each in self.pending if not each.has_ended]
-        return self.pending
+    def expect(self, skip: Skip) -> None:
+        """A clipping call stands before the next step."""
+        self.pending = [each for each in self.pending if not each.has_ended] + [skip]
+        self.used_by_a_clipper = None
 
 
 _GUARDS: weakref.WeakKeyDictionary[Optimizer, Guard] = weakref.WeakKeyDictionary()
@@ -95,11 +100,19 @@ def install_guard(optimizer: Optimizer) -> None:
         optimizer.register_step_post_hook(_after_an_unguarded_step)
 
 
+def skips_of(optimizer: Optimizer) -> list[Skip]:
+    """Those that stand before the next step, also from calls that were not given this optimizer."""
+    introduce(optimizer)  # torch's global hook runs inside our wrapper, which is too late to stop the step.
+    return [skip for skip in guard_of(optimizer).pending if not skip.has_ended]
+
+
 @never_compiled
 def pending_skip(optimizer: Optimizer) -> Tensor | None:
     """Whether the next step is to be skipped. `None` is no."""
     guard = guard_of(optimizer)
-    flags = [] if guard.is_lifted else [each.flag for each in guard.calls() if each.flag is not None]
+    if guard.is_lifted:
+        return None
+    flags = [skip.flag for skip in skips_of(optimizer) if skip.flag is not None]
     if not flags:
         return None
     guard.last_skip = functools.reduce(lambda some, flag: some | flag.to(some.device), flags)
@@ -135,15 +148,13 @@ def lifted_skip(optimizer: Optimizer) -> Iterator[Tensor | None]:
 @never_compiled
 def _end_step(optimizer: Optimizer, by_a_clipper: bool) -> None:
     guard = guard_of(optimizer)
-    calls = guard.calls()
+    had_a_call = any(not skip.has_ended for skip in guard.pending)
     guard.used_by_a_clipper = _Used.of(optimizer) if by_a_clipper else None
-    guard.used_without_a_call = None if calls else _Used.of(optimizer)
+    guard.used_without_a_call = None if had_a_call else _Used.of(optimizer)
     guard.steps += 1
     guard.pending = []
-    for call in calls:
-        call.end_for(optimizer)
-    for scaler in guard.scalers:
-        scaler.stepped(optimizer)
+    for listener in guard.listeners:
+        listener.stepped(optimizer)
 
 
 # Steps and calls that are out of place
@@ -158,7 +169,10 @@ class _Used(NamedTuple):
     @staticmethod
     def of(optimizer: Optimizer) -> _Used | None:
         grad = _first_gradient(optimizer)
-        return None if grad is None else _Used(gradient_id(grad), vars(grad).setdefault(_TAG, next(_TAGS)))
+        if grad is None:
+            return None
+        tag = vars(grad).setdefault(_TAG, next(_TAGS))
+        return _Used(gradient_id(grad), tag)
 
     def is_still_in(self, optimizer: Optimizer) -> bool:
         grad = _first_gradient(optimizer)
@@ -185,7 +199,8 @@ def refuse_call_after_the_step(optimizer: Optimizer) -> None:
     if used is not None and used.is_still_in(optimizer):
         raise RuntimeError(
             "The optimizer has already stepped on these gradients, unclipped, so this call would have no effect. "
-            "Clip between backward() and step(). To log the norm after the step, use Norm(None)."
+            "Clip between backward() and step(), or let Clipper.step take the only step. "
+            "To log the norm after the step, call clip with Norm(None)."
         )
 
 
@@ -199,7 +214,8 @@ def _before_an_unguarded_step(optimizer: Optimizer, args: Any, kwargs: Any) -> N
             "A Clipper has reported that this step is skipped, but cannot stop this call of optimizer.step. "
             "Pass the optimizer, as in clipper.clip(optimizer), and look up optimizer.step anew for each step."
         )
-    if not any(map(callable, [*args[1:], kwargs.get("closure")])):
+    has_closure = any(callable(argument) for argument in [*args[1:], kwargs.get("closure")])
+    if not has_closure:  # A closure would make new gradients.
         refuse_second_step(optimizer)
 
 
@@ -221,101 +237,65 @@ def _must_skip(optimizer: Optimizer) -> bool:
 # Taking or skipping the step
 
 
-def step_unless(optimizer: Optimizer, skip: Tensor | None, step: Callable[[], Any]) -> Any:
-    with _flagging(optimizer) as must_stop:
-        return None if must_stop(skip) else step()
-
-
-def skips_by_itself(optimizer: Optimizer, skip: Tensor) -> bool:
-    """Whether to hand the flag to a fused kernel, which spares the host a wait."""
-    has_no_value = skip.is_meta or type(skip) is not Tensor  # Then the host cannot decide.
-    if on_host(skip) or not amp.takes_overflow_flag(optimizer, even_a_subclass=has_no_value):
-        return False
-    if _would_be_stale(skip, optimizer):
-        return False
-    # A skipped first step would leave state behind that was never filled: fused SGD's momentum is uninitialised.
-    return all(
-        param.grad is None or optimizer.state.get(param)
-        for group in optimizer.param_groups
-        if not (isinstance(optimizer, torch.optim.SGD) and group["momentum"] == 0)
-        for param in group["params"]
-    )
-
-
-def _would_be_stale(flag: Tensor, optimizer: Optimizer) -> bool:
-    """Fused kernels copy the flag to each parameter's device without waiting, so on the CPU they may read it early."""
-    return not flag.is_cpu and any(param.is_cpu for param in parameters_of(optimizer))
-
-
-@contextmanager
-def _flagging(optimizer: Optimizer) -> Iterator[Callable[[Tensor | None], bool]]:
-    """Gives a function that passes a skip to the fused kernel, or else tells whether the host must stop the step."""
-    flagged = False
-    theirs = vars(optimizer).get("found_inf")  # from a scaler, or from a guard around this one
-    if theirs is not None and _would_be_stale(theirs, optimizer):
-        theirs = vars(optimizer)["found_inf"] = dtensor.local(theirs).cpu()
-
-    def must_stop(skip: Tensor | None) -> bool:
-        nonlocal flagged
-        if skip is not None and skips_by_itself(optimizer, skip):
-            either = skip if theirs is None else skip | (dtensor.local(theirs).to(skip.device) > 0).any()
-            vars(optimizer)["found_inf"] = either.float()
-            flagged = True
-        elif skip is not None and capturing():
-            raise RuntimeError(
-                "Only a fused optimizer can skip a step inside a CUDA graph, and only once it has its state. "
-                "Pass fused=True, and take one step before the capture."
-            )
-        elif skip is not None and skip:
-            amp.tell_schedulers_of_a_step(optimizer)
-            return True
-        return False
-
-    try:
-        yield must_stop
-    finally:
-        if flagged and theirs is None:
-            del vars(optimizer)["found_inf"]
-        elif flagged:
-            vars(optimizer)["found_inf"] = theirs
-
-
 def _guarded_step(optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with stepping(optimizer):
-        if callable(kwargs.get("closure")):
-            return _with_closure(optimizer, kwargs["closure"], lambda ours: step(*args, **kwargs | {"closure": ours}))
+    with stepping(optimizer), KernelFlag(optimizer) as flag:
+        closure = kwargs.get("closure")
+        if callable(closure):
+            return _with_closure(optimizer, flag, closure, lambda ours: step(*args, **kwargs | {"closure": ours}))
         if args and callable(args[0]):
-            return _with_closure(optimizer, args[0], lambda ours: step(ours, *args[1:], **kwargs))
+            return _with_closure(optimizer, flag, args[0], lambda ours: step(ours, *args[1:], **kwargs))
         refuse_second_step(optimizer)
-        return step_unless(optimizer, pending_skip(optimizer), lambda: step(*args, **kwargs))
+        if _stops_on_the_host(optimizer, flag):
+            return None
+        return step(*args, **kwargs)
+
+
+def _stops_on_the_host(optimizer: Optimizer, flag: KernelFlag) -> bool:
+    """Whether the caller must leave the step out. A fused kernel gets the flag instead."""
+    skip = pending_skip(optimizer)
+    if skip is None:
+        return False
+    if skips_by_itself(optimizer, skip):
+        flag.set(skip)
+        return False
+    if capturing():
+        raise RuntimeError(
+            "Only a fused optimizer can skip a step inside a CUDA graph, and only once it has its state. "
+            "Pass fused=True, and take one step before the capture."
+        )
+    if not skip:  # This waits for the device.
+        return False
+    amp.tell_schedulers_of_a_step(optimizer)
+    return True
 
 
 class _Skipped(BaseException):
     """It leaves a step from inside its closure. It is no `Exception`, which the optimizer might catch."""
 
 
-def _with_closure(optimizer: Optimizer, closure: Callable[..., Any], step: Callable[[Any], Any]) -> Any:
+def _with_closure(
+    optimizer: Optimizer, flag: KernelFlag, closure: Callable[..., Any], step: Callable[[Any], Any]
+) -> Any:
     """The closure may clip, so the flag that counts is the one after it."""
     guard = guard_of(optimizer)
-    losses: list[Any] = []
-    with _flagging(optimizer) as must_stop:
+    early_losses: list[Any] = []  # The optimizer's first call of the closure gets the loss of ours.
 
-        def run_and_check(*args: Any, **kwargs: Any) -> Any:
-            was_in_closure = guard.is_in_closure
-            guard.is_in_closure = True
-            try:
-                loss = losses.pop() if losses else closure(*args, **kwargs)
-            finally:
-                guard.is_in_closure = was_in_closure
-            refuse_second_step(optimizer)
-            if must_stop(pending_skip(optimizer)):
-                raise _Skipped(loss)
-            return loss
-
+    def run_and_check(*args: Any, **kwargs: Any) -> Any:
+        was_in_closure = guard.is_in_closure
+        guard.is_in_closure = True
         try:
-            if must_stop(pending_skip(optimizer)):  # Not every optimizer calls its closure before it writes.
-                with torch.enable_grad():
-                    losses.append(run_and_check())
-            return step(StandIn(closure, run_and_check))
-        except _Skipped as skipped:
-            return skipped.args[0]
+            loss = early_losses.pop() if early_losses else closure(*args, **kwargs)
+        finally:
+            guard.is_in_closure = was_in_closure
+        refuse_second_step(optimizer)
+        if _stops_on_the_host(optimizer, flag):
+            raise _Skipped(loss)
+        return loss
+
+    try:
+        if _stops_on_the_host(optimizer, flag):  # Not every optimizer calls its closure before it writes.
+            with torch.enable_grad():
+                early_losses.append(run_and_check())
+        return step(StandIn(closure, run_and_check))
+    except _Skipped as skipped:
+        return skipped.args[0]

@@ -78,6 +78,11 @@ def all_held(optimizers: Optimizers) -> list[Held]:
     return list(found.values())
 
 
+def with_wrappers(optimizers: list[Held]) -> list[Any]:
+    """A scaler may have been given any of these."""
+    return [each for one in optimizers for each in (one.inner, *one.wrappers)]
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 

@@ -10,12 +10,14 @@ or a used one, no one factor can unscale the sum, and the next call that sees it
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 
 from distclip._kernels import HostCopy, has_values
 from distclip._step.snapshots import (
@@ -82,28 +84,43 @@ class _BeforePass(NamedTuple):
 
 
 class ScaleStates:
-    """The states under one scaler. It knows parameters by their ids, and keeps no parameter or gradient alive.
+    """The states under one scaler. It knows parameters by their ids, and keeps no tensor and no scaler alive.
 
     Attributes:
         iteration: How often the scaler has been updated.
+        running_pass: It gives `None` unless the pass of a scaled loss is running.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, scaler: GradScaler) -> None:
         self.iteration = 0
+        self.running_pass: Callable[[], object] = lambda: None
+        self._scaler = weakref.ref(scaler)
         self._notes: dict[int, Note] = {}
         self._gradients: dict[int, GradientId | None] = {}  # As the last pass or unscaling left them.
         self._before: _BeforePass | None = None
 
+    @property
+    def scaler(self) -> GradScaler:
+        return cast(GradScaler, self._scaler())
+
+    @property
+    def is_in_a_pass(self) -> bool:
+        return self.running_pass() is not None
+
     def notes_on(self, params: Iterable[Tensor]) -> list[Note | None]:
         return list(map(self._notes.get, map(id, params)))
+
+    def calls_on(self, params: list[Tensor]) -> set[Unscaling]:
+        """The clipping calls that have unscaled any of these gradients."""
+        return {note.call for note in set(self.notes_on(params)) if note is not None and note.call is not None}
 
     # Transitions
 
     def pass_began(self, params: list[Tensor]) -> None:
         """The pass of a scaled loss begins. `params` are all that we may look at."""
-        before = dict(zip(map(id, params), gradient_ids(gradients_of(params)), strict=True))
+        before = _ids_of_gradients(params)
         kept = {key: self._notes[key] for key, now in before.items() if now and self._keeps_its_state(key, now)}
-        for key in self._notes.keys() - before.keys():
+        for key in self._notes.keys() - before.keys():  # The pass may add to these unseen.
             gradient = self._gradients.get(key)
             if gradient is not None and gradient.memory() is not None:
                 kept[key] = self._notes[key]._replace(is_from_a_loss=False)
@@ -127,17 +144,16 @@ class ScaleStates:
         is_replaced = known is not None and known.memory is not now.memory
         return note is not None and not (note.state is State.USED and is_replaced)
 
-    @property
-    def is_in_a_pass(self) -> bool:
-        return self._before is not None
-
-    def pass_ended(self, params: list[Tensor]) -> None:
+    def pass_ended(self, known_parameters: Callable[[], list[Tensor]]) -> None:
+        """It does nothing if the latest pass has been ended before."""
+        self.running_pass = lambda: None
         before = self._before
         self._before = None
-        assert before is not None
-        earlier = before.gradients
-        after = zip(map(id, params), gradient_ids(gradients_of(params)), strict=True)
-        reached = {key: now for key, now in after if now and not ((old := earlier.get(key)) and are_equal(old, now))}
+        if before is None:
+            return
+        old = before.gradients
+        after = _ids_of_gradients(known_parameters())
+        reached = {key: now for key, now in after.items() if now and not (old.get(key) and are_equal(old[key], now))}
         spoiled = {}
         if before.peaks is not None and not reached.keys().isdisjoint(before.unscaled):
             for key, peak in zip(before.unscaled, *before.peaks.lists(), strict=True):
@@ -166,12 +182,12 @@ class ScaleStates:
 
     def remember(self, params: list[Tensor]) -> None:
         """Later changes to these gradients are the script's, and no longer ours or the scaler's."""
-        self._gradients.update(zip(map(id, params), gradient_ids(gradients_of(params)), strict=True))
+        self._gradients |= _ids_of_gradients(params)
 
     def _move(self, params: list[Tensor], transition: Callable[[Note], Note]) -> None:
         old = self.notes_on(params)
         default = Note(State.SCALED, self.iteration)
-        if old and old.count(old[0]) == len(old):
+        if old and old.count(old[0]) == len(old):  # This usual case needs no hash of each note.
             self._notes |= dict.fromkeys(map(id, params), transition(old[0] or default))
         else:
             new = {note: transition(note or default) for note in set(old)}
@@ -229,19 +245,18 @@ class ScaleStates:
         if not any(note and note.state is State.USED for note in self.notes_on(with_gradients(stepped))):
             return
         for param, note in zip(params, self.notes_on(params), strict=True):
-            known = self._gradients.get(id(param))
             is_earlier = note is not None and note.state is State.UNSCALED and note.iteration != self.iteration
-            if is_earlier and known is not None and known.is_unchanged(param.grad):
+            if is_earlier and self._is_unchanged(param):
                 raise RuntimeError(_CHANGED_UNSEEN.replace("{name}", name_of(param)))
 
     def as_their_pass_left_them(self, params: list[Tensor]) -> list[Tensor]:
         """Those that certainly have the scale. One that was written since may have been unscaled by hand."""
-        return [
-            param
-            for param, note in zip(params, self.notes_on(params), strict=True)
-            if note is not None and note.state is State.SCALED
-            if (known := self._gradients.get(id(param))) is not None and known.is_unchanged(param.grad)
-        ]
+        pairs = zip(params, self.notes_on(params), strict=True)
+        return [param for param, note in pairs if note and note.state is State.SCALED and self._is_unchanged(param)]
+
+    def _is_unchanged(self, param: Tensor) -> bool:
+        known = self._gradients.get(id(param))
+        return known is not None and known.is_unchanged(param.grad)
 
     def waiting(self, params: list[Tensor]) -> list[Tensor]:
         """Those whose gradients are scaled and have not had their step, if all their passes have the scale."""
@@ -264,6 +279,10 @@ class ScaleStates:
         if note is None or note.state is not State.USED or known is None:
             return False
         return note.is_from_a_loss and known.is_same(param.grad)
+
+
+def _ids_of_gradients(params: list[Tensor]) -> dict[int, GradientId | None]:
+    return dict(zip(map(id, params), gradient_ids(gradients_of(params)), strict=True))
 
 
 def _counts_as_scaled(note: Note | None) -> bool:

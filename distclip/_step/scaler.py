@@ -10,8 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, cast
 
 import torch
@@ -25,21 +24,21 @@ from distclip._layout import dtensor
 from distclip._layout.gradients import stored_gradients, unshare_
 from distclip._layout.walk import unique
 from distclip._reduce.overflow import on_any_rank
+from distclip._step.fused import skips_by_itself
 from distclip._step.guard import (
     guard_of,
     install_guard,
     lifted_skip,
     pending_skip,
     refuse_second_step,
-    skips_by_itself,
+    skips_of,
     stepping,
 )
 from distclip._step.loop import Loop
 from distclip._step.optimizers import held, parameters_of
-from distclip._step.scale_states import INTERRUPTED, SCALE_CHANGED, ScaleStates, State, Unscaling
-from distclip._step.skipping import introduce
+from distclip._step.scale_states import INTERRUPTED, SCALE_CHANGED, ScaleStates, Unscaling
 from distclip._step.snapshots import with_gradients
-from distclip._step.wrapping import unwrap_method, wrap_method
+from distclip._step.wrapping import state_without_wrappers, unwrap_method, wrap_method
 from distclip._torch import amp, hooks
 from distclip._torch.hooks import never_compiled
 from distclip._torch.modes import lasting_tensors
@@ -56,12 +55,12 @@ class GivenScaler:
         is_passed: Whether a clipping call has been given the scaler, and not only noticed it.
         expected: A framework's optimizers, which must all have stepped before the next update.
         backs_off: Whether a dropped step's overflow still lowers the scale, as in accelerate's loops.
+        owes_update: Whether an update has been put off.
         holds: How many callers are putting the updates off.
     """
 
     def __init__(self, scaler: GradScaler) -> None:
-        self._scaler = weakref.ref(scaler)
-        self.states = ScaleStates()
+        self.states = ScaleStates(scaler)
         self.is_passed = False
         self.expected: Members[Optimizer] = Members()
         self.backs_off = False
@@ -71,31 +70,31 @@ class GivenScaler:
         self._optimizers: Members[Optimizer] = Members()
         self._clipped: Members[Optimizer] = Members()  # Those whose gradients a call has ever unscaled.
         self._unscalings: dict[Hashable, object] = {}  # The token of each optimizer's last `unscale_` that was noted.
-        self._running_pass: Callable[[], object] = lambda: None
-        self._has_had_a_pass = False  # In this iteration.
-        self._earlier_scale: Tensor | None = None  # That of the latest pass, if one update has come since.
-        self._unscaled_earlier: set[Hashable] = set()  # Unknown optimizers that it had unscaled by that update.
-        self._hidden: list[tuple[set[int], Tensor]] = []  # Accumulations in a wrapper at an update, with their scale.
+        self._has_had_a_pass = False  # Whether a scaled loss has had a pass since the last update.
+        self._earlier_scale: Tensor | None = None  # The latest pass had this scale, and an update has come since.
+        self._unscaled_earlier: set[Hashable] = set()  # These unknown optimizers were unscaled before that update.
+        # At an update, a wrapper was accumulating for these parameters out of sight, under this scale.
+        self._hidden: list[tuple[set[int], Tensor]] = []
 
     @property
     def scaler(self) -> GradScaler:
-        return cast(GradScaler, self._scaler())
+        return self.states.scaler
 
     # What it may look at
 
     def serve(self, loop: Loop) -> None:
         if loop not in self._loops:
             self._loops.add(loop)
-            loop.scalers.add(self)
-            weakref.finalize(loop, _release, self._scaler).atexit = False
+            loop.scalers.add(self.states)
+            weakref.finalize(loop, _release, weakref.ref(self.scaler)).atexit = False
 
     @property
     def is_needed(self) -> bool:
-        return self.is_passed or any(True for _ in self._loops)
+        return self.is_passed or bool([*self._loops])  # A list leaves out a loop that is just being finalized.
 
     def meet(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
-        guard_of(optimizer).scalers.add(self)
+        guard_of(optimizer).listeners.add(self)
 
     def _parameters(self, loops: Sequence[Loop], optimizers: Sequence[Optimizer]) -> list[Tensor]:
         lists = [parameters_of(optimizer) for optimizer in optimizers]
@@ -126,25 +125,19 @@ class GivenScaler:
             if isinstance(loss, Tensor) and loss.grad_fn is not None and not hooks.is_transformed():
                 cast(Any, loss.grad_fn).register_prehook(self._begin_pass)
 
-    @property
-    def is_in_a_pass(self) -> bool:
-        return self._running_pass() is not None
-
     @never_compiled
     def _begin_pass(self, grads: object) -> None:
-        if self.is_in_a_pass:  # It starts from several scaled losses.
+        if self.states.is_in_a_pass:  # It starts from several scaled losses.
             return
         self.end_pass()
         self._has_had_a_pass = True
         self.states.pass_began(self._known_parameters())
-        self._running_pass = hooks.after_the_pass(self.end_pass)
+        self.states.running_pass = hooks.after_the_pass(self.end_pass)
 
     @never_compiled
     def end_pass(self) -> None:
         """The engine calls this. After a pass that has raised, the next event does."""
-        self._running_pass = lambda: None
-        if self.states.is_in_a_pass:
-            self.states.pass_ended(self._known_parameters())
+        self.states.pass_ended(self._known_parameters)
 
     def stepped(self, optimizer: Optimizer) -> None:
         self.end_pass()
@@ -155,12 +148,15 @@ class GivenScaler:
     # The wrappers. Each gets the scaler's own method, bound.
 
     def scale(self, scale: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        statuses = amp.statuses(self.scaler).values() if self.backs_off else ()
-        if not self.holds and (self.owes_update or any(flag for each in statuses for flag in each.overflows)):
+        if not self.holds and (self.owes_update or self._must_back_off()):
             self.scaler.update()
         scaled = scale(*args, **kwargs)
         self.hook_losses(scaled)
         return scaled
+
+    def _must_back_off(self) -> bool:
+        """Whether the script has dropped a step that overflowed, and so left out the framework's update."""
+        return self.backs_off and any(flag for each in amp.statuses(self.scaler).values() for flag in each.overflows)
 
     def unscale_(self, unscale_: Callable[..., Any], /, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self._concerns(optimizer):
@@ -198,7 +194,8 @@ class GivenScaler:
         if not amp.has_scaled_a_loss(self.scaler):
             return update(*args, **kwargs)
         self.catch_up([])
-        unmet = self._unmet_unscalings()
+        statuses = amp.statuses(self.scaler)
+        unmet = {key for key, each in statuses.items() if not (each.is_ours or each.stepped or key in self._unscalings)}
         with lasting_tensors():
             old_scale = amp.loss_scale(self.scaler).clone()
         result = update(*args, **kwargs)
@@ -224,7 +221,6 @@ class GivenScaler:
             if self._earlier_scale is not None:  # Our update has come between its pass and its step.
                 self._rescale_(self._from_before_the_update(params), self._earlier_scale)
             self.meet(inner)
-        introduce(inner)
         refuse_second_step(inner)
         return True
 
@@ -235,9 +231,8 @@ class GivenScaler:
                 # The scaler hands this flag to a fused kernel.
                 flag = overflow if skip is None else skip | overflow.to(skip.device)
                 amp.set_status(self.scaler, id(optimizer), flag, stepped=False, for_step=True)
-                # Only the last of these tests waits for the device.
-                may_step = skip is None or skips_by_itself(optimizer, skip) or not skip
-                result = step() if may_step else None
+                is_up_to_the_host = skip is not None and not skips_by_itself(optimizer, skip)
+                result = None if is_up_to_the_host and skip else step()  # Reading `skip` waits for the device.
                 has_stepped = True
             finally:
                 # A skip by a rule is no overflow, and must not lower the scale.
@@ -248,7 +243,7 @@ class GivenScaler:
 
     def _carry_over_(self, old_scale: Tensor) -> None:
         """Give the new scale to the gradients that wait for a later step."""
-        passing = [loop for loop in self._loops if loop.scaler is self]
+        passing = [loop for loop in self._loops if loop.scaler is self.states]
         waiting = self.states.waiting(self._known_parameters())
         if waiting:
             # A model whose call was not given this scaler may have another, or none.
@@ -257,7 +252,7 @@ class GivenScaler:
             certain = self.states.as_their_pass_left_them(others)
             self._rescale_([param for param in waiting if id(param) in ours] + certain, old_scale)
         for loop in self._loops:
-            if loop.scaler is not self or loop.iteration != self.states.iteration:
+            if loop.scaler is not self.states or loop.iteration != self.states.iteration:
                 local = loop.parameters_if_readable()
                 if not local.is_plain and local.unreduced(clips=False):
                     self._hidden.append((local.ids, old_scale))
@@ -293,27 +288,22 @@ class GivenScaler:
         """Note what the scaler has unscaled, also unseen. Tell whether all those optimizers are known."""
         self.end_pass()
         statuses = amp.statuses(self.scaler)
-        news = {
-            key for key, each in statuses.items() if not each.is_ours and self._unscalings.get(key) is not each.token
-        }
+        theirs = {key: each.token for key, each in statuses.items() if not each.is_ours}
+        news = {key for key, token in theirs.items() if self._unscalings.get(key) is not token}
         if not news and not self._unscaled_earlier:
             return True
         for optimizer in [*optimizers, *self._optimizers]:
             key = id(optimizer)
             if key in news or key in self._unscaled_earlier:
-                self._unscalings[key] = statuses[key].token if key in news else None
+                self._unscalings[key] = theirs[key] if key in news else None
                 news.discard(key)
                 self._unscaled_earlier.discard(key)
                 self.states.unscaled(parameters_of(optimizer), call=None)
                 self.states.remember(parameters_of(optimizer))
         return not news
 
-    def _unmet_unscalings(self) -> set[Hashable]:
-        """The optimizers that the scaler has unscaled and not stepped, and that we have never seen."""
-        statuses = amp.statuses(self.scaler)
-        return {key for key, each in statuses.items() if not (each.is_ours or each.stepped or key in self._unscalings)}
-
     def scaled_among(self, params: list[Tensor], may_be_replaced: bool = False) -> list[Tensor]:
+        """Those that must be divided by the scale. It raises if a wrapper has mixed two scales in one."""
         hidden = self._hidden
         self._hidden = []
         for ids, scale in hidden:
@@ -347,42 +337,57 @@ class GivenScaler:
             return None  # After a step, the scaler raises.
         self.catch_up([optimizer])
         params = parameters_of(inner)
-        notes = self.states.notes_on(params)
-        if any(note is not None and note.call is not None for note in set(notes)):
+        calls = self.states.calls_on(params)
+        if calls:
             self._clipped.add(inner)
         if inner not in self._clipped:
             return None
 
-        was_given = any(skip.was_given(inner) for skip in guard_of(inner).calls())
+        was_given = any(inner in skip.given for skip in skips_of(inner))
         scaled = self.scaled_among(params, may_be_replaced=was_given)
-        renewed = set(map(id, scaled))
-        outdated = {note.call for note in self.states.notes_on(scaled) if note is not None}
-        calls = {note.call for note in set(notes) if note is not None and note.state is State.UNSCALED} - outdated
-        agreed = {call: call.overflow for call in calls if call is not None and call.overflow is not None}
-        is_ours = status is not None and status.is_ours
-        if not agreed and len(renewed) == len(with_gradients(params)) and (renewed or not is_ours):
-            if is_ours:  # It is left from a step that was dropped.
+        # A call's finding no longer holds once any of its gradients has given way to a new one.
+        calls -= self.states.calls_on(scaled)
+        findings = {call: call.overflow for call in calls if call.overflow is not None}
+        if not findings and len(scaled) == len(with_gradients(params)):  # No call has seen these gradients.
+            if status is None or not status.is_ours:
+                return None
+            if scaled:  # Our status is left from a step that was dropped.
                 amp.clear_status(scaler, id(optimizer))
-            return None
+                return None
 
-        device = amp.loss_scale(scaler).device
-        flags = [*agreed.values(), *(status.overflows if status is not None else ())]
-        unchecked = [p for p, note in zip(params, notes, strict=True) if note is None or note.call not in agreed]
-        if was_given and not scaled and flags:
-            unchecked = []
-        if unchecked:
-            call = self.unscale_for_a_call_(params, scaled)
-            self.states.remember(params)
-            flags.append(~(largest(unchecked, device) < math.inf))
-        overflow = torch.stack([dtensor.local(flag).to(device).any() for flag in flags]).any()
-        if unchecked or not was_given:
-            meshes = dict.fromkeys(param.device_mesh for param in unchecked if isinstance(param, DTensor))
-            groups = [*amp.own_group(scaler), *(group for mesh in meshes for group in mesh.get_all_groups())]
-            overflow = on_any_rank(overflow, groups)
-        if unchecked:
-            call.overflow = overflow
+        flags = [*findings.values(), *(status.overflows if status is not None else ())]
+        if was_given and flags and not scaled:  # The call's message has spoken for all that the optimizer holds.
+            overflow = self._any_of(flags)
+        else:
+            overflow = self._check_the_rest(params, scaled, findings, flags, was_given)
         amp.set_status(scaler, id(optimizer), overflow, stepped=False)
         return overflow
+
+    def _check_the_rest(
+        self,
+        params: list[Tensor],
+        scaled: list[Tensor],
+        calls: Container[Unscaling],
+        flags: list[Tensor],
+        was_given: bool,
+    ) -> Tensor:
+        """Unscale what the `calls` have not, and agree with the other ranks on an overflow in that or the `flags`."""
+        pairs = zip(params, self.states.notes_on(params), strict=True)
+        rest = [param for param, note in pairs if note is None or note.call not in calls]
+        groups = amp.own_group(self.scaler)
+        if not rest:
+            return self._any_of(flags) if was_given else on_any_rank(self._any_of(flags), groups)
+        call = self.unscale_for_a_call_(params, scaled)
+        self.states.remember(params)
+        is_finite = largest(rest, amp.loss_scale(self.scaler).device) < math.inf
+        for mesh in dict.fromkeys(param.device_mesh for param in rest if isinstance(param, DTensor)):
+            groups += mesh.get_all_groups()
+        call.overflow = on_any_rank(self._any_of([*flags, ~is_finite]), groups)
+        return call.overflow
+
+    def _any_of(self, flags: list[Tensor]) -> Tensor:
+        device = amp.loss_scale(self.scaler).device
+        return torch.stack([dtensor.local(flag).to(device).any() for flag in flags]).any()
 
     def note_clipped(self, optimizer: Optimizer) -> None:
         self.meet(optimizer)
@@ -412,6 +417,7 @@ def given_scaler(scaler: GradScaler) -> GivenScaler:
         _GIVEN[scaler] = GivenScaler(scaler)
         for name in _METHODS:
             wrap_method(scaler, name, functools.partial(_around, name))
+        wrap_method(scaler, "__getstate__", state_without_wrappers)
     return _GIVEN[scaler]
 
 
@@ -420,7 +426,7 @@ def _release(reference: weakref.ref[GradScaler]) -> None:
     scaler = reference()
     if scaler is not None and scaler in _GIVEN and not _GIVEN[scaler].is_needed:
         del _GIVEN[scaler]
-        for name in _METHODS:
+        for name in (*_METHODS, "__getstate__"):
             unwrap_method(scaler, name)
 
 
@@ -438,32 +444,6 @@ def _outside_the_graph(name: str, scaler: GradScaler, method: Callable[..., Any]
     return getattr(given, name)(method, *args, **kwargs)
 
 
-@contextmanager
-def holding_updates(scaler: GradScaler | None, then_update: bool = False) -> Iterator[None]:
-    """Put off the updates made inside until every expected optimizer has stepped. An exception cancels them.
-
-    The frameworks' wrappers update the scaler after each optimizer.
-    """
-    if scaler is None:
-        yield
-        return
-    given = given_scaler(scaler)
-    owed_before = given.owes_update
-    given.holds += 1
-    try:
-        yield
-    except BaseException:
-        given.owes_update = owed_before
-        raise
-    finally:
-        given.holds -= 1
-    given.owes_update |= then_update
-    stepped = {key for key, status in amp.statuses(scaler).items() if status.stepped}
-    if given.owes_update and not given.holds and stepped >= set(map(id, given.expected)):
-        given.owes_update = False
-        scaler.update()
-
-
 def largest(params: list[Tensor], device: torch.device) -> Tensor:
     """The largest local gradient element, which is finite only if all are."""
     return Batch(stored_gradients(params)).sum_of_powers(math.inf, float64_device(device))[0]
@@ -472,10 +452,11 @@ def largest(params: list[Tensor], device: torch.device) -> Tensor:
 def overflow_found_by_the_user(scaler: GradScaler, optimizers: Sequence[Any], device: torch.device) -> Tensor | None:
     """A value that is not finite if the user's own `unscale_` met an overflow on this rank."""
     statuses = amp.statuses(scaler)
-    found = None
-    for status in [statuses[id(each)] for each in optimizers if id(each) in statuses]:
-        overflows = () if status.is_ours else status.overflows
-        for overflow in overflows:
-            found = torch.zeros(1, dtype=torch.float64, device=float64_device(device)) if found is None else found
-            found = found.masked_fill(dtensor.local(overflow).to(found.device) > 0, math.inf)
+    theirs = [statuses[id(each)] for each in optimizers if id(each) in statuses and not statuses[id(each)].is_ours]
+    overflows = [overflow for status in theirs for overflow in status.overflows]
+    if not overflows:
+        return None
+    found = torch.zeros(1, dtype=torch.float64, device=float64_device(device))
+    for overflow in overflows:
+        found = found.masked_fill(dtensor.local(overflow).to(found.device) > 0, math.inf)
     return found

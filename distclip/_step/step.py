@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -15,23 +15,23 @@ from distclip._kernels import Batch
 from distclip._layout import dtensor
 from distclip._layout.table import ParameterTable
 from distclip._layout.walk import unique
-from distclip._step.guard import (
-    guard_of,
-    install_guard,
-    lifted_skip,
-    pending_skip,
-    refuse_call_after_the_step,
-    step_unless,
-    stepping,
-)
+from distclip._step.frameworks import expect_closure, holding_updates
+from distclip._step.guard import guard_of, pending_skip, refuse_call_after_the_step, stepping
 from distclip._step.loop import Loop
 from distclip._step.noticing import UNCALLED
-from distclip._step.optimizers import Held, Optimizers, active, all_held, held, parameters_of, refuse_required_closure
+from distclip._step.optimizers import (
+    Held,
+    Optimizers,
+    active,
+    all_held,
+    parameters_of,
+    refuse_required_closure,
+    with_wrappers,
+)
 from distclip._step.scale_states import Unscaling
-from distclip._step.scaler import GivenScaler, given_scaler, holding_updates, overflow_found_by_the_user
-from distclip._step.skipping import PendingSkip, add_skip, end_earlier_skips
+from distclip._step.scaler import GivenScaler, given_scaler, overflow_found_by_the_user
+from distclip._step.skipping import PendingSkip
 from distclip._step.snapshots import GradientId, gradient_id, with_gradients
-from distclip._step.wrapping import wrap_method
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
 
@@ -64,6 +64,7 @@ class Step:
         self.optimizers = [one.inner for one in self.held]
         self.params = [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
         self._loop = loop
+        self._will_step = will_step
         self._unremembered: list[Tensor] = []  # We have written their gradients since the scaler's last look.
         self._unscaling: Unscaling | None = None
         self._stepped: set[int] = set()
@@ -71,8 +72,8 @@ class Step:
             for optimizer in self.optimizers:
                 refuse_required_closure(optimizer)
         scalers = {id(each): each for one in self.held for each in one.scalers()}
-        if active(scaler) is not None:
-            assert scaler is not None
+        scaler = active(scaler)
+        if scaler is not None:
             scalers[id(scaler)] = scaler
         if len(scalers) > 1:
             raise ValueError(
@@ -125,7 +126,7 @@ class Step:
         self, table: ParameterTable, device: torch.device, has_a_limit: bool, batch: Batch | None
     ) -> Tensor | None:
         loop = self._loop
-        if has_a_limit:
+        if has_a_limit or self._will_step:
             for optimizer in self.optimizers or [*loop.optimizers]:
                 refuse_call_after_the_step(optimizer)
         if self.scaler is None:
@@ -133,18 +134,19 @@ class Step:
             loop.scaler = None
         else:
             self._unscale_with_(given_scaler(self.scaler), table, batch)
-        loop.begin_call()
-        end_earlier_skips(loop, self.optimizers)
+        loop.begin_call(self.optimizers)
         if loop in UNCALLED and with_gradients(table.params):
             UNCALLED.discard(loop)
         if self.scaler is None:
             return None
-        return overflow_found_by_the_user(self.scaler, _with_wrappers(self.held), device)
+        return overflow_found_by_the_user(self.scaler, with_wrappers(self.held), device)
 
     def _refuse_forgotten_scaler(self, params: list[Tensor]) -> None:
-        of_optimizers = [scaler for optimizer in self.optimizers for scaler in guard_of(optimizer).scalers]
-        for given in {*self._loop.scalers, *of_optimizers}:
-            if given.scaler is None or not given.catch_up(_with_wrappers(self.held)):
+        scalers = {given_scaler(states.scaler) for states in self._loop.scalers if states.scaler is not None}
+        for optimizer in self.optimizers:
+            scalers.update(each for each in guard_of(optimizer).listeners if isinstance(each, GivenScaler))
+        for given in scalers:
+            if given.scaler is None or not given.catch_up(with_wrappers(self.held)):
                 continue
             if given.states.as_their_pass_left_them(params):
                 raise RuntimeError(
@@ -154,7 +156,7 @@ class Step:
 
     def _unscale_with_(self, given: GivenScaler, table: ParameterTable, batch: Batch | None) -> None:
         params = table.params if _are_same(table.params, self.params) else unique(table.params + self.params)
-        optimizers = _with_wrappers(self.held)
+        optimizers = with_wrappers(self.held)
         statuses = amp.statuses(given.scaler)
         if any(id(each) in statuses and statuses[id(each)].stepped for each in optimizers):
             raise RuntimeError("An optimizer has stepped since the last scaler.update(); step it once for each update.")
@@ -171,7 +173,7 @@ class Step:
         _refuse_unfit_scaler(given.scaler, scaled, has_pipeline=table.pipeline is not None)
 
         given.is_passed = True
-        self._loop.scaler = given
+        self._loop.scaler = given.states
         self._loop.iteration = given.states.iteration
         for optimizer in self.optimizers:
             given.note_clipped(optimizer)
@@ -210,7 +212,7 @@ class Step:
                 others = {id(param) for param in table.params if param.requires_grad or param.grad is not None}
             others.difference_update(map(id, self.params))
         self._loop.is_covered = not others
-        return add_skip(self._loop, skipped, [one.inner for one in optimizers], others)
+        return self._loop.add_skip(skipped, [one.inner for one in optimizers], others)
 
     def step_or_skip(self, table: ParameterTable, skipped: Tensor, finite: Tensor, result: Any) -> None:
         """Step or skip each optimizer, and update the scaler. `result` is what `resumed` gives after an exception."""
@@ -256,14 +258,10 @@ class Step:
     def _step(self, one: Held) -> None:
         with stepping(one.inner, by_a_clipper=True):
             if one.wrappers:
-                # The framework's own step must run even for a skip, so the guard inside it does the skipping.
                 expect_closure(one)
                 self._expect_the_frameworks([one])
                 self._remember()
-                one.outer.step()
-            else:
-                with lifted_skip(one.inner) as skip:
-                    step_unless(one.inner, skip, one.inner.step)
+            one.outer.step()  # A framework's own step must run even for a skip. The guard inside it does the skipping.
 
     @never_compiled
     def _tell_the_scaler(self, finite: Tensor, stepped: bool) -> None:
@@ -301,39 +299,3 @@ def _refuse_unfit_scaler(scaler: GradScaler, scaled: list[Tensor], has_pipeline:
 
 def _are_same(some: list[Tensor], others: list[Tensor]) -> bool:
     return len(some) == len(others) and all(map(operator.is_, some, others))
-
-
-def _with_wrappers(optimizers: list[Held]) -> list[Any]:
-    return [each for one in optimizers for each in (one.inner, *one.wrappers)]
-
-
-def expect_closure(one: Held) -> None:
-    """Install the guard before a step begins, so that a clipping call from inside its closure can still skip it."""
-    install_guard(one.inner)
-    if one.wrappers:
-        wrap_method(one.outer, "step", _framework_step)
-
-
-def share_scaler(scaler: GradScaler, optimizers: Optimizers) -> None:
-    """Update once for all of a framework's optimizers, clipped or not, and back off even if a step is dropped."""
-    everyone = all_held(optimizers)
-    given = given_scaler(scaler)
-    given.catch_up(_with_wrappers(everyone))
-    given.backs_off = True
-    for one in everyone:
-        wrap_method(one.outer, "step", _framework_step)
-        given.expected.add(one.inner)
-
-
-def _framework_step(wrapper: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    one = held(wrapper)
-    if one.is_accumulating():
-        return step(*args, **kwargs)
-    guard = guard_of(one.inner)
-    scalers = one.scalers()
-    guard.last_skip = None
-    with holding_updates(scalers[0] if scalers else None):
-        result = step(*args, **kwargs)
-    if guard.last_skip is not None or not scalers:  # With a scaler and no skip of ours, accelerate knows by itself.
-        one.report(guard.last_skip)
-    return result

@@ -16,7 +16,7 @@ class _Wrapper:
         # A scheduler looks for its mark on `optimizer.step`.
         vars(self).update(getattr(shadowed, "__dict__", {}))
         self._owner = weakref.ref(owner)
-        self._name = name
+        self.__name__ = name
         self._around = around
         self._shadowed = shadowed
 
@@ -24,10 +24,14 @@ class _Wrapper:
         return self._around(self._owner(), self.__wrapped__, *args, **kwargs)
 
     @property
+    def __self__(self) -> Any:
+        return self._owner()
+
+    @property
     def __wrapped__(self) -> Any:
         """The method as it was. `inspect.signature` follows this name."""
         owner = self._owner()
-        return self._shadowed or functools.partial(getattr(type(owner), self._name), owner)
+        return self._shadowed or functools.partial(getattr(type(owner), self.__name__), owner)
 
     @property
     def __func__(self) -> Callable[..., Any]:
@@ -35,8 +39,7 @@ class _Wrapper:
         return lambda _, /, *args, **kwargs: self(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        owner = self._owner()
-        return functools.partial, (getattr(type(owner), self._name), owner)
+        return getattr, (self._owner(), self.__name__)
 
 
 def wrap_method(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -54,6 +57,16 @@ def unwrap_method(owner: Any, name: str) -> None:
         del vars(owner)[name]
     else:
         vars(owner)[name] = wrapper._shadowed
+
+
+def state_without_wrappers(owner: Any, get_state: Callable[[], Any]) -> Any:
+    """Put this around `__getstate__`, so that a copy of the object shows no trace of us."""
+    state = get_state()
+    if not isinstance(state, dict):
+        return state
+    theirs = {name: value for name, value in state.items() if not isinstance(value, _Wrapper)}
+    wrappers = [value for value in state.values() if isinstance(value, _Wrapper)]
+    return theirs | {each.__name__: each._shadowed for each in wrappers if each._shadowed is not None}
 
 
 class StandIn:

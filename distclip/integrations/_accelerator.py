@@ -8,8 +8,8 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from distclip._step.frameworks import expect_closure, share_scaler
 from distclip._step.optimizers import Optimizers, active, all_held, refuse_engine
-from distclip._step.step import expect_closure, share_scaler
 from distclip.integrations._releases import require_supported
 
 

@@ -19,8 +19,10 @@ from distclip._layout.parameters import LocalParameters
 from distclip._layout.sources import Parameters, Source, lasting_sources
 from distclip._reduce.overflow import on_any_process_of
 from distclip._rules.rule import refuse_misplaced_setting
+from distclip._step.guard import refuse_call_after_the_step
 from distclip._step.loop import Loop
-from distclip._step.optimizers import Optimizers, parameters_of
+from distclip._step.optimizers import Optimizers, held, parameters_of
+from distclip._step.skipping import PendingSkip
 from distclip._step.step import Step
 from distclip._step.watchdog import refuse_hooks_that_step
 from distclip._util import arguments
@@ -68,7 +70,10 @@ def clip_grad_norm_(
     if not accelerator.sync_gradients:
         return torch.zeros((), device=accelerator.device)
     if accelerator.scaler is None or not accelerator.scaler.is_enabled():
-        refuse_hooks_that_step(LocalParameters(sources))
+        local = LocalParameters(sources)
+        refuse_hooks_that_step(local)
+        if limit != math.inf and not torch.compiler.is_compiling():
+            _come_before_the_step(accelerator, local)
         return _clip(sources, limit, norm_type)
 
     table = checked_table(sources, norm_type)
@@ -82,6 +87,17 @@ def clip_grad_norm_(
             overflow = on_any_process_of(accelerator, overflow)
         step.guard(table, overflow, ~overflow)
     return norm
+
+
+def _come_before_the_step(accelerator: Accelerator, local: LocalParameters) -> None:
+    """Refuse a call after the step. Without a scaler nothing is skipped, so the optimizers only hear of the call."""
+    optimizers = [held(optimizer).inner for optimizer in _optimizers_of(accelerator, local.params)]
+    call = PendingSkip(_loop_of(accelerator), None, optimizers, others=set())
+    for optimizer in optimizers:
+        refuse_call_after_the_step(optimizer)
+    for optimizer in optimizers:
+        call.tell(optimizer)
+    call.end_with_the_gradients(local)
 
 
 class _AcceleratorLoop(Loop):

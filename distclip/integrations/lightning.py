@@ -14,8 +14,8 @@ from distclip._history.history import History
 from distclip._report import tensors_of
 from distclip._rules import saved
 from distclip._rules.rule import refuse_misplaced_setting
+from distclip._step.frameworks import expect_closure
 from distclip._step.optimizers import held, refuse_engine
-from distclip._step.step import expect_closure
 from distclip.integrations import _lightning
 from distclip.integrations._common import (
     metrics_to_log,

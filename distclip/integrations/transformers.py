@@ -15,7 +15,7 @@ from distclip import AdaGC, Clipper, ClipReport, Rule
 from distclip._rules.rule import leaves, limits_nothing
 from distclip._rules.text import as_rule
 from distclip._step.optimizers import parameters_of
-from distclip._step.skipping import seek_optimizers
+from distclip._step.seeking import SEEKERS
 from distclip._step.snapshots import any_nonzero
 from distclip._step.watchdog import refuse_step_in_backward
 from distclip._util.warnings import warn
@@ -76,11 +76,7 @@ def attach(trainer: Trainer, rule: Rule | str | float, *, log_depth: int | None 
     # A group's limit does not cover the other parameters, and AdaGC's ends with its warm-up.
     overall = [leaf for _, leaf, group in leaves(rule) if group is None and not isinstance(leaf, AdaGC)]
     lasting_limits = [getattr(leaf, "max_norm", 0) for leaf in overall]
-    if limit not in (
-        0,
-        TrainingArguments.max_grad_norm,
-        *lasting_limits,
-    ):
+    if limit not in (0, TrainingArguments.max_grad_norm, *lasting_limits):
         raise ValueError(f"max_grad_norm={limit} conflicts with {rule}, which replaces it; set max_grad_norm=0.")
     hooks.refuse_what_cannot_be_clipped()
     if limit and limits_nothing(rule):
@@ -141,9 +137,8 @@ class _Hooks(TrainerCallback):
         self._first_step = None
         accelerator = self.trainer.accelerator
         optimizers = _accelerator.as_prepared(accelerator, self.trainer.optimizer)
-        number_next_step(
-            self.clipper, self.trainer.state.global_step + 1
-        )  # The Trainer counts a step before it logs it.
+        # The Trainer counts a step before it logs it.
+        number_next_step(self.clipper, self.trainer.state.global_step + 1)
         self.report = self.clipper.clip(optimizers, _accelerator.shared_scaler(accelerator))
         return self.report.total_norm
 
@@ -201,7 +196,7 @@ class _FirstStep:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
-        seek_optimizers(self)
+        SEEKERS.add(self)
 
     def _ids(self) -> set[int]:
         models = self._trainer.model, self._trainer.model_wrapped

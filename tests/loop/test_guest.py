@@ -1,9 +1,11 @@
 """A `Clipper` touches only what it was given, and slips on those objects raise."""
 
+import copy
 import functools
 import gc
 import inspect
 import logging
+import pickle
 import threading
 import time
 import types
@@ -23,7 +25,7 @@ from distclip._kernels import HostCopy
 from distclip._microbatches import outliers, passes
 from marks import compiles
 from models import mesh
-from optimizers import NANS, ONES, weight, zero_layer
+from optimizers import NANS, ONES, in_accelerate, weight, zero_layer
 from ranks import on_ranks
 
 alone = on_ranks(1)  # Other tests' clippers may still be alive in this process.
@@ -181,7 +183,79 @@ def test_the_wrappers_pass_arguments_attributes_and_signatures_on():
     assert [*inspect.signature(optimizer.step).parameters] == ["closure", "step"]
 
 
+def test_a_wrapped_step_still_looks_like_a_bound_method():
+    layer, optimizer = zero_layer()
+    layer(ONES).sum().backward()
+    Clipper(layer, Norm(9)).clip(optimizer)
+    assert (optimizer.step.__self__, optimizer.step.__name__) == (optimizer, "step")
+
+
+def test_an_optimizers_own_attribute_named_found_inf_is_left_alone():
+    class Counting(torch.optim.Optimizer):
+        def step(self):
+            self.found_inf += 1
+
+    layer = zero_layer()[0]
+    counting = Counting(layer.parameters(), {})
+    counting.found_inf = 0
+    layer(ONES).sum().backward()
+    Clipper(layer, Norm(9)).step(counting)
+    assert counting.found_inf == 1
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, lambda scaler: pickle.loads(pickle.dumps(scaler))])
+def test_a_copy_of_a_scaler_shows_no_trace_of_a_clipper(copied):
+    (layer, optimizer), scaler = zero_layer(), GradScaler("cpu")
+    scaler.scale(layer(ONES).sum()).backward()
+    Clipper(layer, Norm(9)).step(optimizer, scaler)
+    twin, (layer, optimizer) = copied(scaler), zero_layer()
+    assert vars(twin).keys() == vars(GradScaler("cpu")).keys()
+    clipper = Clipper(layer, Norm(9))
+    twin.scale(layer(ONES).sum()).backward()
+    with pytest.raises(RuntimeError, match="Pass the scaler"):
+        clipper.step(optimizer)
+
+
 # Slips
+
+
+def test_a_step_that_is_left_before_the_clippers_is_refused_also_without_a_limit():
+    layer, optimizer = zero_layer()
+    clipper = Clipper(layer, Norm(None))
+    with pytest.raises(RuntimeError, match="take the only step"):
+        for _ in range(2):
+            optimizer.zero_grad()
+            layer(ONES).sum().backward()
+            optimizer.step(), clipper.step(optimizer)
+    assert weight(layer) == -3
+
+
+@pytest.mark.parametrize("limit", [1, float("inf")])
+@pytest.mark.parametrize("order", ["before", "after", "replayed"])
+def test_accelerates_function_refuses_a_limit_after_the_step_without_a_scaler(order, limit):
+    pytest.importorskip("accelerate")
+    from distclip.integrations.accelerate import clip_grad_norm_
+
+    layers, optimizers = zip(zero_layer(), zero_layer(), strict=True)
+    optimizers, accelerator = in_accelerate(optimizers, None)
+
+    def train():
+        for step in range(3):
+            for layer in layers:
+                if order == "replayed" and step:
+                    layer.weight.grad.data.fill_(1)
+                else:
+                    layer.zero_grad(), layer(ONES).sum().backward()
+            calls = [functools.partial(clip_grad_norm_, accelerator, layer, limit) for layer in layers]
+            steps = [optimizer.step for optimizer in optimizers]
+            [action() for action in (steps + calls if order == "after" else calls + steps)]
+
+    if order == "after" and limit == 1:
+        with pytest.raises(RuntimeError, match="Clip between backward"):
+            train()
+    else:
+        train()
+        assert [weight(layer) for layer in layers] == [-1.5 if limit == 1 else -3] * 2
 
 
 @pytest.mark.parametrize("inputs", [ONES, NANS])

@@ -337,3 +337,23 @@ def test_a_spent_iterator_of_optimizers_is_refused():
     clipper.step(optimizers)
     with pytest.raises(ValueError, match="read before"):
         clipper.step(optimizers)
+
+
+@pytest.mark.parametrize("how", ["step", "closure", "the other clipper's step"])
+def test_a_bare_clip_skips_an_optimizer_that_only_another_clipper_has_met(how):
+    layer, optimizer = zero_layer()
+    first, second = Clipper(layer, Norm(9)), Clipper(layer, SkipSpikes(above=3))
+    layer(ONES).sum().backward()
+    first.step(optimizer)
+
+    def spike():
+        optimizer.zero_grad()
+        (2 * layer(ONES).sum()).backward()
+        assert second.clip().skipped
+
+    if how == "closure":
+        optimizer.step(spike)
+    else:
+        spike()
+        optimizer.step() if how == "step" else first.step(optimizer)
+    assert weight(layer) == -1
