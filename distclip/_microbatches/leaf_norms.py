@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -16,21 +17,33 @@ from distclip._layout.gradients import dense_values, local_tensor
 from distclip._torch.kernels import by_device_and_dtype, concatenate
 
 LeafNorm: TypeAlias = Tensor | float  # On the CPU it is a number, which spares most operations.
+Summand: TypeAlias = LeafNorm | bytes  # Bytes are a copy of float32 elements, whose squares add up like those of norms.
 
 _SMALL = 2**11  # Up to so many elements, the CPU's running sum in float32 keeps enough digits.
 _MEDIUM = 2**16  # Up to so many, a float64 copy costs the CPU less than choosing kernels.
 
 
-def leaf_norm(grad: Tensor, spans: Spans | None, reads_on_host: bool, is_only_summed: bool) -> LeafNorm:
-    """The L2 norm. If it `is_only_summed`, it may be any tensor whose squares add up to the norm's."""
-    is_small = reads_on_host and spans is None and type(grad) is Tensor and grad.numel() <= _SMALL
-    if is_small and grad.is_cpu and grad.dtype is torch.float32 and grad.layout is torch.strided:
-        if is_only_summed:
-            return grad.clone()  # One read of all such gradients costs less than a read of each.
+def leaf_norm(grad: Tensor, spans: Spans | None, reads_on_host: bool) -> LeafNorm:
+    """The L2 norm."""
+    if reads_on_host and spans is None and _is_small_on_the_host(grad):
         norm: float = vector_norm(grad).item()
         if norm < math.inf:  # Otherwise only the squares may have overflowed.
             return norm
     return _wide_norm(grad, spans, reads_on_host)
+
+
+def leaf_summand(grad: Tensor, spans: Spans | None, reads_on_host: bool) -> Summand:
+    """Where only the sum is needed. Copying a small gradient's bytes costs a fraction of any torch operation."""
+    if reads_on_host and spans is None and _is_small_on_the_host(grad) and grad.is_contiguous():
+        address = grad.data_ptr()
+        if address:  # An empty tensor has no memory, and nor has one that autograd knows to be zero.
+            return ctypes.string_at(address, grad.nbytes)
+    return leaf_norm(grad, spans, reads_on_host)
+
+
+def _is_small_on_the_host(grad: Tensor) -> bool:
+    is_plain = type(grad) is Tensor and grad.layout is torch.strided
+    return is_plain and grad.is_cpu and grad.dtype is torch.float32 and grad.numel() <= _SMALL
 
 
 def _wide_norm(grad: Tensor, spans: Spans | None, reads_on_host: bool) -> LeafNorm:
@@ -51,11 +64,15 @@ def _wide_norm(grad: Tensor, spans: Spans | None, reads_on_host: bool) -> LeafNo
     return norm.item() if is_on_host else norm
 
 
-def squares(norms: list[LeafNorm]) -> Iterator[Tensor]:
-    """Sums of their squares, in float64: one for the numbers, and one for each device and dtype."""
+def squares(norms: Sequence[Summand]) -> Iterator[Tensor]:
+    """Sums of their squares, in float64: one for the numbers, one for the bytes, and one for each device and dtype."""
     numbers = [norm for norm in norms if isinstance(norm, float)]
     if numbers:
         yield torch.tensor(math.hypot(*numbers), dtype=torch.float64, device="cpu").square()
-    if len(numbers) < len(norms):
-        for alike, _ in by_device_and_dtype([norm for norm in norms if isinstance(norm, Tensor)]):
-            yield concatenate(alike).to(float64_device(alike[0].device)).double().square().sum()
+    elements = bytearray().join([norm for norm in norms if isinstance(norm, bytes)])
+    if elements:
+        yield torch.frombuffer(elements, dtype=torch.float32).double().square().sum()
+    # Comparing types spares most summands the slow `isinstance` of `Tensor`.
+    tensors = [cast(Tensor, norm) for norm in norms if type(norm) not in (float, bytes)]
+    for alike, _ in by_device_and_dtype(tensors):
+        yield concatenate(alike).to(float64_device(alike[0].device)).double().square().sum()

@@ -14,7 +14,7 @@ from torch import Tensor
 from distclip._kernels import on_host, reads_on_host
 from distclip._layout.adapters.adapter import Spans
 from distclip._layout.parameters import LocalParameters
-from distclip._microbatches.leaf_norms import LeafNorm, leaf_norm, squares
+from distclip._microbatches.leaf_norms import LeafNorm, Summand, leaf_norm, leaf_summand, squares
 from distclip._microbatches.leaves import LeafHooks, LeafMap
 from distclip._microbatches.outliers import OutlierFilter
 from distclip._microbatches.passes import LISTENERS, Pass
@@ -40,7 +40,7 @@ class _RunningPass:
         self.local = local
         self.reads_on_host = reads_on_host()
         self.keys: list[int] = []  # The ids of the leaves that it has accumulated into, in the order of `norms`.
-        self.norms: list[LeafNorm] = []
+        self.norms: list[Summand] = []
         self.has_reached_us = False
         self.scale: Tensor | None = None
 
@@ -118,14 +118,18 @@ class GradientNorms:
         if not running.has_reached_us:
             running.has_reached_us = True
             running.scale = self._scale_of_pass()
-        norm = leaf_norm(grad, spans, running.reads_on_host, self._outliers is None and backward.accumulates)
+        if self._late:
+            self._late.discard(key)
+        if self._outliers is None and backward.accumulates:
+            running.keys.append(key)
+            running.norms.append(leaf_summand(grad, spans, running.reads_on_host))
+            return None
+        norm = leaf_norm(grad, spans, running.reads_on_host)
         if backward.accumulates:
             running.keys.append(key)
             running.norms.append(norm)
         elif self._is_summed:
             self._returned.setdefault(key, []).append(norm)
-        if self._late:
-            self._late.discard(key)
         if self._outliers is None:
             return None
         return self._outliers.judge(key, grad, norm, backward, running.scale, self._tally)
@@ -240,7 +244,7 @@ class GradientNorms:
         return OwnPasses((sums[UNSCALED] + others).sqrt(), sums[DROPPED])
 
 
-def _add_squares_(tally: Tally, norms: list[LeafNorm], scale: Tensor | None) -> None:
+def _add_squares_(tally: Tally, norms: list[Summand], scale: Tensor | None) -> None:
     for square in squares(norms):
         if scale is None:
             tally.add_(OF_UNKNOWN_SCALE, square)

@@ -12,11 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from distclip._step.loop import Loop
-from distclip._step.scaler import given_scaler
+from distclip._step.scaler import given_scaler, losses_in
 from distclip._torch import amp, hooks
 from distclip._torch.hooks import never_compiled
 from distclip._util.members import Members
@@ -53,7 +52,7 @@ def _noticing(original: Callable[..., Any]) -> Callable[..., Any]:
 @never_compiled
 def _notice(scaler: GradScaler, scaled: Any) -> None:
     loops = [loop for loop in UNCALLED if loop.sources and all(each.scaler is not scaler for each in loop.scalers)]
-    losses = [loss for loss in (scaled if isinstance(scaled, (list, tuple)) else [scaled]) if isinstance(loss, Tensor)]
+    losses = losses_in(scaled)
     if not loops or not losses:
         return
     nodes = hooks.nodes_behind(losses)

@@ -121,8 +121,8 @@ class GivenScaler:
     def hook_losses(self, scaled: Any) -> None:
         self._earlier_scale = None
         self._unscaled_earlier = set()
-        for loss in scaled if isinstance(scaled, (list, tuple)) else [scaled]:
-            if isinstance(loss, Tensor) and loss.grad_fn is not None and not hooks.is_transformed():
+        for loss in losses_in(scaled):
+            if loss.grad_fn is not None and not hooks.is_transformed():
                 cast(Any, loss.grad_fn).register_prehook(self._begin_pass)
 
     @never_compiled
@@ -392,6 +392,12 @@ class GivenScaler:
     def note_clipped(self, optimizer: Optimizer) -> None:
         self.meet(optimizer)
         self._clipped.add(optimizer)
+
+
+def losses_in(scaled: Any) -> list[Tensor]:
+    """`scaled` is what `scale()` has returned."""
+    outputs = scaled if isinstance(scaled, (list, tuple)) else [scaled]
+    return [output for output in outputs if isinstance(output, Tensor)]
 
 
 def _inverse(scale: Tensor) -> Tensor:

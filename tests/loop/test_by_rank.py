@@ -349,3 +349,15 @@ def test_gradients_that_only_autograd_grad_made_count():
         param.grad = grad
     norm = clipper.clip().total_norm.item()
     assert clipper.history.by_rank() == pytest.approx([norm])
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_small_gradients_count_however_they_lie_in_memory(create_graph):
+    model = nn.ParameterList([torch.ones(size) for size in [(2, 3), (2, 3), (2, 3), (0,), (), (4,)]])
+    clipper, values = Clipper(model, Norm(None), history=1, by_rank=True), torch.arange(12.0)
+    expanded, transposed, sliced, empty, scalar, zero = model
+    loss = expanded.sum() + (transposed.T * values[:6].view(3, 2)).sum() + empty.sum() + 3 * scalar + zero.sgn().sum()
+    (loss + (torch.cat([values[:6].view(2, 3), sliced]) * values.view(4, 3)).sum()).backward(create_graph=create_graph)
+    clipper.clip()
+    assert clipper.history.by_rank() == pytest.approx([(6 + 9 + sum(each**2 for each in range(12))) ** 0.5])
