@@ -8,8 +8,7 @@ source "$(dirname "$0")/environment.sh"
 use_environment demo
 if [[ ${1:-} == --torchtitan ]]; then
   shift
-  pip install --quiet --no-deps torchtitan==0.3.0
-  pip install --quiet tyro docstring_parser typeguard spmd_types==0.2.3
+  put_first torchtitan
 fi
 if [[ ${1:-} == --gpu ]]; then
   exec python "$root/benchmarks/gpu.py" "${@:2}"

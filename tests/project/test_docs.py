@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distclip
+from manual import python_blocks
 from models import FSDP1, Regression, batch, loss, mesh, mlp, wrapped
 from ranks import ROOT, device, run
 
@@ -21,9 +22,8 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks"
 
 
 def blocks(page):
-    """Each block, with what the page says that it prints."""
-    pattern = r"^```python\n(.*?)^```\n(?:\n```text output\n(.*?)^```)?"
-    return re.findall(pattern, page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    """Each block, with what the page says that it prints. torchtitan's runs in its own test."""
+    return [(block, output) for block, output in python_blocks(page) if "torchtitan" not in block]
 
 
 def layer():
@@ -40,6 +40,7 @@ def sharded_training(block):
         "FullyShardedDataParallel": FSDP1,
         "device": device(),
         "model": model,
+        "replica": mlp(),
         "optimizer": torch.optim.AdamW(model.parameters()),
         "loss": loss(model, batch(1, 0)) if "loss" in block else None,  # It leaves the root unsharded.
         "scaler": torch.amp.GradScaler("cpu"),
