@@ -17,7 +17,13 @@ from tables import Row
 WARM_UP = 2
 
 
-def take_turns(calls: Calls, rounds: int, device: torch.device, after: Callable[[str], object]) -> Row:
+def take_turns(
+    calls: Calls,
+    rounds: int,
+    device: torch.device,
+    after: Callable[[str], object],
+    clock: Callable[[], float] = time.perf_counter,
+) -> Row:
     """The quartiles of each call's milliseconds on the slowest rank, from an idle device to an idle device."""
     is_alone = dist.get_backend() == "fake"
     meet = (lambda: None) if is_alone else dist.barrier
@@ -28,10 +34,10 @@ def take_turns(calls: Calls, rounds: int, device: torch.device, after: Callable[
         for name in shuffler.sample(sorted(calls), len(calls)):
             meet()
             wait()
-            start = time.perf_counter()
+            start = clock()
             calls[name]()
             wait()
-            times[name].append(1000 * (time.perf_counter() - start))
+            times[name].append(1000 * (clock() - start))
             meet()  # A quick rank's `after` must not take memory bandwidth from a slow one.
             after(name)
     slowest = torch.tensor([row[WARM_UP:] for row in times.values()], device=device)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +17,9 @@ from distclip._engine.calls import ClippingCall, Observer, checking_mode, tell
 from distclip._engine.describe import describe
 from distclip._engine.execution import Execution
 from distclip._engine.gradients import Gradients
-from distclip._engine.nonfinite import about_nonfinite
+from distclip._engine.nonfinite import about_nonfinite, about_nonfinite_norms
 from distclip._engine.outcomes import scale_and_threshold
+from distclip._engine.schedule import Schedule
 from distclip._engine.setup import claim_names, compare_settings
 from distclip._history.history import LENGTH_BESIDE_A_RECORD, LONGEST, History, Observation
 from distclip._history.metrics import Metrics
@@ -34,19 +37,24 @@ from distclip._pickles import reads_old_pickles
 from distclip._reduce.exchange import any_of
 from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
+from distclip._rules.norm import Norm
 from distclip._rules.rule import Rule, described, group_names, limits_nothing, refuse_misplaced_setting
 from distclip._rules.scheduling import Scheduler
 from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._rules.text import as_rule
 from distclip._step.loop import Loop
 from distclip._step.noticing import UNCALLED
-from distclip._step.optimizers import Optimizers
+from distclip._step.optimizers import Optimizers, all_held, parameters_of
+from distclip._step.skipping import end_earlier_skips
 from distclip._step.step import Step
 from distclip._step.watchdog import Watchdog, refuse_hooks_that_step, refuse_optimizer_in_backward
 from distclip._torch.hooks import never_compiled
 from distclip._torch.kernels import without_autocast
 from distclip._util.arguments import flag, whole_number
 from distclip._util.warnings import drop_repeats, warns_last
+
+if TYPE_CHECKING:
+    from distclip._in_backward.buckets import BucketedPass, Forecast, Totals
 
 
 @reads_old_pickles
@@ -95,6 +103,7 @@ class Clipper:
             self._norms = GradientNorms(self._loop.parameters, self._loop.scale_of_pass, self._by_rank, self._outliers)
         self._has_compared_ranks = False
         self._scheduler = Scheduler(self._rule, shows_norms=self._history is not None)
+        self._forecast: Forecast | None = None
         self._watchdog = Watchdog()
         self._metrics = Metrics()
         self._warned: set[str] = set()
@@ -198,6 +207,80 @@ class Clipper:
             step.step_or_skip(execution.table, report.skipped, report.finite, (report, execution))
         return self._warn_and_raise(report, execution)
 
+    @never_compiled
+    @warns_last
+    def backward_and_step(self, loss: Tensor, optimizers: Optimizers, *, bucket_cap_mb: float = 16) -> ClipReport:
+        """Run the backward pass, and clip, step and free the gradients in buckets as they arrive.
+
+        This replaces `loss.backward()`, the clipping call, `optimizer.step()` and `optimizer.zero_grad()`, and saves
+        the memory of the gradients. `Value` and `AGC` are exact. `Norm` forecasts the rest of the norm: the optimizers
+        never receive more than its limit, and get torch's result while the layers keep their usual shares.
+        From the first bucket that is not finite, none is stepped, and `skipped` says whether nothing was.
+
+        Args:
+            loss: A scalar. Gradients that earlier passes have left in `.grad` are part of the step.
+            optimizers: One or several. Each steps once for each bucket, while all other gradients are `None`.
+            bucket_cap_mb: A bucket is closed once its whole tensors have this many MiB, as in DDP.
+        """
+        # This code is loaded only for a clipper that needs it.
+        from distclip._in_backward import buckets, refusals
+
+        cap = 2**20 * refusals.checked_cap(bucket_cap_mb)
+        held = all_held(optimizers)
+        refusals.refuse_loss(loss)
+        refusals.refuse_rule(self._rule, drops_outliers=self._outliers is not None)
+        refusals.refuse_scaler(self._loop, held)
+        for one in held:
+            refusals.refuse_optimizer(one.inner)
+        stepped = [param for one in held for param in parameters_of(one.inner)]
+        if any(one.is_accumulating() for one in held):
+            loss.backward()
+            return idle_report(stepped)
+
+        forecast = self._forecast or buckets.Forecast(self._rule)
+        execution = self._execution(stepped, forecast.scheduler.schedule())
+        table = execution.table
+        refusals.refuse_layout(table)
+        refuse_undeclared_pipeline(table)
+        if self._forecast is None:
+            refusals.refuse_unseen_ddp(table)
+            self._forecast = forecast
+        with torch.no_grad():
+            state = self._get_ready(execution)
+        self._loop.begin_call()
+        end_earlier_skips(self._loop, [one.inner for one in held])
+        UNCALLED.discard(self._loop)
+
+        backward = buckets.BucketedPass(table, self._rule, forecast, held, loss, cap)
+        call = ClippingCall(
+            "distclip.Clipper.backward_and_step", table, limits="rule", caller=self, is_in_backward=True
+        )
+        if isinstance(self._rule, Norm):
+            call.limit = self._rule.max_norm or math.inf
+            call.limits = "norm"
+        tell(Observer.clipping, call)
+        with backward.running():
+            backward.backward()
+            own = self._take_passes(execution)  # It goes by the last bucket's gradients, which are still there.
+            totals = backward.finish()
+
+        state.update_({}, totals.finite, totals.skipped)
+        call.report = report = self._record_buckets(table, backward, totals, own)
+        call.norm = report.total_norm
+        for one in held:
+            one.report(report.skipped)
+        tell(Observer.clipped, call)
+
+        culprits = functools.partial(about_nonfinite_norms, table, totals.norms)
+        self._watchdog.see(table, state.counters["skipped_in_a_row"], culprits, backward.has_gradients)
+        drop_repeats(self._warned)
+        if self._on_nonfinite == "raise" and not report.finite:
+            raise RuntimeError(
+                f"The gradient norm is non-finite ({report.total_norm.item()}). {backward.about_steps()} "
+                f"{culprits()} Pass on_nonfinite='skip' to leave the rest of such steps out and go on."
+            )
+        return report
+
     def state_dict(self) -> dict[str, Any]:
         """The rule's state and the count of skipped steps, on CPU.
 
@@ -252,9 +335,10 @@ class Clipper:
         if self._norms is not None:
             self._norms.follow(local)
 
-    def _execution(self, stepped: list[Tensor]) -> Execution:
+    def _execution(self, stepped: list[Tensor], schedule: Schedule | None = None) -> Execution:
         check_switch()
-        schedule = self._scheduler.schedule()
+        if schedule is None:
+            schedule = self._scheduler.schedule()
         units = schedule.needs.units
         table = ParameterTable(self._sources, self._topology, stepped=stepped, within=self._models, unitwise=units)
         return Execution(table, schedule)
@@ -305,7 +389,6 @@ class Clipper:
     def _prepare(self, execution: Execution, step: Step, has_a_limit: bool) -> RuleState:
         """All that may raise, before the first collective and the first change."""
         table = execution.table
-        device = execution.meter.device
         needs = execution.schedule.needs
         refuse_unreachable(table, clips=has_a_limit or needs.acts_on_total or bool(table.stepped))
         if needs.acts_on_total:
@@ -314,6 +397,12 @@ class Clipper:
             refuse_hooks_that_step(table)
         if table.stepped_only:
             self._watchdog.refuse_unclipped_optimizers(table, step.optimizers)
+        return self._get_ready(execution)
+
+    def _get_ready(self, execution: Execution) -> RuleState:
+        """Follow the parameters with all that the clipper keeps, and compare the ranks."""
+        table = execution.table
+        device = execution.meter.device
         state = self._current_state()
         state.ready_(self._rule, table, execution.meter.scopes, device)
         self._metrics.move_(device)
@@ -361,6 +450,27 @@ class Clipper:
         )
         self._history._record(observation)
 
+    def _record_buckets(
+        self, table: ParameterTable, backward: BucketedPass, totals: Totals, own: OwnPasses | None
+    ) -> ClipReport:
+        self._metrics.add_(totals.norm, totals.finite, totals.clipped, totals.skipped)
+        if self._history is not None:
+            observation = Observation(
+                order=2.0,
+                norm=totals.norm,
+                clipped=totals.clipped,
+                skipped=totals.skipped,
+                scale=None,
+                threshold=totals.threshold,
+                norms=totals.norms,
+                factors=backward.factors(),
+                own=None if own is None else own.norm,
+            )
+            self._history._record(observation)
+        dtype = table.result_dtype()
+        threshold = None if totals.threshold is None else totals.threshold.to(dtype)
+        return ClipReport(totals.norm.to(dtype), totals.finite, totals.clipped, None, threshold, totals.skipped)
+
     def _take_passes(self, execution: Execution) -> OwnPasses | None:
         if self._norms is None:
             return None
@@ -374,7 +484,7 @@ class Clipper:
         """Warn and raise only now, when this rank has sent its last message."""
         table = execution.table
         in_a_row = self._current_state().counters["skipped_in_a_row"]
-        self._watchdog.see(table, in_a_row)
+        self._watchdog.see(table, in_a_row, lambda: about_nonfinite(table))
         drop_repeats(self._warned)
         if self._on_nonfinite == "raise" and not report.finite:
             raise RuntimeError(

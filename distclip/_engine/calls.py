@@ -33,6 +33,7 @@ class ClippingCall:
         scaler: The one whose scale it has taken out of the gradients.
         norm: What it clips by. It may be unknown until the call has ended.
         report: A `Clipper`'s `ClipReport`, once the call has ended.
+        is_in_backward: Whether it runs the backward pass itself, and steps the optimizers bucket by bucket.
     """
 
     function: str
@@ -54,13 +55,16 @@ class Observer:
         """A function has measured a norm, perhaps for a later call to clip by."""
 
     def clipping(self, call: ClippingCall) -> None:
-        """The call has unscaled the gradients, and is about to measure them."""
+        """The call has unscaled the gradients, and is about to measure them, or to run the pass that makes them."""
+
+    def bucket_filled(self, params: list[Tensor]) -> None:
+        """In a call that `is_in_backward`, these have their final gradients, if any, and nothing has clipped them."""
 
     def bucket_filled(self, params: list[Tensor]) -> None:
         """In a call that steps in the backward pass: these gradients are final, and nothing has changed them yet."""
 
     def clipped(self, call: ClippingCall) -> None:
-        """The call has written the gradients."""
+        """The call has written the gradients. One that `is_in_backward` has also stepped and freed them."""
 
 
 OBSERVERS: Members[Observer] = Members()

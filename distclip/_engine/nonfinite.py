@@ -31,3 +31,12 @@ def about_nonfinite(table: ParameterTable, tensors_are_grads: bool = False) -> s
     if not found:
         return f"This rank holds no NaN or inf in its {'tensors' if tensors_are_grads else 'gradients'}."
     return f"This rank holds NaN or inf in {'' if tensors_are_grads else 'the gradients of '}{listed(found, most=5)}."
+
+
+def about_nonfinite_norms(table: ParameterTable, norms: Tensor) -> str:
+    """The same from each row's whole norm, for gradients that are gone."""
+    broken = {key for key, norm in zip(table.row_keys, norms.tolist(), strict=True) if not math.isfinite(norm)}
+    names = [spoken(name) for key, name in table.labels().items() if key in broken]
+    if not names:
+        return "The gradients of this Clipper's own parameters held no NaN or inf."
+    return f"There was NaN or inf in the gradients of {listed(names, most=5)}."

@@ -102,6 +102,14 @@ class LocalParameters:
         """The cause and the cure, if a wrapper has yet to reduce some of the gradients."""
         return next(filter(None, self.ask_adapters(lambda each: each.unreduced(self.params, clips))), None)
 
+    def reduced_in_the_pass(self) -> dict[int, frozenset[int]]:
+        """By id, those whose gradients a wrapper hands over during the pass, with the ranks that reduce together."""
+        return _merged(self.ask_adapters(lambda each: each.reduced_in_the_pass()))
+
+    def unfit_for_steps_in_the_pass(self) -> str | None:
+        """The cause and the cure, if a wrapper will not hand over each final gradient during the coming pass."""
+        return next(filter(None, self.ask_adapters(lambda each: each.unfit_for_steps_in_the_pass(self.marks))), None)
+
     def refuse_partial_model(self) -> None:
         if self.modules:
             self.ask_adapters(lambda each: each.refuse_partial_model())

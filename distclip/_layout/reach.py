@@ -22,13 +22,7 @@ def refuse_unreachable(local: LocalParameters, clips: bool) -> None:
             if any(param.grad is None and isinstance(getattr(param, name, None), Tensor) for param in local.params):
                 raise _kept_elsewhere(name)
         return
-    if _belongs_to_deepspeed(local):
-        raise RuntimeError(
-            "DeepSpeed holds these parameters' gradients and clips them in its own step, so distclip cannot. "
-            "Set gradient_clipping in the DeepSpeed configuration, and read engine.get_global_grad_norm()."
-        )
-    if local.marks:
-        _refuse_frameworks_gradients(local)
+    refuse_frameworks_gradients(local)
     if cause := local.unreduced(clips):
         raise RuntimeError(cause)
 
@@ -48,12 +42,22 @@ def _belongs_to_deepspeed(local: LocalParameters) -> bool:
     return any(param.requires_grad for each in engines for param in each.parameters())
 
 
-def _refuse_frameworks_gradients(local: LocalParameters) -> None:
+def refuse_frameworks_gradients(local: LocalParameters, before_the_pass: bool = False) -> None:
+    """Before the pass, a missing `.grad` says nothing."""
+    if _belongs_to_deepspeed(local):
+        raise RuntimeError(
+            "DeepSpeed holds these parameters' gradients and clips them in its own step, so distclip cannot. "
+            "Set gradient_clipping in the DeepSpeed configuration, and read engine.get_global_grad_norm()."
+        )
+    if not local.marks:
+        return
     for name in sorted(name for name in local.marks if "grad" in name and not name.startswith("_")):
         if not any(_keeps_gradient_in(param, name) for param in local.params):
             continue
         if name in MEGATRONS:
             raise _kept_elsewhere(name)
+        if before_the_pass:
+            continue
         warn(  # It may as well be a copy of an earlier step's, on a parameter that this step did not use.
             f"Some parameters have no .grad, but a tensor of its size in `{name}`, and distclip clips only .grad. "
             "If that is their gradient, point .grad at it."

@@ -86,6 +86,14 @@ def reduce_each(route: plan.Plan, vectors: list[Tensor], op: Op, widths: Mapping
     return [values[index] for index in range(len(vectors))]
 
 
+def largest_on_host(route: plan.Plan, slots: int, numbers: list[int]) -> list[int]:
+    """The largest of each whole number, none negative, on any rank. Only a group without a CPU backend costs a wait."""
+    messages = [message._replace(axis=message.axis._replace(device_type="cpu")) for message in route.messages]
+    ours = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    largest = reduce(route._replace(messages=tuple(messages)), slots, Shares([ours] * slots), "max").total
+    return largest.long().tolist()
+
+
 def _run(messages: Sequence[Message], values: dict[int, Tensor], op: Op, widths: Mapping[int, int] | None) -> None:
     """Replace the slots in `values` by their reductions. `widths` bounds a slot's length where ranks' differ."""
     if not messages:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distclip._engine.nonfinite import about_nonfinite
 from distclip._kernels import HostCopy, HostQueue, has_values
 from distclip._layout import dtensor
 from distclip._layout.parameters import LocalParameters
@@ -40,17 +39,20 @@ class Watchdog:
             for optimizer in optimizers:
                 self._checked_optimizers.add(optimizer)
 
-    def see(self, table: ParameterTable, in_a_row: Tensor) -> None:
-        """After a call."""
+    def see(
+        self, table: ParameterTable, in_a_row: Tensor, about_nonfinite: Callable[[], str], has_freed: bool = False
+    ) -> None:
+        """After a call. `has_freed` says that it had gradients, which are gone."""
         if torch.compiler.is_compiling():
             return
         if not self._gradients_settled:
             self._gradients_settled = True
-            _warn_of_no_gradients(table)
+            if not has_freed:
+                _warn_of_no_gradients(table)
         if has_values(in_a_row):
-            self._see_skips(table, in_a_row)
+            self._see_skips(in_a_row, about_nonfinite)
 
-    def _see_skips(self, table: ParameterTable, in_a_row: Tensor) -> None:
+    def _see_skips(self, in_a_row: Tensor, about_nonfinite: Callable[[], str]) -> None:
         if not self._counts:
             self._counts.put(None, HostCopy([in_a_row]))
         for _, (copy,) in self._counts.take():
@@ -59,7 +61,7 @@ class Watchdog:
                 warn(
                     f"{count} steps in a row were skipped, so the model is not learning. Where the norm is not finite, "
                     "look for NaN in the data and the weights, or lower the learning rate; else raise the threshold. "
-                    + about_nonfinite(table),
+                    + about_nonfinite(),
                     RuntimeWarning,
                 )
             self._skips_reported = count >= MANY_SKIPS
@@ -69,7 +71,8 @@ def refuse_step_in_backward(name: str) -> NoReturn:
     """Such an optimizer would run unclipped, under a logged norm of 0."""
     raise ValueError(
         f"{name} steps during the backward pass, so no gradient is left for distclip to clip. "
-        "Use an optimizer that steps afterwards, or train without distclip."
+        "Use an optimizer that steps afterwards. To save the gradients' memory and still clip, give that one to "
+        "clipper.backward_and_step(loss, optimizer)."
     )
 
 

@@ -93,6 +93,11 @@ def nodes_behind(outputs: Sequence[object]) -> list[Any]:
     return nodes
 
 
+def in_running_order(nodes: list[Any]) -> list[Any]:
+    """The engine runs the newest node first. Those that accumulate are left out: each runs as soon as it can."""
+    return sorted([node for node in nodes if leaf_of(node) is None], key=lambda node: -node._sequence_nr())
+
+
 def leaf_of(node: Any) -> Tensor | None:
     """The tensor whose gradient this node accumulates, if it is such a node."""
     return node.variable if type(node) is cast(Any, torch._C)._functions.AccumulateGrad else None
@@ -117,6 +122,29 @@ def working_hooks(tensor: Tensor) -> dict[Any, Any]:
     existing = tensor._backward_hooks
     tensor._backward_hooks = OrderedDict() if existing is None else existing
     return cast(dict[Any, Any], tensor._backward_hooks)
+
+
+def after_accumulation(params: list[Tensor], hook: Callable[[Tensor], None]) -> Callable[[], None]:
+    """Add a post-accumulate hook to each, which also works after `Module.to` has swapped it. Returns the undoing."""
+    key = object()
+    hook_dicts: list[Any] = []
+    with cast(Any, torch._C).DisableTorchFunctionSubclass():
+        for param in params:
+            existing = param._post_accumulate_grad_hooks
+            hook_dicts.append(OrderedDict() if existing is None else existing)
+            hook_dicts[-1][key] = hook
+            param._post_accumulate_grad_hooks = hook_dicts[-1]
+
+    def undo() -> None:
+        for hooked in hook_dicts:
+            del hooked[key]
+
+    return undo
+
+
+def is_accumulating_into(param: Tensor) -> bool:
+    """From a post-accumulate hook: whether autograd itself has called it, and not a wrapper."""
+    return leaf_of(cast(Any, torch._C)._current_autograd_node()) is param
 
 
 def has_post_accumulate_hook(param: Tensor) -> bool:
@@ -148,6 +176,14 @@ graph_task: Callable[[], int] = torch._C._current_graph_task_id  # Numbers the e
 def stored_values(tensor: Tensor) -> Tensor:
     """A view of the elements that a tensor stores. A sparse one need not be coalesced."""
     return tensor if tensor.layout == torch.strided else tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def is_only_user_of_its_memory(tensor: Tensor) -> bool:
+    """Whether it is known that no other tensor shares it. The storage's own Python object counts as one user."""
+    if type(tensor) is not Tensor or not torch._C._has_storage(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 def memory_of(tensor: Tensor) -> object:

@@ -19,6 +19,7 @@ LAYERS = [
     "_diagnose",
     "top",
     "_history",
+    "_in_backward",
     "_microbatches",
     "_step",
     "_rules",

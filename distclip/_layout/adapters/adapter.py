@@ -126,6 +126,14 @@ class Adapter:
         """The leaves that stand for some of the `wanted` parameters. It takes those parameters out of the dict."""
         return iter(())
 
+    def reduced_in_the_pass(self) -> dict[int, frozenset[int]]:
+        """By id, the parameters whose post-accumulate hooks the wrapper calls, with the ranks that reduce together."""
+        return {}
+
+    def unfit_for_steps_in_the_pass(self, marks: set[str]) -> str | None:
+        """The cause and the cure, if the coming pass will not hand over each final gradient as it goes."""
+        return None
+
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """The cause and the cure, if some gradients await their reduction and so are no use to this call."""
         return None

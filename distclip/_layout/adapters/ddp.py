@@ -75,6 +75,14 @@ class Ddp(Adapter):
     def data_parallel_groups(self) -> list[Axis]:
         return [group_axis(wrapper.process_group) for wrapper in self._wrappers()]
 
+    def unfit_for_steps_in_the_pass(self, marks: set[str]) -> str | None:
+        if not self._wrappers() and self.mark not in marks:
+            return None
+        return (
+            "DDP keeps whole gradients in its own buckets until the pass has ended, so stepping during it would save "
+            "nothing. Use fully_shard, or call loss.backward() and clipper.step(optimizer)."
+        )
+
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """Measuring a rank's own gradients is a sound thing to want."""
         if not clips:

@@ -116,6 +116,14 @@ class Fsdp1(Adapter):
             if any(chosen) and flat.requires_grad:
                 yield Leaf(flat, holders, None if all(chosen) else _spans(flat, chosen))
 
+    def unfit_for_steps_in_the_pass(self, marks: set[str]) -> str | None:
+        if not self._flats and self.mark not in marks:
+            return None
+        return (
+            "FSDP1 hands over its gradients only when the pass has ended, so stepping during it would save nothing. "
+            "Use fully_shard, or call loss.backward() and clipper.step(optimizer)."
+        )
+
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """Under NO_SHARD, a rank's own gradient has the size of a reduced one. `shardings` refuses the others."""
         for handle, holders in zip(self._handles, self._holders, strict=True):

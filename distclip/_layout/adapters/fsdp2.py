@@ -70,6 +70,21 @@ class Fsdp2(Adapter):
                 if unsharded is not None and unsharded.requires_grad:
                     yield Leaf(unsharded, [param.sharded_param])
 
+    def reduced_in_the_pass(self) -> dict[int, frozenset[int]]:
+        reduced: dict[int, frozenset[int]] = {}
+        for group in self._groups:
+            ranks = frozenset[int]().union(*[axis.members for axis in mesh_facts(group.mesh_info.mesh).axes])
+            reduced.update(dict.fromkeys(_sharded_ids(group), ranks))
+        return reduced
+
+    def unfit_for_steps_in_the_pass(self, marks: set[str]) -> str | None:
+        if all(group.reduce_grads and group.all_reduce_grads for group in self._groups):
+            return None
+        return (
+            "FSDP2 will not reduce the gradients of this pass, so they cannot be stepped. Call "
+            "set_requires_gradient_sync(True) before a step's last microbatch, and loss.backward() for the others."
+        )
+
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         if not self._groups:
             return None

@@ -1,0 +1,143 @@
+"""What cannot be stepped in buckets. All of it is refused before anything changes, as far as it can be told."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from distclip._layout.reach import refuse_frameworks_gradients
+from distclip._layout.table import ParameterTable
+from distclip._rules.agc import AGC
+from distclip._rules.norm import Norm
+from distclip._rules.rule import Rule, is_ours
+from distclip._rules.value import Value
+from distclip._step.guard import guard_of
+from distclip._step.loop import Loop
+from distclip._step.optimizers import Held, requires_closure
+from distclip._step.watchdog import refuse_optimizer_in_backward
+from distclip._util.arguments import number
+
+INSTEAD = "call loss.backward() and clipper.step(optimizer)"
+# Words in the names of optimizers that look at all gradients or keep one clock for all.
+_WHOLE_STEP_WORDS = ("schedulefree", "prodigy", "dadapt", "lookahead", "zeroredundancy")
+_COUNTERS = ("k", "step", "steps", "step_count", "lookahead_step")  # keys of a parameter group
+_COUNTS_STEPS = "counts its steps in its parameter groups"
+
+
+def checked_cap(bucket_cap_mb: object) -> float:
+    cap = number("bucket_cap_mb", bucket_cap_mb)
+    if not cap >= 0:
+        raise ValueError(f"bucket_cap_mb is {cap}; pass a size in MiB, or 0 for a bucket for each tensor.")
+    return cap
+
+
+def refuse_loss(loss: object) -> None:
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"loss must be a tensor, not {type(loss).__name__}.")
+    if loss.numel() != 1:
+        raise ValueError(f"loss has the shape {tuple(loss.shape)}; pass its mean or its sum.")
+    if not loss.requires_grad:
+        raise ValueError("loss does not require a gradient; compute it outside no_grad, and do not detach it.")
+
+
+def refuse_rule(rule: Rule, drops_outliers: bool) -> None:
+    if not (isinstance(rule, (Norm, Value, AGC)) and is_ours(rule)):
+        raise ValueError(
+            f"{type(rule).__name__} may need all gradients before it decides, and backward_and_step never has them. "
+            f"Use Norm, Value or AGC, or {INSTEAD}."
+        )
+    if isinstance(rule, Norm) and rule.norm_type != 2:
+        raise ValueError(
+            f"backward_and_step forecasts only the L2 norm, and norm_type is {rule.norm_type}. Use 2, or {INSTEAD}."
+        )
+    if drops_outliers:
+        raise ValueError(
+            "drop_outliers takes a whole pass back, which backward_and_step has partly stepped by then. "
+            f"Leave drop_outliers out, or {INSTEAD}."
+        )
+
+
+def refuse_scaler(loop: Loop, optimizers: Sequence[Held]) -> None:
+    known = [*loop.scalers, *[given for one in optimizers for given in guard_of(one.inner).scalers]]
+    if any(given.scaler is not None for given in known) or any(one.scalers() for one in optimizers):
+        raise ValueError(
+            "A loss scaler must skip a whole step that overflows, which backward_and_step has partly taken by then. "
+            "Train in bfloat16 without a scaler, or call backward() and clipper.step(optimizer, scaler)."
+        )
+
+
+def refuse_optimizer(optimizer: Optimizer) -> None:
+    kind: type = type(optimizer)
+    spelling = " ".join([base.__name__ for base in kind.__mro__]).lower().replace("_", "")
+    groups = optimizer.param_groups
+    if requires_closure(kind) or any(word in spelling for word in _WHOLE_STEP_WORDS):
+        _refuse_whole_steps(optimizer, "needs all gradients at once, or counts its steps for all of them")
+    if any(key in group for group in groups for key in _COUNTERS):
+        _refuse_whole_steps(optimizer, _COUNTS_STEPS)
+    if any(group.get("max_grad_norm") for group in groups):
+        _refuse_whole_steps(optimizer, "takes the norm of all gradients for its max_grad_norm")
+
+
+def numbers_in_groups(optimizer: Optimizer) -> list[dict[str, float]]:
+    return [
+        {key: value for key, value in group.items() if type(value) in (int, float)} for group in optimizer.param_groups
+    ]
+
+
+def refuse_changed_groups(optimizer: Optimizer, before: list[dict[str, float]]) -> None:
+    """Some optimizers make their counter only in their first step, and it may have any name."""
+    for old, new in zip(before, numbers_in_groups(optimizer), strict=False):
+        if changed := [key for key, value in new.items() if old.get(key) != value]:
+            _refuse_whole_steps(optimizer, f"{_COUNTS_STEPS}, where its step has changed {changed[0]!r}")
+
+
+def _refuse_whole_steps(optimizer: Optimizer, reason: str) -> NoReturn:
+    raise ValueError(
+        f"{type(optimizer).__name__} {reason}, and backward_and_step calls it once for each bucket. "
+        f"Use an optimizer that steps each tensor by itself, such as AdamW or Adafactor, or {INSTEAD}."
+    )
+
+
+def refuse_layout(table: ParameterTable) -> None:
+    if table.pipeline is not None:
+        raise ValueError(
+            "A pipeline's schedule runs the backward passes, and its stages cannot share a limit while it does. "
+            "Call clipper.step(optimizer) after the schedule's step."
+        )
+    if table.private:
+        raise ValueError(
+            f"Ranks with private experts hold different tensors, so they cannot close the same buckets; {INSTEAD}."
+        )
+    if cause := table.unfit_for_steps_in_the_pass():
+        raise ValueError(cause)
+    refuse_frameworks_gradients(table, before_the_pass=True)
+    refuse_optimizer_in_backward(table.params)
+    if table.ids.isdisjoint(map(id, table.stepped)):
+        raise ValueError(
+            "The optimizers hold none of this Clipper's parameters, so no step would be clipped. Pass the model "
+            "itself, and make the optimizer after fully_shard, which replaces the parameters. "
+            f"With master weights, {INSTEAD}."
+        )
+
+
+def refuse_unseen_ddp(table: ParameterTable) -> None:
+    """DDP leaves no mark on bare parameters or on the module inside it, so the heap is searched. That is slow."""
+    if dist.is_initialized() and dist.get_world_size() > 1 and _lies_in_ddp(table):
+        gc.collect()  # The wrapper may be garbage.
+        if _lies_in_ddp(table):
+            raise ValueError(
+                "These parameters lie in a DDP model, which keeps whole gradients and averages them only after they "
+                f"would have been stepped. Use fully_shard, or {INSTEAD}."
+            )
+
+
+def _lies_in_ddp(table: ParameterTable) -> bool:
+    wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    modules = [each.module for each in wrappers if hasattr(each, "module")]
+    return any(not table.ids.isdisjoint(map(id, module.parameters())) for module in modules)
