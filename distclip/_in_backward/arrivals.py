@@ -36,24 +36,30 @@ class Arrivals:
 
     Attributes:
         numels: For each of the table's `params_by_bucket`, the whole tensor's elements, or zero if it is frozen.
-        sizes: By id, the whole bytes of each parameter that may be stepped during the pass.
+        sizes: By id, the whole bytes of each parameter that may be stepped during the pass. It is empty if all of
+            them fit in one bucket, which needs no hooks.
         reduced: By id, the parameters whose gradients a wrapper reduces, with the ranks that take part.
     """
 
-    def __init__(self, table: ParameterTable, loss: Tensor) -> None:
+    def __init__(self, table: ParameterTable, loss: Tensor, cap: float) -> None:
         self._table = table
         self._accumulators: dict[int, Any] = {}  # the graph's node for each parameter's id, where that is to be hooked
         self.reduced = table.reduced_in_the_pass()
         params = table.params_by_bucket
+        lazy = nn.UninitializedParameter
         with dtensor.quick_attributes():
-            self.numels = tuple([_trained_elements(param) for param in params])
+            self.numels = tuple(
+                [each.numel() if each.requires_grad and type(each) is not lazy else 0 for each in params]
+            )
         early = self._early_ids(loss)
-        with dtensor.quick_attributes():
-            self.sizes = {
-                id(param): numel * param.dtype.itemsize
-                for param, numel in zip(params, self.numels, strict=True)
-                if numel and id(param) in early
-            }
+        self.sizes: dict[int, int] = {}
+        if sum(self.numels) * max([dtype.itemsize for dtype in table.dtypes()]) > cap:
+            with dtensor.quick_attributes():
+                self.sizes = {
+                    key: numel * param.itemsize
+                    for key, param, numel in zip(map(id, params), params, self.numels, strict=True)
+                    if numel and key in early
+                }
 
     def hook(self, arrive: Callable[[Tensor], None], undoing: ExitStack) -> None:
         """Call `arrive` with each parameter of `sizes`, whenever its gradient has been put in `.grad`."""
@@ -109,10 +115,6 @@ class Arrivals:
         if not self.reduced:
             self._accumulators = accumulators
         return set(accumulators)
-
-
-def _trained_elements(param: Tensor) -> int:
-    return param.numel() if param.requires_grad and type(param) is not nn.UninitializedParameter else 0
 
 
 def _after_the_node(arrive: Callable[[Tensor], None], param: Tensor, inputs: object, outputs: object) -> None:

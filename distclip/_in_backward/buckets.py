@@ -5,6 +5,7 @@ Each bucket is an ordinary call of the engine on a part of the parameter table.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -31,7 +32,7 @@ from distclip._rules.rule import Rule, limits_nothing
 from distclip._rules.scheduling import Scheduler
 from distclip._step.guard import guard_of, step_unless, stepping
 from distclip._step.optimizers import Held, parameters_of
-from distclip._step.snapshots import with_gradients
+from distclip._step.snapshots import gradients_of, with_gradients
 from distclip._step.watchdog import refuse_hooks_that_step
 from distclip._torch import amp, hooks
 from distclip._torch.kernels import without_autocast
@@ -101,8 +102,8 @@ class BucketedPass:
         self._optimizers = [(one.inner, set(map(id, parameters_of(one.inner)))) for one in optimizers]
         self._stepped = [*table.stepped]
         self._held = set[int]().union(*[ids for _, ids in self._optimizers])
-        self._rows = {key: row for row, key in enumerate(table.row_keys)}
-        self._arrivals = Arrivals(table, loss)
+        self._rows = dict(zip(table.row_keys, itertools.count()))
+        self._arrivals = Arrivals(table, loss, cap)
         self._schedule = forecast.scheduler.schedule()
         self._shares = None
         self._budget = None
@@ -115,6 +116,7 @@ class BucketedPass:
         self._open_bytes = 0
         self._done: dict[int, Tensor] = {}
         self._closed: list[_Closed] = []
+        self._has_streams = current_stream(self._device) is not None
         self._streams: set[torch.Stream] = set()
         self._threshold: Tensor | None = None
         self._skipped: Tensor | None = None  # It is known from the first bucket that an optimizer has a part in.
@@ -139,7 +141,7 @@ class BucketedPass:
     def backward(self) -> None:
         # With a thread for each device, a gradient could arrive while an optimizer steps, and be stepped unclipped.
         with ExitStack() as undoing, torch.autograd.set_multithreading_enabled(False):
-            if sum(self._arrivals.sizes.values()) > self._cap:
+            if self._arrivals.sizes:
                 self._arrivals.hook(self._arrive, undoing)
             self._loss.backward()
         self._streams.clear()  # Autograd and FSDP2 have waited for theirs.
@@ -191,7 +193,7 @@ class BucketedPass:
         # A penalty on FSDP2's shards reaches them directly, and the reduced gradient is still to come.
         if key in self._open or (is_reduced and hooks.is_accumulating_into(param)):
             return
-        if (stream := current_stream(self._device)) is not None:
+        if self._has_streams and (stream := current_stream(self._device)) is not None:
             self._streams.add(stream)
         if self._open and self._open_bytes >= self._cap:
             self._close_the_open_bucket()
@@ -203,15 +205,15 @@ class BucketedPass:
             self._close_the_open_bucket()
 
     def _close_the_open_bucket(self) -> None:
-        params = [*self._open.values()]
+        bucket = self._open
         self._open = {}
         self._open_bytes = 0
-        self._done.update(zip(map(id, params), params, strict=True))
+        self._done |= bucket
         with self._after_all_streams(), torch.no_grad():
-            _own_their_memory_([param for param in params if id(param) not in self._arrivals.reduced])
-            self._close(self._parts.part(params, []), is_last=False)
+            _own_their_memory_([param for key, param in bucket.items() if key not in self._arrivals.reduced])
+            self._close(self._parts.part([*bucket.values()], []), is_last=False)
             # Fused kernels leave no trace, and autograd must notice if the rest of the pass needs the old weights.
-            torch.autograd.graph.increment_version([param for param in params if id(param) in self._held])
+            torch.autograd.graph.increment_version([param for key, param in bucket.items() if key in self._held])
 
     @contextmanager
     def _after_all_streams(self) -> Iterator[None]:
@@ -232,7 +234,7 @@ class BucketedPass:
         with without_autocast():
             is_stopped = self._clip_(part, is_last)
         present = set(map(id, with_gradients(params)))
-        self.has_gradients = self.has_gradients or not present.isdisjoint(part.ids)
+        self.has_gradients = self.has_gradients or not present.isdisjoint(self._table.ids)
         self._unheld += present - self._held
         if self._skipped is None and not self._held.isdisjoint(map(id, params)):
             self._skipped = is_stopped
@@ -252,7 +254,7 @@ class BucketedPass:
         execution = Execution(part, self._schedule)
         grads = Gradients(part, unshare=is_last)
         tell(Observer.bucket_filled, part.params + part.stepped_only)
-        rows = vector(tuple([self._rows[key] for key in part.row_keys]), torch.int64, self._device)
+        rows = vector(tuple(map(self._rows.__getitem__, part.row_keys)), torch.int64, self._device)
         if self._budget is not None:
             self._budget.enter_(rows, is_last)
         execution.measure(grads)
@@ -324,9 +326,8 @@ def _decided_by(budget: Budget, schedule: Schedule) -> Schedule:
 
 def _own_their_memory_(params: list[Tensor]) -> None:
     """The gradient of a view that was added is the very memory that the rest of the pass will read."""
-    for param in params:
-        grad = param.grad
-        if grad is not None and not hooks.is_only_user_of_its_memory(dtensor.local(grad)):
+    for param, grad in zip(params, gradients_of(params), strict=True):
+        if grad is not None and hooks.may_share_memory(grad if type(grad) is Tensor else dtensor.local(grad)):
             param.grad = grad.clone()
 
 

@@ -21,6 +21,7 @@ from distclip._step.guard import guard_of
 from distclip._step.loop import Loop
 from distclip._step.optimizers import Held, requires_closure
 from distclip._step.watchdog import refuse_optimizer_in_backward
+from distclip._torch.hooks import IN_BACKWARD_MARK
 from distclip._util.arguments import number
 
 INSTEAD = "call loss.backward() and clipper.step(optimizer)"
@@ -75,12 +76,10 @@ def refuse_scaler(loop: Loop, optimizers: Sequence[Held]) -> None:
 def refuse_optimizer(optimizer: Optimizer) -> None:
     kind: type = type(optimizer)
     spelling = " ".join([base.__name__ for base in kind.__mro__]).lower().replace("_", "")
-    groups = optimizer.param_groups
     if requires_closure(kind) or any(word in spelling for word in _WHOLE_STEP_WORDS):
         _refuse_whole_steps(optimizer, "needs all gradients at once, or counts its steps for all of them")
-    if any(key in group for group in groups for key in _COUNTERS):
-        _refuse_whole_steps(optimizer, _COUNTS_STEPS)
-    if any(group.get("max_grad_norm") for group in groups):
+    _refuse_known_counters(optimizer)
+    if any(group.get("max_grad_norm") for group in optimizer.param_groups):
         _refuse_whole_steps(optimizer, "takes the norm of all gradients for its max_grad_norm")
 
 
@@ -92,9 +91,15 @@ def numbers_in_groups(optimizer: Optimizer) -> list[dict[str, float]]:
 
 def refuse_changed_groups(optimizer: Optimizer, before: list[dict[str, float]]) -> None:
     """Some optimizers make their counter only in their first step, and it may have any name."""
+    _refuse_known_counters(optimizer)
     for old, new in zip(before, numbers_in_groups(optimizer), strict=False):
         if changed := [key for key, value in new.items() if old.get(key) != value]:
             _refuse_whole_steps(optimizer, f"{_COUNTS_STEPS}, where its step has changed {changed[0]!r}")
+
+
+def _refuse_known_counters(optimizer: Optimizer) -> None:
+    if any(key in group for group in optimizer.param_groups for key in _COUNTERS):
+        _refuse_whole_steps(optimizer, _COUNTS_STEPS)
 
 
 def _refuse_whole_steps(optimizer: Optimizer, reason: str) -> NoReturn:
@@ -117,7 +122,8 @@ def refuse_layout(table: ParameterTable) -> None:
     if cause := table.unfit_for_steps_in_the_pass():
         raise ValueError(cause)
     refuse_frameworks_gradients(table, before_the_pass=True)
-    refuse_optimizer_in_backward(table.params)
+    if IN_BACKWARD_MARK in table.marks:
+        refuse_optimizer_in_backward(table.params)
     if table.ids.isdisjoint(map(id, table.stepped)):
         raise ValueError(
             "The optimizers hold none of this Clipper's parameters, so no step would be clipped. Pass the model "

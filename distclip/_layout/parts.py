@@ -20,12 +20,18 @@ class TableParts:
         self.table = table
         self.device = table.result_device()
         self.dtypes = table.dtypes()
-        self._ids = {sharding: set(map(id, params)) for sharding, params in table.buckets.items()}
+        others = [*table.buckets.items()][1:]  # Most models have one sharding, and need no look at each tensor.
+        self._shardings = {id(param): number for number, (_, params) in enumerate(others, 1) for param in params}
         self._selected: dict[int, set[Key]] = {}
 
     def part(self, params: list[Tensor], stepped_only: list[Tensor]) -> TablePart:
-        buckets = {key: [param for param in params if id(param) in ids] for key, ids in self._ids.items()}
-        return TablePart(self, params, {key: some for key, some in buckets.items() if some}, stepped_only)
+        members = [params]
+        if self._shardings:
+            members = [[] for _ in self.table.buckets]
+            for param in params:
+                members[self._shardings.get(id(param), 0)].append(param)
+        buckets = {sharding: some for sharding, some in zip(self.table.buckets, members, strict=True) if some}
+        return TablePart(self, params, buckets, stepped_only)
 
     def select(self, label: str, entries: Sequence[Source | str]) -> set[Key]:
         if id(entries) not in self._selected:

@@ -178,12 +178,12 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor._values() if tensor.is_sparse else tensor.values()
 
 
-def is_only_user_of_its_memory(tensor: Tensor) -> bool:
-    """Whether it is known that no other tensor shares it. The storage's own Python object counts as one user."""
+def may_share_memory(tensor: Tensor) -> bool:
+    """With any other tensor. The storage's own Python object counts as a user, and a sparse tensor shows none."""
     if type(tensor) is not Tensor or not torch._C._has_storage(tensor):
-        return False
+        return True
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) <= 2
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def memory_of(tensor: Tensor) -> object:

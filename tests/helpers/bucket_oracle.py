@@ -93,7 +93,7 @@ def assert_budgeted(model, twin, *, replica=0, replicas=1, steps=3, passes=1, ca
     params, twins = list(model.parameters()), list(twin.parameters())
     optimizer = torch.optim.SGD(params, 1, foreach=False)
     clipper = distclip.Clipper(model, distclip.Norm(LIMIT), **options)
-    buckets, budget, call = note_buckets(optimizer, params), Budget(twins), call or model
+    buckets, budget, call = note_buckets(optimizer, params), Budget(twins), model if call is None else call
     for step in range(steps):
         buckets.clear()
         for earlier in range(1, passes):
