@@ -54,7 +54,7 @@ from distclip._util.arguments import flag, whole_number
 from distclip._util.warnings import drop_repeats, warns_last
 
 if TYPE_CHECKING:
-    from distclip._in_backward.buckets import BucketedPass, Forecast, Totals
+    from distclip._in_backward.buckets import Forecast
 
 
 @reads_old_pickles
@@ -207,8 +207,8 @@ class Clipper:
             step.step_or_skip(execution.table, report.skipped, report.finite, (report, execution))
         return self._warn_and_raise(report, execution)
 
-    @never_compiled
     @warns_last
+    @never_compiled
     def backward_and_step(self, loss: Tensor, optimizers: Optimizers, *, bucket_cap_mb: float = 16) -> ClipReport:
         """Run the backward pass, and clip, step and free the gradients in buckets as they arrive.
 
@@ -265,8 +265,14 @@ class Clipper:
             totals = backward.finish()
 
         state.update_({}, totals.finite, totals.skipped)
-        call.report = report = self._record_buckets(table, backward, totals, own)
-        call.norm = report.total_norm
+        self._metrics.add_(totals.norm, totals.finite, totals.clipped, totals.skipped)
+        if self._history is not None:
+            self._history._record(backward.observation(totals, None if own is None else own.norm))
+        call.norm = totals.norm.to(table.result_dtype())
+        threshold = None if totals.threshold is None else totals.threshold.to(call.norm.dtype)
+        call.report = report = ClipReport(
+            call.norm, totals.finite, totals.clipped, scale=None, threshold=threshold, skipped=totals.skipped
+        )
         for one in held:
             one.report(report.skipped)
         tell(Observer.clipped, call)
@@ -449,27 +455,6 @@ class Clipper:
             is_scaled=step.scaler is not None,
         )
         self._history._record(observation)
-
-    def _record_buckets(
-        self, table: ParameterTable, backward: BucketedPass, totals: Totals, own: OwnPasses | None
-    ) -> ClipReport:
-        self._metrics.add_(totals.norm, totals.finite, totals.clipped, totals.skipped)
-        if self._history is not None:
-            observation = Observation(
-                order=2.0,
-                norm=totals.norm,
-                clipped=totals.clipped,
-                skipped=totals.skipped,
-                scale=None,
-                threshold=totals.threshold,
-                norms=totals.norms,
-                factors=backward.factors(),
-                own=None if own is None else own.norm,
-            )
-            self._history._record(observation)
-        dtype = table.result_dtype()
-        threshold = None if totals.threshold is None else totals.threshold.to(dtype)
-        return ClipReport(totals.norm.to(dtype), totals.finite, totals.clipped, None, threshold, totals.skipped)
 
     def _take_passes(self, execution: Execution) -> OwnPasses | None:
         if self._norms is None:

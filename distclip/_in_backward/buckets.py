@@ -18,6 +18,7 @@ from distclip._engine.calls import Observer, tell
 from distclip._engine.execution import Execution
 from distclip._engine.gradients import Gradients
 from distclip._engine.schedule import Schedule
+from distclip._history.history import Observation
 from distclip._in_backward import refusals
 from distclip._in_backward.arrivals import Arrivals
 from distclip._in_backward.budget import Budget, Shares
@@ -170,7 +171,20 @@ class BucketedPass:
                 self._shares.learn_(totals.norms)
         return totals
 
-    def factors(self) -> Tensor | None:
+    def observation(self, totals: Totals, own_norm: Tensor | None) -> Observation:
+        return Observation(
+            order=2.0,
+            norm=totals.norm,
+            clipped=totals.clipped,
+            skipped=totals.skipped,
+            scale=None,
+            threshold=totals.threshold,
+            norms=totals.norms,
+            factors=self._factors(),
+            own=own_norm,
+        )
+
+    def _factors(self) -> Tensor | None:
         """What each row's norm was multiplied by, if the rule scales."""
         factors = [each.factors.masked_fill(each.is_stopped, 1) for each in self._closed if each.factors is not None]
         if len(factors) < len(self._closed):

@@ -195,7 +195,7 @@ def test_what_no_optimizer_holds_counts_and_is_freed_with_one_warning():
         for _ in range(2):
             report = clipper.backward_and_step(model(3, 3, 3, 3), optimizer, **EACH)
             assert model.received() == pytest.approx([1, 1, 1, 0]) and report.total_norm == 6
-    assert len(caught) == 1
+    assert [each.filename for each in caught] == [__file__]
 
 
 @pytest.mark.filterwarnings("error")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import weakref
 
 import pytest
 import torch
@@ -52,29 +53,44 @@ def assert_as_a_whole_step(wrap, replica, rule):
 @on_ranks(2)
 def test_fsdp2():
     data = {"replica": dist.get_rank(), "replicas": 2, "steps": 2}
-    for reentrant in (None, False, True):
-        assert len(assert_budgeted(sharded(Net(reentrant)), Net(), **data)) >= 4
-    assert_budgeted(sharded(Net(route=(0, 1, 0, 2))), Net(route=(0, 1, 0, 2)), **data)
+    assert len(assert_budgeted(sharded(Net()), Net(), **data)) >= 4
     model = sharded(Net())
     assert_budgeted(model, Net(), passes=2, before=model.set_requires_gradient_sync, **data)
-    assert_as_a_whole_step(sharded, dist.get_rank(), AGC(0.01, unitwise=True))
+
+    def count(param):
+        made.append(weakref.ref(local(param.grad).untyped_storage()))
+        alive.append(sum(each() is not None for each in made))
+
+    model, made, alive = sharded(Net()), [], []
+    optimizer = torch.optim.SGD(model.parameters())
+    for block in model.blocks:
+        block.up.weight.register_post_accumulate_grad_hook(count)
+    Clipper(model, 1).backward_and_step(model(tokens(0)), optimizer, bucket_cap_mb=0)
+    assert alive == [1, 1, 1]
 
 
 @pytest.mark.long
 @on_ranks(2)
 def test_fsdp2_with_its_options():
     data = {"replica": dist.get_rank(), "replicas": 2}
+    for reentrant in (False, True):
+        assert len(assert_budgeted(sharded(Net(reentrant)), Net(), **data)) >= 4
+    assert_budgeted(sharded(Net(route=(0, 1, 0, 2))), Net(route=(0, 1, 0, 2)), **data)
     assert_budgeted(sharded(Net(), reshard_after_forward=False), Net(), passes=2, history=3, by_rank=True, **data)
     model = Net()
     for block in model.blocks:
         block.compile(backend="aot_eager")
     assert_budgeted(sharded(model), Net(), **data)
     narrow = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    for rule in (Value(0.01), AGC(0.01, exclude=["head.*"]), Norm(None)):
+    for rule in (Value(0.01), AGC(0.01, unitwise=True), AGC(0.01, exclude=["head.*"]), Norm(None)):
         assert_as_a_whole_step(lambda model: sharded(model, mp_policy=narrow), dist.get_rank(), rule)
         assert_as_a_whole_step(tensor_parallel, 0, rule)
     os.environ["DISTCLIP_CHECK"] = "1"
     assert_budgeted(sharded(Net()), Net(), **data)
+    model = sharded(Net(True, (0, 1, 0)))
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        Clipper(model, 1).backward_and_step(model(tokens(0)), optimizer, bucket_cap_mb=0)
 
 
 @on_ranks(2)
@@ -82,6 +98,13 @@ def test_tensor_parallelism():
     for reentrant in (None, False):
         assert len(assert_budgeted(tensor_parallel(Net(reentrant)), Net(), steps=2)) >= 4
     assert_budgeted(tensor_parallel(Net(True)), Net(), steps=2)
+
+    # The first bucket holds only a plain tensor, and one rank alone has a NaN in it.
+    model = tensor_parallel(Net())
+    model.head.bias.register_hook(lambda grad: grad * (math.nan if dist.get_rank() else 1))
+    optimizer = torch.optim.SGD(model.parameters(), 1, foreach=False)
+    assert Clipper(model, 1).backward_and_step(model(tokens(0)), optimizer, bucket_cap_mb=0).skipped
+    torch.testing.assert_close(weights(model), weights(Net()), rtol=0, atol=0)
 
 
 @pytest.mark.long

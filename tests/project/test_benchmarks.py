@@ -105,6 +105,12 @@ def test_each_integration_gets_a_ratio_to_its_frameworks_own_clipping():
     assert names == ["clip_grad_norm_", "AcceleratorClipper", "attach", "ClipCallback"]
 
 
+def test_stepping_in_the_backward_pass_is_compared_with_torch_and_with_two_passes():
+    flags = ["--layouts", "plain", "--models", "many", "--optimizers", "SGD", "--rounds", 2]
+    output = command(sys.executable, "benchmarks/in_backward.py", *flags)
+    assert re.findall(r"\| SGD \| (.+?) \|", output) == ["torch", "`backward_and_step`", "two passes"]
+
+
 def _peaks():
     import memory
 

@@ -209,3 +209,8 @@ def test_the_comparison_of_rules(tmp_path):
         sys.executable, "examples/compare_rules.py", "--steps", 21, "--plot", plot := tmp_path / "rules.png"
     )
     assert len(re.findall(r"held-out loss \d", output)) == 6 and "SkipSpikes()" in output and plot.exists()
+
+
+def test_the_comparison_of_stepping_in_the_backward_pass():
+    output = command(sys.executable, "examples/step_in_backward.py", "--steps", 30, "--seeds", 1)
+    assert len(re.findall(r"held-out loss \d", output)) == 4 and int(re.search(r"in (\d+) buckets", output)[1]) >= 10
