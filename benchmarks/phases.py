@@ -22,7 +22,7 @@ from shapes import MODELS, build, local
 
 STAGES = {
     "read the layout": (_functions, "_table"),
-    "unwrap and check the gradients": (_functions, "Gradients"),
+    "unwrap and check the gradients": (_functions, "LocalGradients"),
     "join the gradients, and norm kernels": (Batch, "sum_of_powers"),
     "all-reduce, with waiting for the peer": (dist, "all_reduce"),
     "scaling kernels": (Batch, "scale_"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -16,11 +15,11 @@ from torch.amp.grad_scaler import GradScaler
 from distclip._engine.calls import ClippingCall, Observer, checking_mode, tell
 from distclip._engine.describe import describe
 from distclip._engine.execution import Execution
-from distclip._engine.gradients import Gradients
-from distclip._engine.nonfinite import about_nonfinite, about_nonfinite_norms
+from distclip._engine.local_gradients import LocalGradients
+from distclip._engine.mismatches import claim_names, compare_settings
+from distclip._engine.nonfinite import about_nonfinite
 from distclip._engine.outcomes import scale_and_threshold
 from distclip._engine.schedule import Schedule
-from distclip._engine.setup import claim_names, compare_settings
 from distclip._history.history import LENGTH_BESIDE_A_RECORD, LONGEST, History, Observation
 from distclip._history.metrics import Metrics
 from distclip._history.ring import Ring
@@ -39,13 +38,12 @@ from distclip._report import ClipReport, idle_report, report_on
 from distclip._rules import saved
 from distclip._rules.norm import Norm
 from distclip._rules.rule import Rule, described, group_names, limits_nothing, refuse_misplaced_setting
-from distclip._rules.scheduling import Scheduler
+from distclip._rules.scheduler import Scheduler
 from distclip._rules.state import RuleState, capture_device, tensor_names
 from distclip._rules.text import as_rule
 from distclip._step.loop import Loop
 from distclip._step.noticing import UNCALLED
 from distclip._step.optimizers import Optimizers, all_held, parameters_of
-from distclip._step.skipping import end_earlier_skips
 from distclip._step.step import Step
 from distclip._step.watchdog import Watchdog, refuse_hooks_that_step, refuse_optimizer_in_backward
 from distclip._torch.hooks import never_compiled
@@ -54,7 +52,7 @@ from distclip._util.arguments import flag, whole_number
 from distclip._util.warnings import drop_repeats, warns_last
 
 if TYPE_CHECKING:
-    from distclip._in_backward.buckets import Forecast
+    from distclip._in_backward.bucketed_pass import BucketedPass, Forecast
 
 
 @reads_old_pickles
@@ -72,6 +70,15 @@ class Clipper:
         drop_outliers: Drop a backward pass on this rank whose norm is far above the usual one, before any wrapper
             reduces it. The limit is this many times the usual norm, or more if passes are uneven. `True` is 3. A step
             with nothing left is skipped. It needs modules.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> clipper = distclip.Clipper(model, distclip.Norm(1.0))
+        >>> model(torch.ones(4)).sum().backward()
+        >>> report = clipper.step(optimizer)
+        >>> report.total_norm, report.clipped
+        (tensor(2.), tensor(True))
     """
 
     def __init__(
@@ -221,9 +228,16 @@ class Clipper:
             loss: A scalar. Gradients that earlier passes have left in `.grad` are part of the step.
             optimizers: One or several. Each steps once for each bucket, while all other gradients are `None`.
             bucket_cap_mb: A bucket is closed once its whole tensors have this many MiB, as in DDP.
+
+        Example:
+            >>> model = torch.nn.Linear(4, 1, bias=False)
+            >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            >>> clipper = distclip.Clipper(model, distclip.Norm(1.0))
+            >>> report = clipper.backward_and_step(model(torch.ones(4)).sum(), optimizer)
+            >>> report.total_norm, model.weight.grad
+            (tensor(2.), None)
         """
-        # This code is loaded only for a clipper that needs it.
-        from distclip._in_backward import buckets, refusals
+        from distclip._in_backward import bucketed_pass, refusals  # It is loaded only for a clipper that needs it.
 
         cap = 2**20 * refusals.checked_cap(bucket_cap_mb)
         held = all_held(optimizers)
@@ -237,55 +251,22 @@ class Clipper:
             loss.backward()
             return idle_report(stepped)
 
-        forecast = self._forecast or buckets.Forecast(self._rule)
+        forecast = self._forecast or bucketed_pass.Forecast(self._rule)
         execution = self._execution(stepped, forecast.scheduler.schedule())
-        table = execution.table
-        refusals.refuse_layout(table)
-        refuse_undeclared_pipeline(table)
+        refusals.refuse_layout(execution.table)
         if self._forecast is None:
-            refusals.refuse_unseen_ddp(table)
+            refusals.refuse_unseen_ddp(execution.table)
             self._forecast = forecast
         with torch.no_grad():
-            state = self._get_ready(execution)
-        self._loop.begin_call()
-        end_earlier_skips(self._loop, [one.inner for one in held])
+            self._get_ready(execution)
+        self._loop.begin_call([one.inner for one in held])
         UNCALLED.discard(self._loop)
 
-        backward = buckets.BucketedPass(table, self._rule, forecast, held, loss, cap)
-        call = ClippingCall(
-            "distclip.Clipper.backward_and_step", table, limits="rule", caller=self, is_in_backward=True
-        )
-        if isinstance(self._rule, Norm):
-            call.limit = self._rule.max_norm or math.inf
-            call.limits = "norm"
-        tell(Observer.clipping, call)
-        with backward.running():
-            backward.backward()
-            own = self._take_passes(execution)  # It goes by the last bucket's gradients, which are still there.
-            totals = backward.finish()
-
-        state.update_({}, totals.finite, totals.skipped)
-        self._metrics.add_(totals.norm, totals.finite, totals.clipped, totals.skipped)
-        if self._history is not None:
-            self._history._record(backward.observation(totals, None if own is None else own.norm))
-        call.norm = totals.norm.to(table.result_dtype())
-        threshold = None if totals.threshold is None else totals.threshold.to(call.norm.dtype)
-        call.report = report = ClipReport(
-            call.norm, totals.finite, totals.clipped, scale=None, threshold=threshold, skipped=totals.skipped
-        )
+        backward = bucketed_pass.BucketedPass(execution.table, self._rule, forecast, held, loss, cap)
+        report = self._run_in_buckets(backward, execution)
         for one in held:
             one.report(report.skipped)
-        tell(Observer.clipped, call)
-
-        culprits = functools.partial(about_nonfinite_norms, table, totals.norms)
-        self._watchdog.see(table, state.counters["skipped_in_a_row"], culprits, backward.has_gradients)
-        drop_repeats(self._warned)
-        if self._on_nonfinite == "raise" and not report.finite:
-            raise RuntimeError(
-                f"The gradient norm is non-finite ({report.total_norm.item()}). {backward.about_steps()} "
-                f"{culprits()} Pass on_nonfinite='skip' to leave the rest of such steps out and go on."
-            )
-        return report
+        return self._warn_and_raise(report, execution, backward)
 
     def state_dict(self) -> dict[str, Any]:
         """The rule's state and the count of skipped steps, on CPU.
@@ -367,7 +348,7 @@ class Clipper:
         has_a_limit = not limits_nothing(self._rule)
         state = self._prepare(execution, step, has_a_limit)
         with without_autocast():
-            grads = Gradients(table, unshare=True)
+            grads = LocalGradients(table, unshare=True)
             overflow = step.unscale_(table, execution.meter.device, has_a_limit, batch=grads.all())
             order = execution.schedule.needs.order
             call = ClippingCall("distclip.Clipper", table, order=order, limits="rule", caller=self, scaler=step.scaler)
@@ -386,11 +367,35 @@ class Clipper:
 
             execution.apply_()
 
-            call.report = report = report_on(execution, group_names(self._rule))
+            report = report_on(execution, group_names(self._rule))
+            call.report = report
             call.norm = report.total_norm
             self._record(step, execution, report)
             tell(Observer.clipped, call)
         return report, execution
+
+    def _run_in_buckets(self, backward: BucketedPass, execution: Execution) -> ClipReport:
+        name = "distclip.Clipper.backward_and_step"
+        call = ClippingCall(name, execution.table, limits="rule", caller=self, is_in_backward=True)
+        if isinstance(self._rule, Norm):
+            call.limit = self._rule.max_norm or math.inf
+            call.limits = "norm"
+        tell(Observer.clipping, call)
+
+        with backward.running():
+            backward.backward()
+            own = self._take_passes(execution)  # It goes by the last bucket's gradients, which are still there.
+            totals = backward.finish()
+
+        self._current_state().update_({}, totals.finite, totals.skipped)
+        self._metrics.add_(totals.norm, totals.finite, totals.clipped, totals.skipped)
+        if self._history is not None:
+            self._history._record(backward.observation(totals, None if own is None else own.norm))
+        report = backward.report(totals)
+        call.report = report
+        call.norm = report.total_norm
+        tell(Observer.clipped, call)
+        return report
 
     def _prepare(self, execution: Execution, step: Step, has_a_limit: bool) -> RuleState:
         """All that may raise, before the first collective and the first change."""
@@ -465,16 +470,22 @@ class Clipper:
             self._outliers.count_(own.dropped)
         return own
 
-    def _warn_and_raise(self, report: ClipReport, execution: Execution) -> ClipReport:
+    def _warn_and_raise(
+        self, report: ClipReport, execution: Execution, backward: BucketedPass | None = None
+    ) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
         table = execution.table
         in_a_row = self._current_state().counters["skipped_in_a_row"]
-        self._watchdog.see(table, in_a_row, lambda: about_nonfinite(table))
+
+        def culprits() -> str:
+            return about_nonfinite(table) if backward is None else backward.about_nonfinite()
+
+        self._watchdog.see(table, in_a_row, culprits, has_freed=backward is not None and backward.has_gradients)
         drop_repeats(self._warned)
         if self._on_nonfinite == "raise" and not report.finite:
+            effect = ", so nothing was clipped or stepped." if backward is None else f". {backward.about_steps()}"
             raise RuntimeError(
-                f"The gradient norm is non-finite ({report.total_norm.item()}), so nothing was clipped or stepped. "
-                f"{about_nonfinite(table)} "
+                f"The gradient norm is non-finite ({report.total_norm.item()}){effect} {culprits()} "
                 "Pass on_nonfinite='skip' to skip such steps and go on."
             )
         return report

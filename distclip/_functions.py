@@ -1,4 +1,10 @@
-"""The clipping and measuring functions."""
+"""These are the functions that clip and measure gradients without keeping state.
+
+Each checks its arguments, lists the parameters in a `ParameterTable`, measures, and then writes.
+
+Two words recur. A *plain* table has nothing sharded and no topology. An *exact* call does torch's own arithmetic on
+such a table, so that its results match torch's bit for bit.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from distclip._engine.apply import apply_
 from distclip._engine.calls import ClippingCall, Observer, checking_mode, tell
-from distclip._engine.gradients import Gradients
+from distclip._engine.local_gradients import LocalGradients
 from distclip._engine.measure import Meter, total_norm
 from distclip._engine.nonfinite import about_nonfinite
 from distclip._engine.protocol import Effect, Needs
@@ -32,7 +38,7 @@ from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import without_cpu_autocast
 from distclip._torch.ranges import phase
 from distclip._util import arguments
-from distclip._util.norms import agc_factors, clip_factor
+from distclip._util.formulas import agc_factors, clip_factor
 from distclip._util.warnings import warn, warns_last
 
 
@@ -64,22 +70,32 @@ def clip_grad_norm_(
 
     Returns:
         The norm before clipping, as a plain 0-dim tensor.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> distclip.clip_grad_norm_(weight, max_norm=1.0)
+        tensor(5.)
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
     limit = arguments.limit("max_norm", max_norm)
     strict = arguments.flag("error_if_nonfinite", error_if_nonfinite)
     table = _table(parameters, topology, foreach, keep_repeats=True)
     order = table.order(norm_type)
     exact = _is_exact(table, precise)
-    refuse_unreachable(table, clips=not _is(max_norm, math.inf))
-    if not _is(max_norm, math.inf):
+    has_limit = not _is_known_to_be(max_norm, math.inf)
+    refuse_unreachable(table, clips=has_limit)
+    if has_limit:
         refuse_undeclared_pipeline(table)
     _compare_ranks(table, "clip_grad_norm_", max_norm=limit, norm_type=order, error_if_nonfinite=strict)
     call = ClippingCall("distclip.clip_grad_norm_", table, limit, order)
     tell(Observer.clipping, call)
     with phase("measure"):
-        grads = Gradients(table, foreach, exact=exact, unshare=not table.is_plain)
+        grads = LocalGradients(table, foreach, exact=exact, unshare=not table.is_plain)
         norm = _norm(table, grads, order, exact, strict)
-    if exact or not _is(max_norm, math.inf):
+    # torch multiplies even under a limit of inf, which spreads a NaN, so an exact call does too.
+    if exact or has_limit:
         with phase("apply"):
             grads.all().scale_(clip_factor(limit, norm).clamp(max=1.0))
     call.norm = norm
@@ -98,6 +114,13 @@ def clip_grad_value_(
 
     Nothing is sent, unless a gradient is placed unlike its parameter and must be redistributed first. The other
     arguments are those of `clip_grad_norm_`.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([0.5, -4.0])
+        >>> distclip.clip_grad_value_(weight, clip_value=1.0)
+        >>> weight.grad
+        tensor([ 0.5000, -1.0000])
     """
     arguments.limit("clip_value", clip_value)
     clamp_table_(_table(parameters, topology, foreach, keep_repeats=True), clip_value, foreach)
@@ -108,7 +131,7 @@ def clip_grad_value_(
 def clamp_table_(
     table: ParameterTable, clip_value: float, foreach: bool | None = None, may_be_empty: bool = False
 ) -> None:
-    """`clip_grad_value_` for a caller that has built the table. Like torch, it may refuse a model without gradients."""
+    """Do `clip_grad_value_` on a table. Like torch, it refuses a plain one without gradients, unless `may_be_empty`."""
     bound = arguments.limit("clip_value", clip_value)
     if not table.is_plain:
         require_real(table)
@@ -118,7 +141,7 @@ def clamp_table_(
     _warn_of_zero("clip_value", clip_value)
     call = ClippingCall("distclip.clip_grad_value_", table, bound, limits="value")
     tell(Observer.clipping, call)
-    grads = Gradients(table, foreach, exact=table.is_plain)
+    grads = LocalGradients(table, foreach, exact=table.is_plain)
     try:
         with phase("apply"):
             if grads.exist() or not may_be_empty:
@@ -127,7 +150,7 @@ def clamp_table_(
         if table.is_plain:
             raise
         # An expanded gradient cannot be written. Clamping twice does no harm, so no ordinary call need look for one.
-        Gradients(table, foreach, unshare=True).all().clamp_(bound)
+        LocalGradients(table, foreach, unshare=True).all().clamp_(bound)
     tell(Observer.clipped, call)
 
 
@@ -145,7 +168,7 @@ def clip_grad_agc_(
 ) -> None:
     """Adaptive gradient clipping (Brock et al., 2021): scale each gradient `g` to `|g| <= clip * max(|p|, pmin)`.
 
-    The norms are L2 norms of the whole tensor, however it is sharded.
+    The norms are L2 norms of the whole tensor, however it is sharded. The paper is https://arxiv.org/abs/2102.06171.
 
     Args:
         parameters: As for `clip_grad_norm_`.
@@ -155,6 +178,13 @@ def clip_grad_agc_(
         unitwise: Clip each index of the first dimension by itself, as timm does. Vectors and scalars stay whole.
         exclude: Parameters, modules or name patterns to leave alone, usually the classifier.
         topology: As for `clip_grad_norm_`.
+
+    Example:
+        >>> weight = torch.tensor([6.0, 8.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> distclip.clip_grad_agc_(weight, clip=0.1)
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
     ratio = arguments.limit("clip", clip)
     pmin = arguments.limit("pmin", pmin)
@@ -167,13 +197,14 @@ def clip_grad_agc_(
     _compare_ranks(table, "clip_grad_agc_", excluded=meter.scopes.excluded(), clip=ratio, pmin=pmin, unitwise=by_unit)
     call = ClippingCall("distclip.clip_grad_agc_", table, ratio, limits="ratio")
     tell(Observer.clipping, call)
-    grads = Gradients(table, foreach, unshare=True)
+    grads = LocalGradients(table, foreach, unshare=True)
     if table.is_plain and not by_unit:
         _clip_by_torchs_norms(grads, meter.scopes.excluded(), ratio, pmin)
     else:
         with phase("measure"):
             norms, weight_norms = meter.measure(grads).vectors.values()
-        factors = meter.scopes.confine(agc_factors(norms, weight_norms, ratio, pmin), by_unit, None, excluded)
+        factors = agc_factors(norms, weight_norms, ratio, pmin)
+        factors = meter.scopes.confine(factors, by_unit, scope=None, exclude=excluded)
         with phase("apply"):
             apply_(meter.scopes, grads, [Effect(factors, by_unit=by_unit)])
     tell(Observer.clipped, call)
@@ -181,8 +212,8 @@ def clip_grad_agc_(
     _warn_of_zero("clip", clip)
 
 
-def _clip_by_torchs_norms(grads: Gradients, excluded: set[Key], clip: float, pmin: float) -> None:
-    """Tensor-wise AGC on plain tensors, with the bits of the formula evaluated in each tensor's own dtype."""
+def _clip_by_torchs_norms(grads: LocalGradients, excluded: set[Key], clip: float, pmin: float) -> None:
+    """Do tensor-wise AGC on plain tensors, rounding as the formula does in each tensor's own dtype."""
     batch, weights = grads.with_weights(excluded)
     with phase("measure"), without_autocast():
         factors = [agc_factors(*pair, clip, pmin) for pair in batch.norm_pairs(weights)]
@@ -195,14 +226,21 @@ def _clip_by_torchs_norms(grads: Gradients, excluded: set[Key], clip: float, pmi
 def total_grad_norm(
     parameters: Parameters, norm_type: float | str = 2.0, *, topology: Topology | None = None, precise: bool = False
 ) -> Tensor:
-    """Return the norm that `clip_grad_norm_` would, and clip nothing. The arguments are that function's."""
+    """Return the norm that `clip_grad_norm_` would, and clip nothing. The arguments are that function's.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> distclip.total_grad_norm(weight)
+        tensor(5.)
+    """
     table = _table(parameters, topology, None, keep_repeats=True)
     order = table.order(norm_type)
     exact = _is_exact(table, precise)
     refuse_unreachable(table, clips=False)
     _compare_ranks(table, "total_grad_norm", norm_type=order)
     with phase("measure"):
-        norm = _norm(table, Gradients(table, exact=exact), order, exact, strict=False)
+        norm = _norm(table, LocalGradients(table, exact=exact), order, exact, strict=False)
     tell(Observer.norm_taken, order)
     table.warn_if_spent()
     return norm
@@ -216,6 +254,12 @@ def named_grad_norms(
     """Return the precise norm of each parameter's whole gradient, under the name it has in the unwrapped model.
 
     A parameter without a gradient has a norm of zero. A pipeline stage gets the norms of its own parameters.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> distclip.named_grad_norms(model)
+        {'weight': tensor(5.), 'bias': tensor(1.)}
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"named_grad_norms reads names from a module, not a {type(module).__name__}; pass the model.")
@@ -225,7 +269,7 @@ def named_grad_norms(
     refuse_unreachable(table, clips=False)
     _compare_ranks(table, "named_grad_norms", norm_type=needs.order)
     with phase("measure"):
-        norms = meter.measure(Gradients(table)).vectors["norms"].to(table.result_dtype())
+        norms = meter.measure(LocalGradients(table)).vectors["norms"].to(table.result_dtype())
     table.warn_if_spent()
     by_key = dict(zip(table.row_keys, norms.unbind(), strict=True))
     return {name: by_key[key] for key, name in table.names().items()}
@@ -247,6 +291,10 @@ def get_total_norm(
     Bare tensors do not show FSDP1 shards, pipelines or missing gradients, and all ranks must pass tensors of the same
     layouts. For the gradients of a model, use `total_grad_norm`. The result has the `dtype`, if one is given, and plain
     tensors are added up in it.
+
+    Example:
+        >>> distclip.get_total_norm([torch.tensor([3.0]), torch.tensor([4.0])])
+        tensor(5.)
     """
     sources = _own_part("tensors", tensors)
     strict = arguments.flag("error_if_nonfinite", error_if_nonfinite)
@@ -257,12 +305,15 @@ def get_total_norm(
         _check_dtype(dtype, given)
     if any(isinstance(tensor, DTensor) for tensor in given):
         arguments.positive_order(norm_type)
-        sources = type(sources)(without_partials(unique(given), in_order=not isinstance(sources, Unordered)))
+        settled = without_partials(unique(given), in_order=not isinstance(sources, Unordered))
+        # The list's class tells whether the tensors came in an order that all ranks share.
+        sources = type(sources)(settled)
     table = _table(sources, None, foreach, keep_repeats=True)
     order = table.order(norm_type)
     exact = _is_exact(table, precise)
     with phase("measure"):
-        norm = _norm(table, Gradients(table, foreach, exact=exact, tensors_are_grads=True), order, exact, strict, dtype)
+        grads = LocalGradients(table, foreach, exact=exact, tensors_are_grads=True)
+        norm = _norm(table, grads, order, exact, strict, dtype)
     tell(Observer.norm_taken, order)
     warn_if_spent("tensors", sources)
     return norm
@@ -277,6 +328,14 @@ def clip_grads_with_norm_(
 
     `total_norm` is what `total_grad_norm` has returned. The other arguments are those of `clip_grad_norm_`, but bare
     FSDP1 parameters will do.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> norm = distclip.total_grad_norm(weight)
+        >>> distclip.clip_grads_with_norm_(weight, max_norm=1.0, total_norm=norm)
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
     limit = arguments.limit("max_norm", max_norm)
     sources = _own_part("parameters", parameters)
@@ -294,16 +353,17 @@ def clip_grads_with_norm_(
     grads = stored_gradients(params)
     if not exact and unshare_(params, grads):
         grads = stored_gradients(params)
-    if exact or not _is(max_norm, math.inf):
+    if exact or not _is_known_to_be(max_norm, math.inf):
         with phase("apply"):
-            (ExactBatch if exact else Batch)(grads, foreach).scale_(clip_factor(limit, norm).clamp(max=1.0))
+            batch = ExactBatch(grads, foreach) if exact else Batch(grads, foreach)
+            batch.scale_(clip_factor(limit, norm).clamp(max=1.0))
     tell(Observer.clipped, call)
     warn_if_spent("parameters", sources)
     _warn_of_zero("max_norm", max_norm)
 
 
 def _own_part(name: str, given: Parameters) -> list[Source]:
-    """For a call that takes no topology. Among several ranks, this one may be a stage or an expert that has nothing."""
+    """List the sources of a call that takes no topology. Among several ranks, a stage or an expert may have none."""
     return as_sources(name, given, may_be_empty=torch.compiler.is_compiling() or dist.is_initialized())
 
 
@@ -320,13 +380,14 @@ def _table(
 
 
 def _compare_ranks(table: ParameterTable, operation: str, **settings: object) -> None:
+    """In checking mode, raise unless all ranks make the same call."""
     checking = checking_mode()
     if checking is not None:
         checking.check(table, operation, **settings)
 
 
 def _warn_of_zero(name: str, limit: float) -> None:
-    if _is(limit, 0):
+    if _is_known_to_be(limit, 0):
         warn(f"{name} is 0, which erases every gradient. To turn clipping off, pass inf or leave the call out.")
 
 
@@ -353,23 +414,30 @@ def _is_exact(table: ParameterTable, precise: bool) -> bool:
     return not arguments.flag("precise", precise) and table.is_plain
 
 
-def _is(limit: float, value: float) -> bool:
+def _is_known_to_be(limit: float, value: float) -> bool:
+    """A limit that is a tensor in a compiled graph has no known value."""
     return not arguments.is_traced(limit) and float(limit) == value
 
 
 def _norm(
-    table: ParameterTable, grads: Gradients, order: float, exact: bool, strict: bool, dtype: torch.dtype | None = None
+    table: ParameterTable,
+    grads: LocalGradients,
+    order: float,
+    exact: bool,
+    strict: bool,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     if exact or (order <= 0 and grads.exist()):
         with without_cpu_autocast():
             norm = grads.norm_of_norms(order, dtype)
     else:
+        # An order of zero or less comes here only without gradients, and then any order gives a norm of zero.
         order = order if order > 0 else 2.0
         norm = total_norm(Meter(table, Needs(order)).measure(grads).total, order)
     # A precise norm is checked in float64, which all ranks have, whatever dtype each returns.
-    if strict and not math.isfinite(value := norm.item()):
+    if strict and not math.isfinite(norm.item()):
         raise RuntimeError(
-            f"The total norm of order {order} is non-finite ({value}), so the gradients were left as they are. "
+            f"The total norm of order {order} is non-finite ({norm.item()}), so the gradients were left as they are. "
             f"{about_nonfinite(table, grads.tensors_are_grads)} "
             "Skip this step, or pass error_if_nonfinite=False to scale by that norm anyway."
         )

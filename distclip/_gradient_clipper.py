@@ -1,4 +1,4 @@
-"""The interface of Cerebras Model Zoo's `GradientClipper`, on any layout."""
+"""`GradientClipper` has the interface of Cerebras Model Zoo's class of that name, and works on any layout."""
 
 from __future__ import annotations
 
@@ -25,6 +25,12 @@ class GradientClipper:
 
     Attributes:
         max_gradient: The limit that is set, or 0.0.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> distclip.GradientClipper(max_gradient_norm=1.0).clip([weight])
+        tensor(5.)
     """
 
     def __init__(
@@ -75,6 +81,7 @@ class GradientClipper:
     __call__ = clip
 
     def _scaler_clips(self, by_value: bool) -> bool:
+        """Tell whether the scaler clips by itself. If it does, and this object would clip `by_value`, raise."""
         clips = getattr(self._scaler, "max_gradient_norm", None) is not None
         if clips and by_value:
             raise ValueError(

@@ -22,7 +22,7 @@ _FIELDS_OF_0_3 = ("step", "norm", "order", "clipped", "skipped", "scale", "thres
 
 
 class _Old:
-    """Any private class of an old pickle. It keeps the attributes, and the constructor's arguments."""
+    """This stands for any private class of an old pickle. It keeps the attributes, and the constructor's arguments."""
 
     arguments: tuple[Any, ...]
 
@@ -33,7 +33,7 @@ class _Old:
 
 
 class _OldForwardHook:
-    """Models were pickled with it. It removes itself."""
+    """Old models were pickled with a forward hook of ours. This stands for it, and removes itself when it runs."""
 
     def __call__(self, module: nn.Module, *_: object) -> None:
         for key in [key for key, hook in module._forward_hooks.items() if hook is self]:
@@ -43,7 +43,7 @@ class _OldForwardHook:
 _LISTS = {"Empty": "builtins:list", "Spent": "builtins:list", "Unordered": "distclip._layout.sources:Unordered"}
 _OLD = f"{__name__}:_Old"
 _HOOK = f"{__name__}:_OldForwardHook"
-# The modules that are gone, each with the names that old pickles look up in it, and what now stands for those.
+# These modules are gone. Each has the names that old pickles look up in it, and what now stands for those.
 _GONE: dict[str, dict[str, str]] = {
     "_watchdog": {"Watchdog": _OLD},
     "_base": {},
@@ -65,7 +65,7 @@ _GONE: dict[str, dict[str, str]] = {
     "_layout.arguments": _LISTS,
     "_history.tally": {"Tally": _OLD},
 }
-# The modules that are still there, and have lost such names.
+# These modules are still there, but have lost such names.
 _CHANGED = {
     "_history.record": {"StoredHistory": "distclip:History"},
     "integrations._common": {"ClipperWithin": "distclip:Clipper", "LateClipper": "distclip:Clipper"},
@@ -73,7 +73,7 @@ _CHANGED = {
 
 
 def old_names_of(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for the module of this name."""
+    """Return a `__getattr__` for the module of this name."""
     names = (_GONE | _CHANGED)[module.removeprefix("distclip.")]
 
     def look_up(name: str) -> Any:
@@ -85,6 +85,7 @@ def old_names_of(module: str) -> Callable[[str], Any]:
 
 
 def add_old_modules() -> None:
+    """Enter a stand-in for each module that is gone, so that pickle can import it."""
     for name in [f"distclip.{name}" for name in _GONE]:
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name]).update(__path__=[], __getattr__=old_names_of(name))
@@ -150,7 +151,8 @@ def _history(old: _State) -> _State:
     ring = old["_ring"]
     tensors = ring._tensors
     end = int(tensors["row"])
-    count = end if tensors["calls"][end, 0] < 0 else ring.length
+    has_wrapped = tensors["calls"][end, 0] >= 0  # An unused row has a negative step.
+    count = ring.length if has_wrapped else end
     rows = torch.arange(end - count, end, device=tensors["row"].device) % ring.length
     recorder = old.get("_recorder")
     return {
@@ -194,7 +196,8 @@ def _history_of_record(old: _State) -> _State:
 
 def _by_field(calls: torch.Tensor) -> _State:
     fields = _FIELDS_OF_0_2 if calls.shape[1] == len(_FIELDS_OF_0_2) else _FIELDS_OF_0_3
-    return dict.fromkeys(_FIELDS_OF_0_3, calls.new_zeros(len(calls))) | dict(zip(fields, calls.unbind(1), strict=True))
+    defaults = dict.fromkeys(_FIELDS_OF_0_3, calls.new_zeros(len(calls)))
+    return defaults | dict(zip(fields, calls.unbind(1), strict=True))
 
 
 def _topology(old: _State) -> _State:
@@ -213,7 +216,7 @@ def _groups(old: _State) -> _State:
     return old | {"groups": groups, "rest": None if "rest" in groups else rules.get("rest")}
 
 
-# For each class, a key that only an old layout has, and the conversion of that layout.
+# For each class, this has a key that only an old layout has, and the conversion of that layout.
 _UPGRADES: dict[str, dict[str, Callable[[_State], _State]]] = {
     "Clipper": {"_sources": _clipper},
     "History": {"_ring": _history, "files": _history_of_record},

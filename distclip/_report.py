@@ -1,4 +1,4 @@
-"""What a `Clipper` did in one step."""
+"""A `ClipReport` tells what a `Clipper` did in one step. This file builds it from the outcomes of the rules."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from distclip._reduce.exchange import any_of
 @reads_old_pickles
 @dataclass(frozen=True)
 class ClipReport:
-    """0-dim tensors on the parameters' device, equal on all ranks that the call joins.
+    """What one step did. The fields are 0-dim tensors on the parameters' device, equal on all ranks of the call.
 
     Attributes:
         total_norm: The global norm before clipping, after unscaling.
@@ -31,6 +31,13 @@ class ClipReport:
             a limit for skipping. It is inf if there is none yet, and `None` if there is none for all gradients.
         skipped: Whether the step is skipped, because the norm is not finite or by the rule's choice.
         groups: Under `Groups`, each group's own report.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> report = distclip.Clipper(weight, distclip.Norm(1.0)).clip()
+        >>> report.total_norm, report.clipped, report.skipped
+        (tensor(5.), tensor(True), tensor(False))
     """
 
     total_norm: Tensor
@@ -44,7 +51,8 @@ class ClipReport:
     def as_dict(self) -> dict[str, float | bool]:
         """The rule's fields as Python numbers, and a group's as `name/field`. It waits for the device."""
         fields = tensors_of(self)
-        numbers = torch.stack([value.to(float64_device(value.device)).double() for value in fields.values()]).tolist()
+        widened = [value.to(float64_device(value.device)).double() for value in fields.values()]
+        numbers = torch.stack(widened).tolist()
         return {
             name: bool(number) if value.dtype == torch.bool else number
             for (name, value), number in zip(fields.items(), numbers, strict=True)
@@ -52,7 +60,7 @@ class ClipReport:
 
 
 def tensors_of(report: ClipReport) -> dict[str, Tensor]:
-    """`as_dict` without the wait."""
+    """Return the entries of `as_dict` as tensors, without waiting for the device."""
     fields = {name: value for name, value in vars(report).items() if isinstance(value, Tensor)}
     for group, inner in (report.groups or {}).items():
         fields |= {f"{group}/{name}": value for name, value in tensors_of(inner).items()}
@@ -60,6 +68,7 @@ def tensors_of(report: ClipReport) -> dict[str, Tensor]:
 
 
 def report_on(execution: Execution, groups: list[str]) -> ClipReport:
+    """Report on a call whose rules have decided. `groups` has the names of its groups, in the user's order."""
     by_group: dict[str, list[RuleOutcome]] = {name: [] for name in groups}
     for outcome in execution.outcomes:
         if outcome.rule.scope is not None:
@@ -82,15 +91,16 @@ def report_on(execution: Execution, groups: list[str]) -> ClipReport:
             groups=inner or None,
         )
 
-    of_groups = {
-        name: report(own, own[0].rule.scope, own[0].norm, own[0].norm < math.inf, {})
-        for name, own in by_group.items()
-        if own
-    }
+    of_groups = {}
+    for name, outcomes in by_group.items():
+        if outcomes:
+            # Only a group's first rule saw its norm before any of the group's rules acted.
+            first = outcomes[0]
+            of_groups[name] = report(outcomes, first.rule.scope, first.norm, first.norm < math.inf, {})
     return report(execution.outcomes, None, execution.total_norm, execution.finite, of_groups)
 
 
 def idle_report(params: list[Tensor]) -> ClipReport:
-    """For a call in the middle of accumulation, which measures and changes nothing."""
+    """Report on a call in the middle of accumulation, which measures and changes nothing."""
     norm = torch.zeros((), device=dtensor.local(params[0]).device if params else "cpu")
     return ClipReport(norm, finite=norm == 0, clipped=norm != 0, scale=None, threshold=None, skipped=norm != 0)

@@ -1,1 +1,4 @@
-"""A rule's schedule, and running it: measure, decide, agree, apply."""
+"""The engine runs one clipping call: it measures the gradients, asks the rules, and applies what they decide.
+
+`schedule.py` plans the call, and `execution.py` runs it. `protocol.py` defines what rules receive and return.
+"""

@@ -60,9 +60,6 @@ class Observer:
     def bucket_filled(self, params: list[Tensor]) -> None:
         """In a call that `is_in_backward`, these have their final gradients, if any, and nothing has clipped them."""
 
-    def bucket_filled(self, params: list[Tensor]) -> None:
-        """In a call that steps in the backward pass: these gradients are final, and nothing has changed them yet."""
-
     def clipped(self, call: ClippingCall) -> None:
         """The call has written the gradients. One that `is_in_backward` has also stepped and freed them."""
 

@@ -1,4 +1,4 @@
-"""A layout and its messages as a table for a person."""
+"""This file writes the text of `Clipper.describe`: a table of the layout, and the collectives of a step."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ def describe(title: str, execution: Execution) -> str:
     rows = [("layout", "tensors", "elements", "on this rank")]
     for sharding, params in table.buckets.items():
         for duplicate in (False, True):
-            pieces = list(table.rows_of([param for param in params if (id(param) in table.duplicates) == duplicate]))
+            chosen = [param for param in params if (id(param) in table.duplicates) == duplicate]
+            pieces = list(table.rows_of(chosen))
             if pieces:
-                sizes = len(pieces), sum(p.shape.numel() for p in pieces), sum(p.value.numel() for p in pieces)
+                elements = sum(piece.shape.numel() for piece in pieces)
+                local_elements = sum(piece.value.numel() for piece in pieces)
                 label = _label(sharding) + (", duplicate (not counted)" if duplicate else "")
-                rows.append((label, f"{sizes[0]:,}", f"{sizes[1]:,}", f"{sizes[2]:,}"))
+                rows.append((label, f"{len(pieces):,}", f"{elements:,}", f"{local_elements:,}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [title]
     for label, *numbers in rows:
@@ -28,21 +30,22 @@ def describe(title: str, execution: Execution) -> str:
     values = [piece.value.detach() for piece in table.rows_of(table.params)]
     lines.append(f"kernels: {kernels_in_use(values)}")
     sent = [
-        f"  all-reduce over {_members(m.axis)}, for {purpose}"
+        f"  all-reduce over {_members(message.axis)}, for {purpose}"
         for purpose, plan in execution.plans()
-        for m in plan.messages
+        for message in plan.messages
     ]
     lines += [f"collectives in a step: {len(sent) or 'none'}", *sent]
-    if misplaced := misplaced_parameters(table.params):
+    misplaced = misplaced_parameters(table.params)
+    if misplaced:
         lines.append(f"  and before them, redistribution of {len(misplaced)} gradients placed unlike their parameters")
     return "\n".join(lines)
 
 
 def _label(sharding: Sharding) -> str:
-    parts = [
-        f"{'FSDP1 flat shard' if cut.dim is None else f'sharded on dim {cut.dim}'} over {_members(cut.axis)}"
-        for cut in sharding.cuts
-    ]
+    parts = []
+    for cut in sharding.cuts:
+        how = "FSDP1 flat shard" if cut.dim is None else f"sharded on dim {cut.dim}"
+        parts.append(f"{how} over {_members(cut.axis)}")
     parts += [f"private within {_members(axis)}" for axis in sharding.private]
     parts += [f"replicated over {_members(axis)}" for axis in sharding.copies]
     return ", ".join(parts) or "plain (replicated)"

@@ -1,4 +1,4 @@
-"""Run a schedule on the gradients of one call: `measure`, `decide`, `apply_`."""
+"""An `Execution` runs a schedule on the gradients of one call. Call `measure`, then `decide`, then `apply_`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from distclip._engine.apply import product
-from distclip._engine.gradients import Gradients
+from distclip._engine.local_gradients import LocalGradients
 from distclip._engine.measure import Meter, total_norm
 from distclip._engine.messages import Messages, plan_of_total, shares_of, stage_sees_all_units
 from distclip._engine.outcomes import RuleOutcome, next_state, state_by_prefix
@@ -24,7 +24,7 @@ from distclip._torch.ranges import phase
 
 
 class Execution:
-    """The constructor sends nothing. It raises if the rule does not fit the parameters."""
+    """One run of a schedule. The constructor sends nothing, and raises if the rule does not fit the parameters."""
 
     def __init__(self, table: ParameterTable, schedule: Schedule) -> None:
         self.table = table
@@ -32,7 +32,7 @@ class Execution:
         self.meter = Meter(table, schedule.needs, schedule.first_partitions)
         self.outcomes: list[RuleOutcome] = []
 
-    def measure(self, grads: Gradients, overflow: Tensor | None = None) -> None:
+    def measure(self, grads: LocalGradients, overflow: Tensor | None = None) -> None:
         """Set `total_norm` and `finite`. An `overflow` that is not finite on any rank makes the norm so on all."""
         with phase("measure"):
             self._gradients = PendingGradients(self.meter, grads, overflow)
@@ -57,7 +57,10 @@ class Execution:
         self._gradients.write_(self.skipped)
 
     def factors(self) -> Tensor | None:
-        """What each row's norm is multiplied by, unless all get one factor. Of units, only this rank's count."""
+        """Return what each row's norm is multiplied by, or `None` if all get one factor.
+
+        Under a unit-wise rule, a row's factor is worked out from this rank's units alone.
+        """
         effects = [outcome.effect for outcome in self.outcomes if outcome.effect.writes]
         factor = product(self.meter.scopes, effects)
         by_unit = [effect.scale for effect in effects if effect.by_unit and effect.scale is not None]
@@ -70,29 +73,34 @@ class Execution:
         return ratio if factor is None else ratio * factor
 
     def plans(self) -> Iterator[tuple[str, Plan]]:
-        """The rounds of messages that a step sends, each with its purpose."""
+        """Yield the rounds of messages that a step sends, each with its purpose."""
         table = self.table
         schedule = self.schedule
         first = self.meter.messages
-        yield "the norms" if first.slices else "the norm", first.plan
+        purpose = "the norms" if first.slices else "the norm"
+        yield purpose, first.plan
         for stage in schedule.stages:
             purpose = f"what {schedule.rules[stage.rules[0]].name} sees"
             if stage.refresh == Refresh.MEASURE:
                 yield purpose, Messages(table, schedule.needs, stage.agreement.reach).plan
             elif stage.refresh == Refresh.ADD_UP:
                 yield purpose, plan_of_total(table, shares_of(table, Reach.STAGES))
-        if (reach := self._last_reach()) != Reach.NONE:
+        reach = self._last_reach()
+        if reach != Reach.NONE:
             yield "agreeing on the result", plan_of_total(table, shares_of(table, reach))
 
     def _last_reach(self) -> Reach:
-        """How far the results that are still open after the last stage must travel."""
+        """Tell how far the results that are still open after the last stage must travel."""
         indices, reach = self.schedule.agreement
         if reach != Reach.SHARDS:
             return reach
         only_scales = all(self.schedule.rules[index].needs.action <= Action.SCALES_UNITS for index in indices)
-        return Reach.STAGES if only_scales and stage_sees_all_units(self.table, self.meter.needs) else reach
+        if only_scales and stage_sees_all_units(self.table, self.meter.needs):
+            return Reach.STAGES
+        return reach
 
     def _refresh_norms(self, stage: Stage) -> None:
+        """Bring the norms up to date with the earlier rules' effects, and agree on the flags that can travel along."""
         if not self.outcomes:
             return
         due = [self.outcomes[index].effect for index in stage.due if self.outcomes[index].effect.writes]
@@ -114,19 +122,23 @@ class Execution:
         return self.total_norm if current is self.measured else total_norm(current.total, 2.0)
 
     def _skip_overflowing_factors(self, stage: Stage) -> None:
-        """Only a user's rule can give a factor above 1."""
-        users = [self.outcomes[index] for index in stage.rules if self.outcomes[index].rule.needs.for_users_rule]
-        if users and (overflows := self._gradients.would_overflow()) is not None:
-            users[-1].skip = any_of([overflows, users[-1].skip])
+        """Skip the step if its factors would overflow. Only a user's rule can give a factor above 1."""
+        of_users = [self.outcomes[index] for index in stage.rules if self.outcomes[index].rule.needs.for_users_rule]
+        if not of_users:
+            return
+        overflows = self._gradients.would_overflow()
+        if overflows is not None:
+            of_users[-1].skip = any_of([overflows, of_users[-1].skip])
 
     def _agree(self) -> None:
+        """Send the flags that no earlier message has carried, so that all ranks skip and report alike."""
         agreement = self.schedule.agreement
         reach = self._last_reach()
         if reach != Reach.NONE and plan_of_total(self.table, shares_of(self.table, reach)).messages:
             self._settle_(agreement, self.meter.raised_anywhere(self._flags(agreement), reach))
 
     def _flags(self, agreement: Agreement) -> list[Tensor]:
-        """Always two for each rule, so that message sizes match across ranks."""
+        """List each rule's `skip` and `clipped`. There are always two, so that message sizes match across ranks."""
         outcomes = [self.outcomes[index] for index in agreement.rules]
         flags = [flag for outcome in outcomes for flag in (outcome.skip, outcome.clipped)]
         return [torch.zeros_like(self.finite) if flag is None else flag for flag in flags]

@@ -1,6 +1,7 @@
-"""Measure: one read of the local gradients, and one plan's messages, give the whole model's norms.
+"""A `Meter` finds the whole model's norms with one read of the local gradients and one round of all-reduces.
 
 Until the end, a norm travels as a sum of powers: the sum of |x|^order, or the largest |x| for the inf norm.
+A *share* is the part of the total that comes from tensors that are split over the same groups.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distclip._engine.gradients import Gradients
+from distclip._engine.local_gradients import LocalGradients
 from distclip._engine.messages import Messages, plan_of_total, shares_of
 from distclip._engine.protocol import Needs, Partition
 from distclip._engine.schedule import Reach
@@ -30,15 +31,25 @@ from distclip._torch.modes import memoised
 
 
 class Measured(NamedTuple):
-    total: Tensor  # the sum of powers in each bin
-    vectors: dict[str, Tensor]  # whole norms and sizes, under the names of `Messages.slices`
-    flags: Sequence[Tensor] = ()  # whether any rank raised each of those that were sent along
-    clips: Tensor | None = None  # whether a rule that acts alone clips what some rank can judge by itself
+    """The result of one measurement.
+
+    Attributes:
+        total: The sum of powers in each bin.
+        vectors: The norms and sizes of whole tensors or units, under the names of `Messages.slices`.
+        flags: For each flag that was sent along, whether any rank raised it.
+        clips: For a rule that acts alone, whether it clips something that one of the ranks can judge by itself.
+        clips_here: Whether it does so on this rank.
+    """
+
+    total: Tensor
+    vectors: dict[str, Tensor]
+    flags: Sequence[Tensor] = ()
+    clips: Tensor | None = None
     clips_here: Tensor | None = None
 
 
 class Meter:
-    """Making one is local, and checks the needs against the table."""
+    """Measures what `needs` asks for. The constructor sends nothing, and checks the needs against the table."""
 
     def __init__(self, table: ParameterTable, needs: Needs, partitions: tuple[Partition, ...] = ()) -> None:
         self.table = table
@@ -52,13 +63,13 @@ class Meter:
     def _reads_by_tensor(self) -> bool:
         return self.needs.by_tensor or self.needs.norms or self.needs.units or self.bins.count > 1
 
-    def measure(self, grads: Gradients, overflow: Tensor | None = None) -> Measured:
-        """An `overflow` that is not finite on any rank makes the total so on all."""
+    def measure(self, grads: LocalGradients, overflow: Tensor | None = None) -> Measured:
+        """Read and reduce. An `overflow` that is not finite on any rank makes the total so on all."""
         with without_autocast():
             return self.reduce(grads, self.read(grads), self.messages, overflow)
 
-    def read(self, grads: Gradients) -> dict[str, Tensor]:
-        """This rank's powers of each row or unit, as far as they are needed."""
+    def read(self, grads: LocalGradients) -> dict[str, Tensor]:
+        """Return this rank's powers of each row or unit, as far as they are needed."""
         needs = self.needs
         local = {}
         sides = [("norms", "units", grads.units(needs.units))] if self._reads_by_tensor else []
@@ -67,7 +78,8 @@ class Meter:
         for of_rows, of_units, tensors in sides:
             powers = tensors.sums_of_powers(needs.order, self.device)
             local[of_units if needs.units else of_rows] = powers
-            if needs.units and (of_rows in self.messages.slices or (of_rows == "norms" and needs.total)):
+            needs_rows = of_rows in self.messages.slices or (of_rows == "norms" and needs.total)
+            if needs.units and needs_rows:
                 local[of_rows] = segment_sums(powers, tuple(self.table.unit_counts))
         if "numels" in self.messages.slices:
             local["numels"] = self.numels()
@@ -75,7 +87,7 @@ class Meter:
 
     def reduce(
         self,
-        grads: Gradients,
+        grads: LocalGradients,
         local: dict[str, Tensor],
         messages: Messages,
         overflow: Tensor | None = None,
@@ -91,7 +103,10 @@ class Meter:
         overflows = [] if overflow is None else [overflow]
         if self.table.stepped_only:
             overflows.append(grads.stepped_only().sum_of_powers(math.inf, device))
-        uncounted += [nn.functional.pad(value, (bins - 1, 0)) if bins > 1 else value for value in overflows]
+        if bins > 1:  # The last bin belongs to no group, and is kept for overflows.
+            overflows = [nn.functional.pad(value, (bins - 1, 0)) for value in overflows]
+        uncounted += overflows
+        # Shares that this rank holds nothing of still take part in the messages, as zeros.
         missing = max(len(messages.shares), 1) - len(counted)
         if needs.total and missing > 0:
             counted += [self._zeros(bins)] * missing
@@ -103,7 +118,7 @@ class Meter:
         return Measured(sums.total, vectors, flags=sums.flags[: len(flags)], clips=clips_anywhere, clips_here=clips)
 
     def add_up(self, norms: Tensor, flags: Sequence[Tensor]) -> exchange.Sums:
-        """The total again, from whole tensors' norms. Only other stages and private groups need be asked."""
+        """Work out the total again, from whole tensors' norms. Only other stages and private groups need be asked."""
         shares = shares_of(self.table, Reach.STAGES)
         groups = [slot.private for slot in shares]
         share_of = [groups.index(run.sharding.private) for run in self.table.runs]
@@ -116,7 +131,7 @@ class Meter:
         return exchange.reduce(plan_of_total(self.table, shares), len(shares), Shares(zeros, flags=flags), "sum").flags
 
     def numels(self) -> Tensor:
-        """Each row's elements. For a tensor that is cut by hand they are only this rank's, to be summed."""
+        """Count each row's elements. For a tensor that is cut by hand they are only this rank's, to be summed."""
         found: list[int] = []
         rows = iter(self.table.rows)
         slices = self.messages.slices.get("numels")
@@ -126,7 +141,7 @@ class Meter:
             found += [row.value.numel() if summed else row.shape.numel() for row in members]
         return vector(tuple(found), torch.float64, self.device)
 
-    def _weights(self, grads: Gradients) -> Units:
+    def _weights(self, grads: LocalGradients) -> Units:
         """A built-in rule needs a weight's norm only where some rank may hold a gradient for it."""
         values: list[Tensor | None] = []
         table = self.table
@@ -141,31 +156,34 @@ class Meter:
         return Units(table.for_each_row(values), table.forms(self.needs.units), grads.foreach)
 
     def _has_values(self, param: Tensor) -> bool:
-        if isinstance(param, nn.UninitializedParameter) or (
-            dtensor.local(param).is_meta and self.device.type != "meta"
-        ):
+        if isinstance(param, nn.UninitializedParameter):
+            return False
+        if dtensor.local(param).is_meta and self.device.type != "meta":
             return False
         return param.is_floating_point() or param.is_complex()
 
     def _local_total(
-        self, grads: Gradients, local: dict[str, Tensor]
+        self, grads: LocalGradients, local: dict[str, Tensor]
     ) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
-        """Each bucket's share of the total, the duplicates', and whether a clamp would change an element."""
+        """Return each bucket's share of the total, the duplicates', and whether a clamp would change an element."""
         needs = self.needs
         device = self.device
         if self._reads_by_tensor:
             buckets = {sharding: index for index, sharding in enumerate(self.table.buckets)}
             share_of = [buckets[run.sharding] for run in self.table.runs]
             clips = None if needs.bound is None else grads.all().excess(needs.bound, device)
-            return *self._into_bins(local["norms"], share_of, len(buckets)), clips
+            counted_powers, duplicate_powers = self._into_bins(local["norms"], share_of, len(buckets))
+            return counted_powers, duplicate_powers, clips
         counted, duplicates = grads.by_bucket()
+        batches = counted + duplicates
         if needs.bound is None:
-            powers = [batch.sum_of_powers(needs.order, device) for batch in counted + duplicates]
+            powers = [batch.sum_of_powers(needs.order, device) for batch in batches]
             clips = None
         else:
-            pairs = [batch.square_and_excess(needs.bound, device) for batch in counted + duplicates or [grads.all()]]
-            powers = [pair[0] for pair in pairs]
-            clips = exchange.any_of([pair[1] for pair in pairs])
+            # Without a bucket, the empty batch still gives the flag that the other ranks expect.
+            pairs = [batch.square_and_excess(needs.bound, device) for batch in batches or [grads.all()]]
+            powers = [square for square, _ in pairs]
+            clips = exchange.any_of([excess for _, excess in pairs])
         return powers[: len(counted)], powers[len(counted) :], clips
 
     def _into_bins(self, powers: Tensor, share_of_run: list[int], shares: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -174,7 +192,8 @@ class Meter:
         bins = self.bins.count
         is_largest = self.needs.order == math.inf
         if shares == 1 and bins == 1 and table.row_count and not table.duplicates:
-            return [powers.amax(0, keepdim=True) if is_largest else powers.sum(0, keepdim=True)], []
+            total = powers.amax(0, keepdim=True) if is_largest else powers.sum(0, keepdim=True)
+            return [total], []
         share_of_row: list[int] = []
         for share, run in zip(share_of_run, table.runs, strict=True):
             share_of_row += [share] * run.rows
@@ -186,7 +205,7 @@ class Meter:
         if not lengths:
             return [], []
         ordered = powers.index_select(0, self.scopes.indices(order))
-        if is_largest:
+        if is_largest:  # `amax` refuses an empty tensor, whose sum is the zero that is wanted.
             sums = torch.stack([part.amax() if len(part) else part.sum() for part in ordered.split(list(lengths))])
         else:
             sums = segment_sums(ordered, lengths)
@@ -194,7 +213,7 @@ class Meter:
         return totals[:shares], totals[shares:]
 
     def _clips_a_local_unit(self, local: dict[str, Tensor]) -> Tensor:
-        """Whether the rule clips a unit that lies whole on this rank."""
+        """Tell whether the rule clips a unit that lies whole on this rank."""
         assert self.needs.unit_factors is not None
         factors = self.needs.unit_factors(local["units"].sqrt(), local["weight_units"].sqrt())
         factors = self.scopes.confine(factors, True, None, self.needs.excludes[0])
@@ -206,6 +225,7 @@ class Meter:
     def _send(
         self, messages: Messages, shares: Shares, local: dict[str, Tensor]
     ) -> tuple[exchange.Sums, dict[str, Tensor]]:
+        """All-reduce the shares, and the slices of `local` that are split over ranks. Return the sums and vectors."""
         op: exchange.Op = "max" if self.needs.order == math.inf else "sum"
         plan = messages.plan
         slices = messages.slices
@@ -226,7 +246,9 @@ class Meter:
             sums = exchange.Sums(self._zeros(0), exchange.reduce_each(plan, vectors, op, messages.widths), ())
         for (name, position), summed in zip(sent, sums.vectors, strict=True):
             parts[name][position] = summed
-        return sums, whole | {name: some[0] if len(some) == 1 else torch.cat(some) for name, some in parts.items()}
+        for name, pieces in parts.items():
+            whole[name] = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return sums, whole
 
     def _zeros(self, length: int) -> Tensor:
         return torch.zeros(length, dtype=torch.float64, device=self.device)
@@ -246,7 +268,8 @@ def _root(sum_of_powers: Tensor, order: float) -> Tensor:
 def _sorted_rows(
     share_of_row: tuple[int, ...], bin_of_row: tuple[int, ...], shares: int, bins: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The rows in the order of their shares and bins, and how many each bin of each share has."""
+    """Sort the rows by their shares and bins, and count how many each bin of each share has."""
     cells = [share * bins + index for share, index in zip(share_of_row, bin_of_row, strict=True)]
+    order = sorted(range(len(cells)), key=lambda row: cells[row])
     counts = Counter(cells)
-    return tuple(sorted(range(len(cells)), key=cells.__getitem__)), tuple(counts[cell] for cell in range(shares * bins))
+    return tuple(order), tuple(counts[cell] for cell in range(shares * bins))

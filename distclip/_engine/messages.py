@@ -1,4 +1,7 @@
-"""What a measurement or an agreement sends. This follows from the table and the needs, and from no gradient."""
+"""This file works out what a measurement or an agreement sends.
+
+That follows from the table and the needs, and from no gradient, so all ranks issue the same collectives.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,8 @@ class Slice(NamedTuple):
     """One run's part of a measured vector."""
 
     length: int
-    slot: Slot | None  # None: it is whole on this rank, and need not travel
-    most: int | None = None  # its length on any rank, where ranks' lengths differ
+    slot: Slot | None  # It is None for a slice that is whole on this rank, and need not travel.
+    most: int | None = None  # Where the ranks' lengths differ, this is the greatest.
 
 
 class Messages:
@@ -34,6 +37,7 @@ class Messages:
         self.slices = _slices(table, needs)
         sent = [part for parts in self.slices.values() for part in parts if part.slot is not None]
         slots = (*self.shares, *[part.slot for part in sent if part.slot is not None])
+        # The plan may merge messages only if each slice whose length differs between ranks has a known greatest one.
         may_merge = all(part.most is not None or not part.slot or not part.slot.apart for part in sent)
         self.plan = exchange.plan_for(slots, table.private, table.pipeline, needs.total, may_merge)
         self.widths = {len(self.shares) + i: part.most for i, part in enumerate(sent) if part.most is not None}
@@ -42,9 +46,10 @@ class Messages:
 
 
 def shares_of(table: ParameterTable, reach: Reach) -> list[Slot]:
-    """Slots for a total that all ranks within `reach` hear."""
+    """Return the slots for a total that all ranks within `reach` hear."""
     if reach <= Reach.STAGES:
-        return [Slot(private=groups) for groups in dict.fromkeys([(), *[key.private for key in table.buckets]])]
+        private_groups = dict.fromkeys([(), *[sharding.private for sharding in table.buckets]])
+        return [Slot(private=groups) for groups in private_groups]
     shares = [_slot_of(sharding) for sharding in table.buckets]
     others = [_slot_of(key) for key in sorted(table.stepped_only_shardings, key=Sharding.sort_key) if key.cuts]
     if reach == Reach.REPLICAS:
@@ -62,10 +67,12 @@ def plan_of_total(table: ParameterTable, shares: list[Slot]) -> Plan:
 
 
 def stage_sees_all_units(table: ParameterTable, needs: Needs) -> bool:
-    """Whether each rank ends the measurement knowing if any unit in its stage is clipped."""
+    """Tell whether each rank ends the measurement knowing if any unit in its stage is clipped."""
     slots = [_groups_of_units(run) for run in table.runs]
-    is_foreseen = needs.unit_factors is not None
-    return not table.private and not any(slot.apart and (slot.summed or not is_foreseen) for slot in slots)
+    # For a rule that acts alone, each rank judges the units that it holds whole, and a flag travels with the norm.
+    sends_a_flag = needs.unit_factors is not None
+    has_unseen_units = any(slot.apart and (slot.summed or not sends_a_flag) for slot in slots)
+    return not table.private and not has_unseen_units
 
 
 def _slices(table: ParameterTable, needs: Needs) -> dict[str, list[Slice]]:
@@ -89,7 +96,7 @@ def _slot_of(sharding: Sharding) -> Slot:
 
 def _with_replicas(table: ParameterTable, sharding: Sharding) -> Slot:
     # Across stages and private groups, some ranks may lack the tensor. The plan crosses those groups anyway.
-    crossed = [*sharding.private, *filter(None, [table.pipeline])]
+    crossed = [*sharding.private] if table.pipeline is None else [*sharding.private, table.pipeline]
     copies = [axis for axis in sharding.copies if not any(axis.overlaps(other) for other in crossed)]
     return Slot((*[cut.axis for cut in sharding.cuts], *copies), sharding.private, sharding.home)
 

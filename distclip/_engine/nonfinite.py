@@ -1,4 +1,4 @@
-"""Which tensors hold NaN or inf, for an error or a warning."""
+"""This file finds the tensors that hold NaN or inf, and names them for an error or a warning."""
 
 from __future__ import annotations
 
@@ -15,18 +15,20 @@ from distclip._util.wording import listed, spoken
 
 
 def about_nonfinite(table: ParameterTable, tensors_are_grads: bool = False) -> str:
-    """A sentence on this rank's tensors. It reads them again and waits, but sends nothing."""
+    """Return a sentence on this rank's tensors. It reads them again and waits, but sends nothing."""
     device = table.result_device()
     largest: dict[Key, Tensor] = {}
     for row in [*table.rows_of(table.params), *map(Row, table.stepped_only)]:
         whole = row.param if tensors_are_grads else row.param.grad
         if whole is not None:
-            largest[row.key] = Batch([dense_values(row.part_of(local_tensor(whole)))]).sum_of_powers(math.inf, device)
+            piece = dense_values(row.part_of(local_tensor(whole)))
+            largest[row.key] = Batch([piece]).sum_of_powers(math.inf, device)
     values = torch.cat([*largest.values()]).tolist() if largest else []
     broken = {key for key, value in zip(largest, values, strict=True) if not math.isfinite(value)}
     names = [name for key, name in table.labels().items() if key in broken]
     found = [f"tensor {name}" if tensors_are_grads else spoken(name) for name in names]
-    if others := len(broken) - len(found):
+    others = len(broken) - len(found)
+    if others:
         found.append(f"{others} that only an optimizer holds")
     if not found:
         return f"This rank holds no NaN or inf in its {'tensors' if tensors_are_grads else 'gradients'}."

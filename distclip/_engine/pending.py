@@ -1,4 +1,8 @@
-"""The gradients as the rules so far would leave them. Factors stay unwritten for as long as they can."""
+"""`PendingGradients` stands for the gradients as the rules so far would leave them.
+
+Factors stay unwritten for as long as they can, so that several rules share one write. `MeasuredStats` is the view of
+those gradients that one rule gets.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ import torch
 from torch import Tensor
 
 from distclip._engine.apply import apply_, product
-from distclip._engine.gradients import Gradients
+from distclip._engine.local_gradients import LocalGradients
 from distclip._engine.measure import Measured, Meter, total_norm
 from distclip._engine.messages import Messages
 from distclip._engine.protocol import Effect, Scope, Stats
@@ -21,14 +25,14 @@ from distclip._torch.ranges import phase
 
 
 class PendingGradients:
-    """Making one reads the gradients and sends the first round of messages.
+    """The constructor reads the gradients and sends the first round of messages.
 
     Attributes:
         measured: The norms before any rule.
         current: The norms after the effects that have been `refresh`ed into them.
     """
 
-    def __init__(self, meter: Meter, grads: Gradients, overflow: Tensor | None) -> None:
+    def __init__(self, meter: Meter, grads: LocalGradients, overflow: Tensor | None) -> None:
         self._meter = meter
         self._grads = grads
         self._local = meter.read(grads)
@@ -36,10 +40,11 @@ class PendingGradients:
         self.current = self.measured
         self._in_memory = self.measured
         self._unwritten: list[Effect] = []
-        self._largest: Tensor | None = None  # each row's largest element, as the earlier stages would leave it
+        # Once a clamp asks, this holds each row's largest element, as the earlier stages would leave it.
+        self._largest: Tensor | None = None
 
     def add(self, effect: Effect, scope: Scope) -> tuple[Effect, Tensor | None]:
-        """Returns the effect as `apply_` takes it, and whether it changes a gradient."""
+        """Queue an effect. Return it as `apply_` takes it, and whether it changes a gradient."""
         scale = effect.scale
         scopes = self._meter.scopes
         if effect.bound is not None:
@@ -87,7 +92,7 @@ class PendingGradients:
         return self.current.flags if flags else ()
 
     def would_overflow(self) -> Tensor | None:
-        """Whether the factors so far, which are float64, are too large for the kernels or the gradients."""
+        """Tell whether the factors so far, which are float64, are too large for the kernels or the gradients."""
         factor = product(self._meter.scopes, self._unwritten)
         if factor is None:
             return None
@@ -97,10 +102,11 @@ class PendingGradients:
         norms = self._in_memory.vectors.get("norms", total_norm(self._in_memory.total, self._meter.needs.order))
         # The kernels take their factors in float32 or wider, and no element is larger than its norm.
         is_too_large = factor > max(largest, torch.finfo(torch.float32).max)
-        return (is_too_large | (factor > 1) & (factor * norms > largest)).any()
+        overflows_a_gradient = (factor > 1) & (factor * norms > largest)
+        return (is_too_large | overflows_a_gradient).any()
 
     def _would_clamp(self, scope: Scope, bound: float) -> tuple[Tensor | None, Tensor | None]:
-        """Whether an element lies beyond the bound: as far as this rank knows, and on this rank."""
+        """Tell whether an element lies beyond the bound: as far as this rank knows, and on this rank."""
         if self._meter.needs.bound == bound:
             return self.current.clips, self.current.clips_here
         if self._largest is None:  # One read serves all the groups of a stage.
@@ -113,7 +119,9 @@ class PendingGradients:
     def _measure_again(self, reach: Reach, flags: list[Tensor], skips: list[Tensor]) -> None:
         """The messages are the same whatever the rules have answered. Only the local work depends on that."""
         meter = self._meter
-        must_write = "norms" not in self._local or any(e.by_unit or e.bound is not None for e in self._unwritten)
+        # The new norms follow by arithmetic only if each row's norm was kept, and the effects scale whole rows.
+        changes_within_rows = any(effect.by_unit or effect.bound is not None for effect in self._unwritten)
+        must_write = "norms" not in self._local or changes_within_rows
         if must_write:
             self.write_(any_of(skips))
         with phase("measure"):
@@ -133,7 +141,7 @@ class PendingGradients:
         return total
 
     def _scaled(self, vectors: dict[str, Tensor], effects: list[Effect], power: int) -> dict[str, Tensor]:
-        """The gradients' norms, or their squares, after some effects."""
+        """Return the gradients' norms, or their squares, after some effects."""
         scopes = self._meter.scopes
         factor = product(scopes, effects) if "norms" in vectors or "units" in vectors else None
         if factor is None:
@@ -166,10 +174,13 @@ class MeasuredStats(Stats):
         return self._vectors[name]
 
     def _unedited(self, name: str) -> Tensor:
+        """Return a new copy of a vector, since a user's rule may have written to the one that it was given."""
         vectors = self._measured.vectors
         values = self._meter.numels() if name == "numels" and name not in vectors else vectors[name]
         return self._meter.scopes.pick(values, self._rule.scope)
 
     def _units(self) -> tuple[Tensor, Tensor]:
         vectors = self._measured.vectors
-        return (vectors["units"], vectors["weight_units"]) if "units" in vectors else super()._units()
+        if "units" not in vectors:
+            return super()._units()
+        return vectors["units"], vectors["weight_units"]

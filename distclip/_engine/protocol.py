@@ -1,4 +1,4 @@
-"""What passes between a rule and the phases around it: its needs, the `Stats` that it gets, and its `Decision`."""
+"""These types pass between a rule and the engine. A rule states its `Needs`, gets `Stats`, and returns a `Decision`."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ from torch import Tensor
 
 from distclip._layout.sources import Selection
 
-VECTORS = ("norms", "weight_norms")  # those of `Stats` that a rule must ask for
+VECTORS = ("norms", "weight_norms")  # A rule must ask for these vectors of `Stats`.
 
 State: TypeAlias = dict[str, Tensor]
-Partition: TypeAlias = dict[str, Selection]  # named groups. What none of them lists is one more group, the last
+# A partition has the parameters of each named group. Those that it does not list form one more group, the last.
+Partition: TypeAlias = dict[str, Selection]
 
 
 class Group(NamedTuple):
+    """One group of a partition, at its `position` there."""
+
     partition: Partition
-    position: int  # in the partition
+    position: int
     name: str
 
 
-Scope: TypeAlias = Group | None  # the parameters that a rule is given. None: all
+Scope: TypeAlias = Group | None  # A rule is given the parameters of this group, or all of them if it is None.
 
 
 class Action(IntEnum):
@@ -34,36 +37,45 @@ class Action(IntEnum):
     SCALES_TENSORS = 1
     SCALES_UNITS = 2
     CLAMPS = 3
-    ANYTHING = 4  # a user's rule
+    ANYTHING = 4  # A user's rule is taken to do this.
 
 
 class Needs(NamedTuple):
-    """What a rule may do, and what one read must give it. It never depends on the gradients."""
+    """What a rule may do, and what one read must give it. It never depends on the gradients.
+
+    Attributes:
+        total: Whether the total norm is measured.
+        acts_on_total: Whether the rule's answer follows the norm of a whole model or group.
+        units: Whether the norms of each unit are measured, of gradients and of weights.
+        same_on_replicas: Whether users see the norms, so that replicas must agree on their bits.
+        clamps: The scopes in which elements may be clamped.
+        by_tensor: Whether each tensor's local sum is kept, even if none is sent.
+    """
 
     order: float = 2.0
     action: Action = Action.SCALES_ALL
     total: bool = True
-    acts_on_total: bool = False  # whether its answer follows the norm of a whole model or group
+    acts_on_total: bool = False
     norms: bool = False
     weight_norms: bool = False
-    units: bool = False  # the norms of each unit, of gradients and of weights
-    same_on_replicas: bool = False  # users see the norms, so replicas must agree on their bits
+    units: bool = False
+    same_on_replicas: bool = False
     partitions: tuple[Partition, ...] = ()
     excludes: tuple[Selection, ...] = ()
-    clamps: tuple[Scope, ...] = ()  # where elements may be clamped
-    by_tensor: bool = False  # keep each tensor's local sum, even if none is sent
-    # For a rule that acts alone, so that whether it clips can travel with the norm:
+    clamps: tuple[Scope, ...] = ()
+    by_tensor: bool = False
+    # Only a rule that acts alone has a `bound` or `unit_factors`. Whether it clips can then travel with the norm.
     bound: float | None = None
     unit_factors: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @property
     def for_users_rule(self) -> bool:
-        """It also gets frozen weights' norms, and the sizes of tensors that are cut by hand."""
+        """A user's rule also gets frozen weights' norms, and the sizes of tensors that are cut by hand."""
         return self.action == Action.ANYTHING
 
     @property
     def vectors(self) -> tuple[str, ...]:
-        """Those of `Stats` that may be read, beside `numels`."""
+        """The vectors of `Stats` that may be read, beside `numels`."""
         return tuple([name for name in VECTORS if getattr(self, name)])
 
     def joined(self, other: Needs) -> Needs:
@@ -90,6 +102,12 @@ class Stats:
 
     Attributes:
         total_norm: The L2 norm of all gradients, 0-dim.
+
+    Example:
+        >>> stats = distclip.Stats(total_norm=torch.tensor(4.0))
+        >>> decision, _ = distclip.Norm(1.0).decide(stats, {})
+        >>> decision.scale
+        tensor(0.2500)
     """
 
     def __init__(
@@ -136,6 +154,11 @@ class Decision:
         scale: The factor for all gradients, 0-dim, or a vector like `stats.numels` with one for each. `None` is 1.
         skip: A 0-dim bool. If true on any rank, no rank steps.
         threshold: The norm above which the rule acts, 0-dim. It is only reported.
+
+    Example:
+        >>> norm = torch.tensor(4.0)
+        >>> distclip.Decision(scale=1 / norm, skip=norm > 100)
+        Decision(scale=tensor(0.2500), skip=tensor(False), threshold=None)
     """
 
     scale: Tensor | None = None
@@ -149,14 +172,20 @@ class Effect(Decision):
 
     A rule returns one, or a `Decision` that becomes one. Once it is taken, a vector `scale` covers every row
     of the table, with 1 outside the rule's scope.
+
+    Attributes:
+        by_unit: Whether `scale` has a factor for each entry of `Stats._units`.
+        is_one: Whether the host knows that `scale` is 1, so that no kernel need run.
+        scope: The parameters that a 0-dim factor or a clamp applies to.
+        only_if: It is false where a clamp is known to change nothing.
     """
 
-    by_unit: bool = False  # `scale` has a factor for each entry of `Stats._units`
+    by_unit: bool = False
     exclude: Selection = field(default_factory=list)
     bound: float | None = None
-    is_one: bool = False  # The host knows that `scale` is 1, so no kernel need run.
-    scope: Scope = None  # of a 0-dim factor or a clamp
-    only_if: Tensor | None = None  # false where a clamp is known to change nothing
+    is_one: bool = False
+    scope: Scope = None
+    only_if: Tensor | None = None
 
     @staticmethod
     def of(decision: Decision) -> Effect:
@@ -168,5 +197,5 @@ class Effect(Decision):
 
 
 def newest(norms: Tensor, length: int) -> Tensor:
-    """A window of norms, oldest first, at another length. No norm of zero enters one, so zero marks an empty entry."""
+    """Cut or pad a window of norms, oldest first. No norm of zero enters a window, so zero marks an empty entry."""
     return norms if len(norms) == length else torch.nn.functional.pad(norms, (length - len(norms), 0))

@@ -1,4 +1,4 @@
-"""A rule as a list of stages. It depends on the rule alone, so all ranks have the same before any gradient is read.
+"""A `Schedule` lists the stages in which rules are asked. It depends on no gradient, so all ranks have the same.
 
 Rules that scale write nothing until the end: the norms that later rules see are brought up to date by arithmetic. So
 any number of them share one read, one message and one write.
@@ -13,24 +13,25 @@ from typing import NamedTuple, TypeAlias
 
 from distclip._engine.protocol import Action, Effect, Needs, Partition, Scope, State, Stats
 
-MOST_BINS = 4096  # combinations of groups whose norms one message carries, unless one `Groups` alone has more
+# One message carries the norms of at most this many combinations of groups, unless one `Groups` alone has more.
+MOST_BINS = 4096
 
 
 class Refresh(IntEnum):
     """How a stage learns the norms that the earlier ones have left."""
 
-    RESCALE = 0  # multiply them by the factors
-    ADD_UP = 1  # add up the whole tensors' norms again, which takes a message only between stages or experts
-    MEASURE = 2  # send the first message again, with new local sums
+    RESCALE = 0  # Multiply them by the factors.
+    ADD_UP = 1  # Add up the whole tensors' norms again, which takes a message only between stages or experts.
+    MEASURE = 2  # Send the first message again, with new local sums.
 
 
 class Reach(IntEnum):
     """The ranks that must hear of a rule's skip, and of whether it clips."""
 
     NONE = 0  # All have worked out the same.
-    STAGES = 1  # other pipeline stages and expert ranks
-    SHARDS = 2  # also the ranks that hold other shards
-    REPLICAS = 3  # also those that hold replicas, since a user's rule may skip for a reason that only one rank knows
+    STAGES = 1  # Other pipeline stages and expert ranks must hear.
+    SHARDS = 2  # So must the ranks that hold other shards.
+    REPLICAS = 3  # So must replicas, since a user's rule may skip for a reason that only one rank knows.
 
 
 _CONSEQUENCES = {
@@ -48,7 +49,7 @@ class ScheduledRule(NamedTuple):
     name: str
     decide: Callable[[Stats, State], tuple[Effect, State]]
     needs: Needs
-    prefix: str = ""  # of its keys in the state
+    prefix: str = ""  # Its keys in the state begin with this.
     scope: Scope = None
 
     @property
@@ -67,25 +68,34 @@ Stages: TypeAlias = list[list[ScheduledRule]]
 class Agreement(NamedTuple):
     """Flags that travel in one round of messages."""
 
-    rules: tuple[int, ...] = ()  # indices in `Schedule.rules`
+    rules: tuple[int, ...] = ()  # These are indices in `Schedule.rules`.
     reach: Reach = Reach.NONE
 
 
 class Stage(NamedTuple):
-    """One rule for all parameters, or rules for disjoint groups, which decide from the same measurement."""
+    """One rule for all parameters, or rules for disjoint groups, which decide from the same measurement.
 
-    rules: range  # indices in `Schedule.rules`
-    due: tuple[int, ...]  # the earlier rules whose effects it must see
+    Attributes:
+        rules: The indices of its rules in `Schedule.rules`.
+        due: The earlier rules whose effects it must see.
+        agreement: The flags that travel in the messages of its `refresh`.
+        partitions: The partitions by which the total is divided from here on.
+    """
+
+    rules: range
+    due: tuple[int, ...]
     refresh: Refresh
-    agreement: Agreement  # rides in the messages of the refresh
-    partitions: tuple[Partition, ...]  # by which the total is divided from here on
+    agreement: Agreement
+    partitions: tuple[Partition, ...]
 
 
 class Schedule(NamedTuple):
-    needs: Needs  # of the first measurement
+    """`needs` are those of the first measurement, and `agreement` is what is still open after the last stage."""
+
+    needs: Needs
     rules: list[ScheduledRule]
     stages: list[Stage]
-    agreement: Agreement  # what is still open after the last stage
+    agreement: Agreement
 
     @property
     def first_partitions(self) -> tuple[Partition, ...]:
@@ -93,10 +103,11 @@ class Schedule(NamedTuple):
 
 
 def schedule(stages: Stages, needs: Needs) -> Schedule:
+    """Plan how each stage learns its norms, and in which messages the ranks agree on each rule's flags."""
     rules = [rule for stage in stages for rule in stage]
     planned: list[Stage] = []
-    unseen: list[int] = []  # rules whose effects are not yet in the norms
-    unagreed: list[int] = []
+    unseen: list[int] = []  # The norms do not show these rules' effects yet.
+    unagreed: list[int] = []  # Ranks may still differ on these rules' flags.
     for stage, partitions in zip(stages, _partitions_by_stage(stages), strict=True):
         due = _reaching_into(stage, unseen, rules)
         refresh = max([Refresh.RESCALE, *[rules[position].refresh for position in due]])
@@ -124,12 +135,15 @@ def schedule(stages: Stages, needs: Needs) -> Schedule:
 
 
 def _reaching_into(stage: list[ScheduledRule], earlier: list[int], rules: list[ScheduledRule]) -> list[int]:
-    """A stage is one rule for all parameters, or rules for some groups of one `Groups`."""
+    """Return those of the `earlier` rules whose parameters may overlap the stage's."""
+    # A stage is one rule for all parameters, or rules for some groups of one `Groups`.
     here = stage[0].scope
     positions = {rule.scope.position for rule in stage if rule.scope is not None}
 
     def reaches(scope: Scope) -> bool:
-        return here is None or scope is None or scope.partition is not here.partition or scope.position in positions
+        if here is None or scope is None:
+            return True
+        return scope.partition is not here.partition or scope.position in positions
 
     return [position for position in earlier if reaches(rules[position].scope)]
 

@@ -1,4 +1,7 @@
-"""Which rows of the table each rule covers: its group's, less those that it excludes."""
+"""`Scopes` knows which rows of the table each rule covers: those of its group, less those that it excludes.
+
+`Bins` divides the total norm among the groups, so that one message carries all of their norms.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from distclip._layout.table import ParameterTable
 
 
 class Scopes:
-    """Making one checks the rule's parameters against the table, so it comes before the first collective."""
+    """The constructor checks the rule's parameters against the table, so it comes before the first collective."""
 
     def __init__(self, table: ParameterTable, needs: Needs, device: torch.device) -> None:
         self._table = table
@@ -58,11 +61,11 @@ class Scopes:
         return self._members[id(scope.partition)][scope.position]
 
     def pick(self, values: Tensor, scope: Scope) -> Tensor:
-        """From a value for each row to a new vector of a scope's, as a rule sees them."""
+        """Take a scope's entries from a value for each row, as a new vector in the order that a rule sees."""
         return values.index_select(0, self.indices(self.members(scope)))
 
     def spread(self, factors: Tensor, scope: Scope) -> Tensor:
-        """The reverse of `pick`, with 1 for the other rows."""
+        """Undo `pick`, and give 1 to the rows outside the scope."""
         return factors.new_ones(self._table.row_count).index_copy_(0, self.indices(self.members(scope)), factors)
 
     def for_each_unit(self, values: Tensor) -> Tensor:
@@ -80,10 +83,13 @@ class Scopes:
         table = self._table
         mask = torch.zeros(self._table.row_count, dtype=torch.bool, device=self._device)
         if exclude:
-            keys = self._excluded[id(exclude)] if id(exclude) in self._excluded else table.select("exclude", exclude)
+            keys = self._excluded.get(id(exclude))
+            if keys is None:
+                keys = table.select("exclude", exclude)
             mask = vector(tuple([key in keys for key in table.row_keys]), torch.bool, self._device)
         if scope is not None:
-            mask = mask | torch.ones_like(mask).index_fill_(0, self.indices(self.members(scope)), False)
+            outside = torch.ones_like(mask).index_fill_(0, self.indices(self.members(scope)), False)
+            mask = mask | outside
         return factors.masked_fill(self.for_each_unit(mask) if by_unit else mask, 1)
 
     def indices(self, numbers: Sequence[int]) -> Tensor:
@@ -107,15 +113,15 @@ class Bins:
             return scopes.group_of_rows(self.partitions[0])
         bins = [0] * rows
         for size, partition in zip(self._sizes, self.partitions, strict=True):
-            bins = [
-                before * size + position for before, position in zip(bins, scopes.group_of_rows(partition), strict=True)
-            ]
+            positions = scopes.group_of_rows(partition)
+            bins = [before * size + position for before, position in zip(bins, positions, strict=True)]
         return tuple(bins)
 
     def of_group(self, total: Tensor, group: Group) -> Tensor:
         """A view of the group's bins."""
         index = next(index for index, partition in enumerate(self.partitions) if partition is group.partition)
-        return total[:-1].view(math.prod(self._sizes[:index]), self._sizes[index], -1).select(1, group.position)
+        earlier_combinations = math.prod(self._sizes[:index])
+        return total[:-1].view(earlier_combinations, self._sizes[index], -1).select(1, group.position)
 
 
 def require_real(table: ParameterTable, rows: Sequence[int] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""One step of a history, in words."""
+"""This file writes the text of `History.explain`, which puts one step into words."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from distclip._history.snapshot import ABSENT, Snapshot, StepRow, medians
-from distclip._history.spikes import RankNorm, above_peers, by_norm, standing_out
+from distclip._history.spikes import RankStep, above_peers, by_norm, standing_out
 from distclip._util.wording import counted, figure, rank_list, spoken
 
 _SHOWN = 5
-_MOST = 0.9  # the share of the norm that the listed parameters should hold
+_MOST = 0.9  # Parameters are listed until they hold this share of the norm.
 _COMBINATIONS = ("Chain", "Groups")  # They are not named as if they acted.
 
 
@@ -22,32 +22,38 @@ def about_step(snapshot: Snapshot, index: int, rule: str) -> list[str]:
     return [head.rstrip(), *_holders(snapshot, index), *_clipped_most(snapshot, index)]
 
 
-def about_ranks(ranks: Sequence[RankNorm]) -> str:
-    if late := [one.rank for one in ranks if one.norm == ABSENT]:
+def about_ranks(ranks: Sequence[RankStep]) -> str:
+    late = [one.rank for one in ranks if one.norm == ABSENT]
+    if late:
         return f"No rank can be named: {unwatched(late[0])}"
     high = standing_out(ranks)
     far = above_peers(ranks)
     named = high or by_norm(ranks)[:1]
-    parts = [
-        f"rank {one.rank} computed {figure(one.norm)}"
-        + (f" ({_times(one.ratio, 'its')})" if high and one.rank not in far else "")
-        for one in named[:_SHOWN]
-    ]
+    parts = []
+    for one in named[:_SHOWN]:
+        part = f"rank {one.rank} computed {figure(one.norm)}"
+        if high and one.rank not in far:  # It stands out only against its own earlier norms.
+            part += f" ({_times(one.ratio, 'its')})"
+        parts.append(part)
     if len(named) > _SHOWN:
         parts.append(f"{len(named) - _SHOWN} more stand out")
     text = f"Before the reduction, {', '.join(parts)}"
     taken = {one.rank for one in named}
-    if not (others := [one.norm for one in ranks if one.rank not in taken]):
+    others = [one.norm for one in ranks if one.rank not in taken]
+    if not others:
         return f"{text}."
-    span = " to ".join(dict.fromkeys([figure(min(others)), figure(max(others))]))
+    lowest = figure(min(others))
+    highest = figure(max(others))
+    span = lowest if lowest == highest else f"{lowest} to {highest}"
     text += f"; the other {span}." if len(others) == 1 else f"; the others {span}."
     return text if high else f"{text} None stands out."
 
 
-def about_drops(ranks: Sequence[RankNorm]) -> list[str]:
+def about_drops(ranks: Sequence[RankStep]) -> list[str]:
     dropping = [one for one in ranks if one.dropped]
     lines = [f"Rank {one.rank} dropped {counted(one.dropped, 'backward pass')}." for one in dropping[:_SHOWN]]
-    if rest := dropping[_SHOWN:]:
+    rest = dropping[_SHOWN:]
+    if rest:
         lines.append(f"So did {rank_list([one.rank for one in rest])}.")
     return [" ".join(lines)] if lines else []
 
@@ -77,7 +83,8 @@ def largest_parameters(snapshot: Snapshot, index: int) -> list[int]:
 
 
 def _share(norm: float, call: StepRow) -> float:
-    return float(min(norm / call.norm, 1.0) ** (1 if call.order == math.inf else call.order))
+    power = 1 if call.order == math.inf else call.order
+    return float(min(norm / call.norm, 1.0) ** power)
 
 
 def _times(ratio: float, whose: str) -> str:
@@ -99,10 +106,12 @@ def _action(call: StepRow, rule: str) -> str:
         return f"{actor} left it as it was."
     if math.isnan(call.scale):
         return f"{actor} clipped some gradients."
-    return f"{actor} {'clipped' if abs(call.scale) < 1 else 'scaled'} it to {figure(abs(call.scale) * call.norm)}."
+    verb = "clipped" if abs(call.scale) < 1 else "scaled"
+    return f"{actor} {verb} it to {figure(abs(call.scale) * call.norm)}."
 
 
 def _holders(snapshot: Snapshot, index: int) -> list[str]:
+    """Write a line for each of the parameters that hold most of the norm."""
     call = snapshot.call(index)
     norms = snapshot.norms(index)
     columns = largest_parameters(snapshot, index)
@@ -110,12 +119,14 @@ def _holders(snapshot: Snapshot, index: int) -> list[str]:
     if set(norms) <= {ABSENT}:
         return ["  No parameter's own norm is known."]
     if not math.isfinite(call.norm):
-        more = [f"  and {len(columns) - _SHOWN} more that are not finite"] if len(columns) > _SHOWN else []
-        elsewhere = "  These parameters' norms are finite: look at other stages, and at what only an optimizer holds."
-        return [*_table([(name, figure(norms[at])) for name, at in zip(names, columns, strict=False)]), *more] or [
-            elsewhere
-        ]
-    of = {1.0: "the norm", 2.0: "the squared norm", math.inf: "the norm"}.get(call.order)
+        if not columns:
+            return ["  These parameters' norms are finite: look at other stages, and at what only an optimizer holds."]
+        lines = _table([(name, figure(norms[column])) for name, column in zip(names, columns, strict=False)])
+        if len(columns) > _SHOWN:
+            lines.append(f"  and {len(columns) - _SHOWN} more that are not finite")
+        return lines
+    usual_orders = {1.0: "the norm", 2.0: "the squared norm", math.inf: "the norm"}
+    whole = usual_orders.get(call.order, f"the norm to the power {call.order:g}")
     rows: list[tuple[str, str]] = []
     for name, column in zip(names, columns, strict=True):
         share = f"{_share(norms[column], call):4.0%}"
@@ -123,7 +134,7 @@ def _holders(snapshot: Snapshot, index: int) -> list[str]:
         if rows:
             rows.append((name, f"{share}, {times.replace('times its median', 'times')}"))
         else:
-            rows.append((name, f"{share} of {of or f'the norm to the power {call.order:g}'}, {times}"))
+            rows.append((name, f"{share} of {whole}, {times}"))
     return _table(rows)
 
 

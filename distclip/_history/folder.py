@@ -77,6 +77,15 @@ def read_records(folder: str | os.PathLike[str]) -> list[History]:
 
     Args:
         folder: What was given to a `Clipper` as `record`, or to `distclip run` as `--record`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> clipper = distclip.Clipper(model, distclip.Norm(1.0), record="record")
+        >>> model(torch.ones(4)).sum().backward()
+        >>> report = clipper.clip()
+        >>> (history,) = distclip.read_records("record")
+        >>> history.norms()["weight"].tolist()
+        [2.0]
     """
     with torch.device("cpu"):
         records = [record for launch in launches_in(folder) for record in launch.records()]

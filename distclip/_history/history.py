@@ -1,4 +1,8 @@
-"""`Clipper.history`: questions about the last calls."""
+"""A `History` answers questions about earlier steps.
+
+A `Clipper`'s history keeps its last calls in a `Ring` on the device, and may write them to disk through a `Recorder`.
+A history from `read_records` holds `LoadedCalls` in place of the ring.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +16,16 @@ from torch import Tensor
 
 from distclip._history import explanation
 from distclip._history.recorder import Recorder
-from distclip._history.recording import RankSeries, Recording
 from distclip._history.ring import Ring
 from distclip._history.snapshot import ABSENT, Snapshot, merged
-from distclip._history.spikes import RankNorm, Spike, spikes_in
+from distclip._history.spikes import RankStep, Spike, spikes_in
 from distclip._layout.table import ParameterTable
 from distclip._pickles import reads_old_pickles
 from distclip._reduce.by_rank import from_each_rank
 from distclip._reduce.exchange import this_rank
 from distclip._torch.hooks import never_compiled
 from distclip._util.arguments import checked_folder, flag, whole_number
+from distclip._util.wording import rank_list
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,19 +36,62 @@ _LAST_STEP = 2**53  # The ring counts in float64.
 
 
 class Observation(NamedTuple):
-    """What a `Clipper` tells its history after a call. The tensors are on the device."""
+    """What a `Clipper` tells its history after a call. The tensors are on the device.
+
+    Attributes:
+        scale: The factor that all gradients got, or `None` if there was no one factor.
+        norms: A norm for each row of the parameter table.
+        factors: A factor for each row, or `None` if all got the same.
+        own: This rank's norm before the reduction.
+        dropped: How many of this rank's backward passes were dropped since the last call.
+        is_scaled: Whether a scaler was at work.
+    """
 
     order: float
     norm: Tensor
     clipped: Tensor
     skipped: Tensor
-    scale: Tensor | None  # None: there was no one factor
+    scale: Tensor | None
     threshold: Tensor | None
-    norms: Tensor  # one for each row of the parameter table
-    factors: Tensor | None  # likewise, unless all rows got one factor
-    own: Tensor | None = None  # this rank's norm before the reduction
-    dropped: Tensor | None = None  # how many of this rank's passes were dropped since the last call
-    is_scaled: bool = False  # whether a scaler was at work
+    norms: Tensor
+    factors: Tensor | None
+    own: Tensor | None = None
+    dropped: Tensor | None = None
+    is_scaled: bool = False
+
+
+class RankSeries(NamedTuple):
+    """One rank's part of a record. The tensors have an entry for each of its steps."""
+
+    rank: int
+    peers: str  # It is equal for ranks that hold the same parameters.
+    indices: Tensor  # They say where each step is among the record's steps.
+    own: Tensor
+    dropped: Tensor
+
+
+class LoadedCalls(NamedTuple):
+    """What a `History` keeps of a record on disk: all ranks' steps, and no file."""
+
+    calls: Snapshot
+    ranks: list[RankSeries]
+    missing: list[int]  # These ranks have no file.
+    world: int
+    is_of_run: bool
+
+    def ranks_at(self, index: int) -> list[RankStep]:
+        """Return what each rank computed in a step, for the ranks whose files have it."""
+        found = []
+        for series in self.ranks:
+            for row in (series.indices == index).nonzero().flatten().tolist():
+                steps = self.calls.field("step")[series.indices]
+                found.append(RankStep.at(series.rank, row, steps, series.own, int(series.dropped[row]), series.peers))
+        return found
+
+    def about_missing(self, present: list[RankStep]) -> list[str]:
+        expected = {*self.missing, *(series.rank for series in self.ranks)}
+        lacking = expected - {one.rank for one in present}
+        return [f"This step is missing for {rank_list(lacking)}, so a part may be left out."] if lacking else []
 
 
 @reads_old_pickles
@@ -53,10 +100,18 @@ class History:
 
     A `step` is a call's number, or counts back from the last call if negative. The methods wait for the device. Unless
     they ask for ranks' own norms they are local, so one rank may call them alone.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> clipper = distclip.Clipper(model, distclip.Norm(1.0), history=100)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> report = clipper.clip()
+        >>> clipper.history.norms()
+        {'weight': 5.0, 'bias': 1.0}
     """
 
     def __init__(
-        self, calls: Ring | Recording, rule: str, by_rank: bool, record: str | os.PathLike[str] | None = None
+        self, calls: Ring | LoadedCalls, rule: str, by_rank: bool, record: str | os.PathLike[str] | None = None
     ) -> None:
         self._calls = calls
         self._rule = rule
@@ -72,11 +127,13 @@ class History:
         return state | {"recording": self._calls._asdict() | {"calls": None, "ranks": ranks}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        calls: Ring | Recording
+        calls: Ring | LoadedCalls
         snapshot = Snapshot.from_tensors(state)
-        if recording := state.get("recording"):
-            ranks = [RankSeries(**series) for series in recording["ranks"]]
-            calls = Recording(**recording | {"calls": snapshot, "ranks": ranks})
+        loaded = state.get("recording")
+        if loaded:
+            ranks = [RankSeries(**series) for series in loaded["ranks"]]
+            fields = loaded | {"calls": snapshot, "ranks": ranks}
+            calls = LoadedCalls(**fields)
         else:
             calls = Ring(state["length"])
             calls.restore_(snapshot, state["next_step"])
@@ -93,7 +150,9 @@ class History:
     @property
     def next_step(self) -> int:
         """The number that the next call gets. It starts at 0, and a resumed run may assign it, which costs no wait."""
-        return self._calls.next_step if isinstance(self._calls, Ring) else self._snapshot().call(-1).step + 1
+        if isinstance(self._calls, Ring):
+            return self._calls.next_step
+        return self._snapshot().call(-1).step + 1
 
     @next_step.setter
     def next_step(self, step: int) -> None:
@@ -131,11 +190,12 @@ class History:
         A history from `read_records` sends nothing, and has NaN for a rank whose file lacks the step.
         """
         number, ranks = self._own_norms(self._snapshot(), step, group)
-        if late := [one.rank for one in ranks if one.norm == ABSENT]:
+        late = [one.rank for one in ranks if one.norm == ABSENT]
+        if late:
             raise ValueError(f"In step {number:,}, {explanation.unwatched(late[0])}")
         norms = {one.rank: one.norm for one in ranks}
         members: Iterable[int] = norms
-        if isinstance(self._calls, Recording):
+        if isinstance(self._calls, LoadedCalls):
             members = range(self._calls.world) if group is None else dist.get_process_group_ranks(group)
         return [norms.get(rank, math.nan) for rank in members]
 
@@ -145,13 +205,17 @@ class History:
         With `by_rank` it also names the ranks that stand out, and all ranks must call it.
         """
         snapshot = self._snapshot()
-        ranks = self._own_norms(snapshot, step, None)[1] if flag("by_rank", by_rank) else []
+        ranks: list[RankStep] = []
+        if flag("by_rank", by_rank):
+            _, ranks = self._own_norms(snapshot, step, None)
         index = index_of(snapshot, step)
         lines = explanation.about_step(snapshot, index, self._rule)
-        lines += [explanation.about_ranks(ranks)] if ranks else []
-        ranks = ranks or self._known_ranks(snapshot, index)
+        if ranks:
+            lines.append(explanation.about_ranks(ranks))
+        else:
+            ranks = self._known_ranks(snapshot, index)
         lines += explanation.about_drops(ranks)
-        if isinstance(self._calls, Recording):
+        if isinstance(self._calls, LoadedCalls):
             lines += self._calls.about_missing(ranks)
         return "\n".join(lines)
 
@@ -171,14 +235,15 @@ class History:
 
     @never_compiled
     def _prepare(self, table: ParameterTable) -> None:
-        """Before a call's first collective, since it may raise."""
+        """Get ready for a call. This comes before its first collective, since it may raise."""
         has_changed = self._ring.ready_(table)
         if self._recorder is not None:
             self._recorder.prepare(table, self._ring.names, has_changed)
 
     @never_compiled
     def _record(self, seen: Observation) -> None:
-        scale, threshold = (math.nan if value is None else value for value in (seen.scale, seen.threshold))
+        scale = math.nan if seen.scale is None else seen.scale
+        threshold = math.nan if seen.threshold is None else seen.threshold
         own = ABSENT if seen.own is None else seen.own
         dropped = 0.0 if seen.dropped is None else seen.dropped
         fields: list[Tensor | float] = [seen.norm, seen.order, seen.clipped, seen.skipped, scale, threshold]
@@ -190,22 +255,23 @@ class History:
         """With a `step`, the other calls may be left out."""
         return self._calls.snapshot(step) if isinstance(self._calls, Ring) else self._calls.calls
 
-    def _known_ranks(self, snapshot: Snapshot, index: int) -> list[RankNorm]:
-        """What can be said of ranks without a message."""
-        if isinstance(self._calls, Recording):
+    def _known_ranks(self, snapshot: Snapshot, index: int) -> list[RankStep]:
+        """Return what is known of the ranks without a message."""
+        if isinstance(self._calls, LoadedCalls):
             return self._calls.ranks_at(index)
         steps = snapshot.field("step")
         own = snapshot.field("own")
-        return [RankNorm.at(this_rank(), index, steps, own, snapshot.call(index).dropped)]
+        return [RankStep.at(this_rank(), index, steps, own, snapshot.call(index).dropped)]
 
     def _own_norms(
         self, snapshot: Snapshot, step: int | None, group: dist.ProcessGroup | None
-    ) -> tuple[int, list[RankNorm]]:
+    ) -> tuple[int, list[RankStep]]:
+        """Return the step's number, and what each rank computed in it. A `Clipper`'s history asks the other ranks."""
         if not self._by_rank:
-            is_of_run = isinstance(self._calls, Recording) and self._calls.is_of_run
+            is_of_run = isinstance(self._calls, LoadedCalls) and self._calls.is_of_run
             cure = "leave out --no-by-rank" if is_of_run else "make the Clipper with by_rank=True"
             raise ValueError(f"Ranks' own norms were not kept; {cure}.")
-        if isinstance(self._calls, Recording):
+        if isinstance(self._calls, LoadedCalls):
             index = index_of(snapshot, step)
             return snapshot.call(index).step, self._calls.ranks_at(index)
         try:
@@ -223,10 +289,11 @@ class History:
                     f"This rank asks for step {number:,}, but rank {rank} {theirs}. Pass the same step, and assign "
                     "the same next_step, on all ranks."
                 )
-        return number, [
-            RankNorm(rank, norm, ratio, margin, int(dropped))
+        ranks = [
+            RankStep(rank, norm, ratio, margin, int(dropped))
             for rank, (_, norm, ratio, margin, dropped) in enumerate(answers)
         ]
+        return number, ranks
 
 
 def _checked_depth(depth: int | None) -> int | None:
@@ -238,7 +305,7 @@ def _checked_step(step: int | None) -> int | None:
 
 
 def index_of(snapshot: Snapshot, step: int | None) -> int:
-    """Where a step is among a snapshot's calls. `None` is the worst step."""
+    """Find a step among a snapshot's calls. `None` is the worst step."""
     steps = snapshot.field("step")
     step = _checked_step(step)
     if not len(steps):
@@ -248,7 +315,8 @@ def index_of(snapshot: Snapshot, step: int | None) -> int:
         return int((norms == norms.max()).nonzero()[-1])
     if -len(steps) <= step < 0:
         return len(steps) + step
-    if not len(found := (steps == step).nonzero()):
+    found = (steps == step).nonzero()
+    if not len(found):
         first = int(steps.min())
         last = int(steps.max())
         cure = "Ask sooner, or keep a longer history." if step < last else "Ask for one of those."

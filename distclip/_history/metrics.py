@@ -1,4 +1,4 @@
-"""Running sums over a `Clipper`'s calls. They change in place on the device, so that a graph's replay adds to them."""
+"""`Metrics` sums over a `Clipper`'s calls. The sums change in place on the device, so a graph's replay adds to them."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
-"""A history as a figure. Only `History.plot` imports this file, since matplotlib is optional."""
+"""This file draws a history as a figure. Only `History.plot` imports it, since matplotlib is optional."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 import torch
 from matplotlib import colormaps
@@ -16,15 +17,15 @@ from distclip._history.snapshot import Snapshot, medians, merged, usable
 from distclip._util.wording import figure as in_words
 from distclip._util.wording import spoken
 
-_ROWS = 120  # that get a label each
+_ROWS = 120  # Up to this many rows get a label each.
 _FEW_ROWS = 40  # A depth with up to this many is always taken over a coarser one.
 _COLUMNS = 300  # More would be thinner than two pixels, and a spike could vanish.
 _ROW_INCHES = 0.16
-_LABEL = 48  # characters
+_LABEL = 48  # A longer label loses its beginning.
 
 
 def draw(snapshot: Snapshot, worst: int, depth: int | None, rule: str) -> Figure:
-    steps_per_cell = -(-len(snapshot.calls) // _COLUMNS)
+    steps_per_cell = math.ceil(len(snapshot.calls) / _COLUMNS)
     layers = {
         name: _ratios(norms, steps_per_cell)
         for name, norms in merged(snapshot, depth or _readable_depth(snapshot.names))
@@ -51,13 +52,13 @@ def draw(snapshot: Snapshot, worst: int, depth: int | None, rule: str) -> Figure
 
 
 def _readable_depth(names: list[str]) -> int:
-    """The finest depth with few rows. If that leaves most of the model in one row, the next."""
+    """Pick the finest depth with few rows. If that leaves most of the model in one row, pick the next."""
     parts = [name.split(".") for name in names]
     for depth in range(1, max(map(len, parts), default=1)):
-        rows: dict[tuple[str, ...], int] = {}
-        for part in parts:
-            rows[tuple(part[:depth])] = rows.get(tuple(part[:depth]), 0) + 1
-        if len({tuple(part[: depth + 1]) for part in parts}) > _FEW_ROWS and 2 * max(rows.values()) <= len(names):
+        rows = Counter(tuple(part[:depth]) for part in parts)
+        finer_rows = {tuple(part[: depth + 1]) for part in parts}
+        is_spread = 2 * max(rows.values()) <= len(names)
+        if len(finer_rows) > _FEW_ROWS and is_spread:
             return depth
     return max(map(len, parts), default=1)
 
@@ -71,10 +72,12 @@ def _draw_norm(axes: Axes, snapshot: Snapshot, rule: str) -> None:
     if not all(map(math.isnan, thresholds)):
         axes.plot(thresholds, color="gray", linewidth=1, linestyle="--", label=_as_text(f"{rule}'s threshold"))
     for label, marker, color in (("clipped", "o", "darkorange"), ("skipped", "X", "crimson")):
-        if indices := ((snapshot.field(label) != 0) & finite).nonzero().flatten().tolist():
+        indices = ((snapshot.field(label) != 0) & finite).nonzero().flatten().tolist()
+        if indices:
             axes.scatter(indices, [norms[at] for at in indices], 18, color, marker=marker, label=label, zorder=3)
-    if indices := (~finite).nonzero().flatten().tolist():
-        label = "not finite" + ", skipped" * bool(skipped[indices].all())
+    indices = (~finite).nonzero().flatten().tolist()
+    if indices:
+        label = "not finite, skipped" if skipped[indices].all() else "not finite"
         axes.vlines(indices, 0, 1, "crimson", label=label, transform=axes.get_xaxis_transform(), lw=1)
     axes.set(ylabel="gradient norm", yscale="linear" if all(map(math.isnan, norms)) else "log")
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=5, frameon=False, fontsize=8, borderaxespad=0)
@@ -87,7 +90,7 @@ def _ratios(norms: Tensor, steps_per_cell: int) -> Tensor:
 
 
 def _draw_layers(figure: Figure, axes: Axes, names: list[str], ratios: Tensor, steps_per_cell: int) -> None:
-    tall = -(-len(names) // _ROWS)
+    tall = math.ceil(len(names) / _ROWS)
     cells = nn.functional.max_pool2d(ratios[None], (tall, 1), ceil_mode=True)[0]
     highest = max(10.0, float(cells.nan_to_num(posinf=0.0).max()))
     colors = colormaps["Blues"].with_extremes(bad="crimson")
@@ -100,7 +103,8 @@ def _draw_layers(figure: Figure, axes: Axes, names: list[str], ratios: Tensor, s
         labels = [f"{labels[at]} (+{min(tall, len(names) - at) - 1})" for at in range(0, len(names), tall)]
     axes.set_yticks(range(len(labels)), labels, fontsize=8)
     bar = axes.inset_axes((1.015, max(0.0, 1 - 16 / len(labels)), 0.02, min(1.0, 16 / len(labels))))
-    figure.colorbar(image, bar, label="times its median" + "\n(red: not finite)" * bool(cells.isinf().any()))
+    legend = "times its median\n(red: not finite)" if cells.isinf().any() else "times its median"
+    figure.colorbar(image, bar, label=legend)
 
 
 def _short(name: str) -> str:

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from distclip._history.format import CALL_FIELDS, Fate, Mark
-from distclip._history.history import History
+from distclip._history.history import History, LoadedCalls, RankSeries
 from distclip._history.reader import RankFile
-from distclip._history.recording import RankSeries, Recording
 from distclip._history.shards import Tensors, tensors_in
 from distclip._history.snapshot import ABSENT, FIELDS, Snapshot
 from distclip._pickles import old_names_of
-from distclip._util.norms import norm_of_norms
+from distclip._util.formulas import norm_of_norms
 from distclip._util.wording import distinct_names, printable
 
 _CHUNK = 2**20  # norms that are widened at once
@@ -60,7 +59,7 @@ class Record:
             RankSeries(file.rank, file.signature, indices, file.field("own"), file.field("dropped"))
             for file, indices in zip(files, self.indices, strict=True)
         ]
-        recording = Recording(self.snapshot, ranks, self.missing, files[0].world, is_of_run=files[0].kind == "run")
+        recording = LoadedCalls(self.snapshot, ranks, self.missing, files[0].world, is_of_run=files[0].kind == "run")
         self.ranks_at = recording.ranks_at
         self.history = History(recording, printable(files[0].rule), files[0].by_rank)
 

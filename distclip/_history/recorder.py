@@ -1,4 +1,7 @@
-"""A `Clipper`'s side of its record: which norms this rank writes, and when."""
+"""A `Recorder` picks the norms that this rank writes to a `Clipper`'s record, and tells when a new file begins.
+
+`writer.py` does the writing, and `record.py` puts the ranks' files together when they are read.
+"""
 
 from __future__ import annotations
 
@@ -19,32 +22,34 @@ from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Row
 from distclip._layout.table import ParameterTable
 
-_MOST_REWINDS = 1000  # or a loop could make a file for each step
-_SELDOM = 10  # steps. A loop that repeats numbers more often than this gives several calls one number.
+_MOST_REWINDS = 1000  # Without a limit, a loop could make a file for each step.
+_SELDOM = 10  # A loop that repeats a number within fewer steps gives several calls one number, and has not rewound.
 
 
-class Shard(NamedTuple):
+class HeldTensor(NamedTuple):
     """What this rank holds of one of the model's tensors, and who holds the rest."""
 
     row: Row
     name: str
     sharding: Sharding
-    copies: tuple[Axis, ...]  # also the group of a wrapper that replicates plain tensors
+    copies: tuple[Axis, ...]  # They include the group of a wrapper that replicates plain tensors.
 
     @property
     def groups(self) -> tuple[Axis, ...]:
         return *(cut.axis for cut in self.sharding.cuts), *self.copies
 
 
-def shards_of(table: ParameterTable) -> list[Shard]:
-    """In the model's order."""
+def shards_of(table: ParameterTable) -> list[HeldTensor]:
+    """List what this rank holds, in the model's order."""
     replicas = table.replica_groups()
     names = table.labels()
     found = {}
     for sharding, params in table.buckets.items():
         for row in table.rows_of(params):
-            copies = (*sharding.copies, *filter(None, [replicas.get(id(row.param))]))
-            found[row.key] = Shard(row, names[row.key], sharding, copies)
+            copies = sharding.copies
+            if id(row.param) in replicas:
+                copies = (*copies, replicas[id(row.param)])
+            found[row.key] = HeldTensor(row, names[row.key], sharding, copies)
     return [found[key] for key in names]
 
 
@@ -68,7 +73,7 @@ class Recorder:
     """Nothing is written before the first step, since the integrations make clippers that never take one.
 
     Attributes:
-        next_step: The ring's, kept on the host. Assigning an earlier one begins a new record.
+        next_step: A copy of the ring's, kept on the host. Assigning an earlier one begins a new record.
     """
 
     def __init__(self, folder: Path, rule: str, by_rank: bool) -> None:
@@ -80,7 +85,7 @@ class Recorder:
         self._rewinds = 0
         self._since_repeat = 0
         self._note = self._written_note = b""
-        self._indices: list[int] = []  # of the columns that this rank writes, among the ring's
+        self._indices: list[int] = []  # This rank writes these columns of the ring.
 
     def prepare(self, table: ParameterTable, names: list[str], has_changed: bool) -> None:
         if capturing():
@@ -92,16 +97,18 @@ class Recorder:
             return
         shards = shards_of(table)
         stage = 0 if table.pipeline is None else table.pipeline.position
-        held = [Column(each.name, shard_index=(stage, *[a.position for a in each.sharding.private])) for each in shards]
+        held = []
+        for each in shards:
+            expert = [axis.position for axis in each.sharding.private]
+            held.append(Column(each.name, shard_index=(stage, *expert)))
         # The norms are whole, so the first of the ranks that share a tensor writes for all.
         firsts = [not any(axis.position for axis in each.groups) for each in shards]
         columns = [column for column, is_first in zip(held, firsts, strict=True) if is_first]
         groups = group_numbers(axis for each in shards for axis in each.groups)
         indices = {name: index for index, name in enumerate(names)}
         self._indices = [indices[column.name] for column in columns]
-        self._note = columns_note(columns, groups, held) + format.note(
-            models=[*map(class_name, table.modules or table.within)]
-        )
+        models = [class_name(model) for model in table.modules or table.within]
+        self._note = columns_note(columns, groups, held) + format.note(models=models)
 
     def append(self, call: Tensor, norms: Tensor) -> None:
         is_repeat = self.next_step == self._last_step
@@ -125,6 +132,7 @@ class Recorder:
 
         def encode() -> bytes:
             fields, values = copy.lists()
+            # `map` keeps this loop over all tensors out of Python, whose lock the training thread is waiting for.
             return note + format.row(fields, map(values.__getitem__, indices))
 
         self._file.append(encode, [copy])

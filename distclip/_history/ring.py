@@ -1,4 +1,4 @@
-"""The last calls of a `Clipper`, on the device. A write reads nothing on the host, so a graph can replay it."""
+"""A `Ring` keeps a `Clipper`'s last calls on the device. A write never waits for it, so a graph can replay one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ from distclip._util.warnings import warn
 
 
 class Ring:
-    """`ready_` comes before a call's first collective, since it may allocate, and `write_` after its decision."""
+    """A ring buffer with a row for each call, and a column of norms for each parameter's name.
+
+    `ready_` comes before a call's first collective, since it may allocate, and `write_` comes after its decision.
+    An *entry* is a parameter's index in the vectors that `write_` gets.
+    """
 
     _factors_fit = True
 
@@ -31,10 +35,12 @@ class Ring:
                 "norms": torch.zeros(length, 0, dtype=torch.float64, device="cpu"),
             }
         self._names: list[str] = []
-        self._left_at: dict[str, int] = {}  # for names that the model no longer has: the count of calls until then
+        # For each name that the model no longer has, this is the count of calls when it left.
+        self._left_at: dict[str, int] = {}
         self._count = 0
-        self._seen: object = None  # what `_entries` was worked out for
-        self._entries: tuple[int, ...] = ()  # the entry of each column. One past the last: it has none
+        self._seen: object = None  # `_entries` was worked out for these parameters.
+        # This is the entry of each column. A column that has none gets the index after the last.
+        self._entries: tuple[int, ...] = ()
 
     def restore_(self, snapshot: Snapshot, next_step: int) -> None:
         """Fill a new ring."""
@@ -56,7 +62,7 @@ class Ring:
 
     @property
     def device(self) -> torch.device:
-        """That of the parameters, from the first call on."""
+        """The parameters' device, from the first call on."""
         return self._tensors["row"].device
 
     @property
@@ -76,7 +82,8 @@ class Ring:
                 self._tensors = {key: tensor.to(table.result_device()) for key, tensor in self._tensors.items()}
         keys = table.row_keys
         seen = keys, table.named_keys()
-        if has_changed := seen != self._seen:
+        has_changed = seen != self._seen
+        if has_changed:
             entry_of = {key: entry for entry, key in enumerate(keys)}
             self._rename_({name: entry_of[key] for key, name in table.labels().items()})
             self._seen = seen
@@ -112,7 +119,7 @@ class Ring:
 
     @never_compiled
     def write_(self, fields: list[Tensor | float], norms: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`fields` are a `StepRow`'s but for the step, and the vectors have a value for each entry.
+        """Add a call. `fields` are a `StepRow`'s but for the step, and the vectors have a value for each entry.
 
         Returns:
             New tensors with what was written: all the fields, and a norm for each of `names`.
@@ -148,25 +155,30 @@ class Ring:
                 warn(f"explain() will not list the parameters that were clipped most. {error}", RuntimeWarning)
 
     def snapshot(self, step: int | None = None) -> Snapshot:
-        """All calls, or only those that `step` needs. Of two calls with one number, as after a rollback, the later."""
+        """Read all calls, or only those that `step` needs.
+
+        Of two calls with one number, as after a rollback, the later one is kept.
+        """
         tensors = self._tensors
         start = int(self._tensors["row"])
         steps = tensors["calls"][:, FIELDS["step"]]
         count = start if steps[start] == ABSENT else self.length
-        rows = torch.arange(start - (min(count, 1) if step == -1 else count), start, device="cpu") % self.length
+        wanted = min(count, 1) if step == -1 else count
+        rows = torch.arange(start - wanted, start, device="cpu") % self.length
         numbers = steps[rows.to(steps.device)].cpu()
         if step is not None and step >= 0 and (numbers == step).any():
             rows = rows[numbers == step][-1:]
         elif not (numbers.diff() > 0).all():
             numbers, order = numbers.sort(stable=True)
-            rows = rows[order[numbers.diff(append=numbers[-1:] + 1) != 0].sort().values]
+            is_last_of_its_number = numbers.diff(append=numbers[-1:] + 1) != 0
+            rows = rows[order[is_last_of_its_number].sort().values]
         calls = tensors["calls"][rows.to(steps.device)].cpu()
         forgotten = max(0, self._count - count)
         return Snapshot(calls, self._names, rows, tensors["norms"], tensors.get("factors"), forgotten)
 
 
 def _columns(matrix: Tensor, indices: tuple[int, ...]) -> Tensor:
-    """A new matrix of these columns. The index after the last stands for one that is absent."""
+    """Return a new matrix of these columns. The index after the last stands for one that is absent."""
     if _is_identity(indices) and len(indices) == matrix.shape[1]:
         return matrix.clone()
     padded = torch.nn.functional.pad(matrix, (0, 1), value=ABSENT)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distclip._util.norms import norm_of_norms
+from distclip._util.formulas import norm_of_norms
 
 ABSENT = -1.0  # No norm is negative.
 _COLUMNS_AT_ONCE = 32  # so that a long history is not copied whole

@@ -1,4 +1,4 @@
-"""Appending to a record's files from a thread, so that a step waits neither for the device nor for the disk."""
+"""A thread appends to a record's files, so that a step waits neither for the device nor for the disk."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from distclip._kernels import HostCopy, HostQueue
 from distclip._reduce.store import job_name, new_name, torchrun_attempt
 from distclip._util.warnings import warn_without_raising
 
-_PAUSE = 0.1  # seconds between two writes
-_IDLE_PAUSES = 10  # after which the thread ends, until there is more to write
-_PATIENCE = 5.0  # seconds to wait at the exit for a device, which may hang
+_PAUSE = 0.1  # The thread waits this many seconds between two writes.
+_IDLE_PAUSES = 10  # After this many pauses without work it ends, until there is more to write.
+_PATIENCE = 5.0  # At the exit it waits this many seconds for a device, which may hang.
 
 
 class JobRank(NamedTuple):
@@ -46,7 +46,8 @@ class RecordFile:
         self.has_failed = False
         self._path = folder / rank.job / f"rank{rank.rank}-{identifier}{format.SUFFIX}"
         self._unwritten = format.note(**common | header)
-        self._size: int | None = None  # up to the end of the last write that succeeded. None: there is no file yet
+        # This is the size after the last write that succeeded, or None while there is no file.
+        self._size: int | None = None
 
     def append(self, encode: Callable[[], bytes], copies: Sequence[HostCopy] = ()) -> None:
         """Have the thread write what `encode` returns, once the `copies` have arrived."""
@@ -93,13 +94,17 @@ class RecordFile:
 
 
 class Writer:
-    """One for each process. Its thread is no daemon, since a process of `multiprocessing` joins its threads at the exit
-    but runs no `atexit` handler."""
+    """The queue and the thread that write all of a process's records.
+
+    The thread is no daemon, since a process of `multiprocessing` joins its threads at the exit but runs no `atexit`
+    handler.
+    """
 
     def __init__(self) -> None:
         self.failed_folders: set[Path] = set()
         self.own_job: str | None = None
-        self.collect: Callable[[bool], None] = lambda is_last: None  # called before each write, to submit more
+        # This is called before each write, and may submit more.
+        self.collect: Callable[[bool], None] = lambda is_last: None
         self._queue: HostQueue[tuple[RecordFile, Callable[[], bytes]]] = HostQueue()
         self._writing = threading.Lock()
         self._waking = threading.Lock()
@@ -139,7 +144,7 @@ class Writer:
         self.flush()
 
     def _write_what_arrives(self, patience: float = 0.0) -> bool:
-        """Tell whether that was all that had been submitted."""
+        """Write the rows whose copies have reached the host. Tell whether that was all that had been submitted."""
         with self._writing:
             submitted = len(self._queue)
             ready: dict[RecordFile, list[Callable[[], bytes]]] = {}
@@ -150,11 +155,14 @@ class Writer:
         return sum(map(len, ready.values())) >= submitted
 
 
-_WRITERS: dict[int, Writer] = {}  # by the process, since a fork inherits its parent's queue and locks, but no thread
+# Each process id has its own writer, since a fork inherits its parent's queue and locks, but no thread.
+_WRITERS: dict[int, Writer] = {}
 
 
 def writer() -> Writer:
-    return _WRITERS.get(pid := os.getpid()) or _WRITERS.setdefault(pid, Writer())
+    pid = os.getpid()
+    # Two threads may get here at once, and `setdefault` gives both the same writer.
+    return _WRITERS.get(pid) or _WRITERS.setdefault(pid, Writer())
 
 
 atexit.register(lambda: writer().flush())
@@ -163,7 +171,8 @@ atexit.register(lambda: writer().flush())
 def this_job() -> JobRank:
     if dist.is_available() and dist.is_initialized():
         return JobRank(job_name(), dist.get_rank(), dist.get_world_size())
-    if attempt := torchrun_attempt():
+    attempt = torchrun_attempt()
+    if attempt:
         return JobRank(attempt.name, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
     known = writer()
     known.own_job = known.own_job or new_name()

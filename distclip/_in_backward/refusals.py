@@ -12,14 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from distclip._layout.reach import refuse_frameworks_gradients
+from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._rules.agc import AGC
 from distclip._rules.norm import Norm
 from distclip._rules.rule import Rule, is_ours
 from distclip._rules.value import Value
-from distclip._step.guard import guard_of
 from distclip._step.loop import Loop
 from distclip._step.optimizers import Held, requires_closure
+from distclip._step.scaler import known_scalers
 from distclip._step.watchdog import refuse_optimizer_in_backward
 from distclip._torch.hooks import IN_BACKWARD_MARK
 from distclip._util.arguments import number
@@ -65,8 +66,7 @@ def refuse_rule(rule: Rule, drops_outliers: bool) -> None:
 
 
 def refuse_scaler(loop: Loop, optimizers: Sequence[Held]) -> None:
-    known = [*loop.scalers, *[given for one in optimizers for given in guard_of(one.inner).scalers]]
-    if any(given.scaler is not None for given in known) or any(one.scalers() for one in optimizers):
+    if known_scalers(loop, [one.inner for one in optimizers]) or any(one.scalers() for one in optimizers):
         raise ValueError(
             "A loss scaler must skip a whole step that overflows, which backward_and_step has partly taken by then. "
             "Train in bfloat16 without a scaler, or call backward() and clipper.step(optimizer, scaler)."
@@ -130,6 +130,7 @@ def refuse_layout(table: ParameterTable) -> None:
             "itself, and make the optimizer after fully_shard, which replaces the parameters. "
             f"With master weights, {INSTEAD}."
         )
+    refuse_undeclared_pipeline(table)
 
 
 def refuse_unseen_ddp(table: ParameterTable) -> None:

@@ -12,7 +12,7 @@ from distclip._kernels import choice
 from distclip._kernels.devices import float64_device
 from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import overlapping
-from distclip._util.norms import norm_of_norms
+from distclip._util.formulas import norm_of_norms
 
 
 class Batch:

@@ -1,4 +1,4 @@
-"""The protocol, the rules, their combinations and their saved state."""
+"""A rule decides from the measured norms how to clip. This folder has the rules, their combinations and their state."""
 
 from distclip._rules.adagc import AdaGC
 from distclip._rules.agc import AGC

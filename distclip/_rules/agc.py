@@ -1,4 +1,4 @@
-"""Adaptive gradient clipping."""
+"""`AGC` clips each gradient in proportion to the norm of its parameter."""
 
 from __future__ import annotations
 
@@ -12,17 +12,26 @@ from distclip._layout.sources import Selectors, as_selection, lasting_selection
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn
 from distclip._util import arguments
-from distclip._util.norms import agc_factors
+from distclip._util.formulas import agc_factors
 
 
 class AGC(BuiltIn):
     """Adaptive gradient clipping (Brock et al., 2021): scale each gradient `g` to `|g| <= clip * max(|p|, pmin)`.
+
+    The paper is https://arxiv.org/abs/2102.06171. Its rule is the unit-wise one.
 
     Args:
         clip: The largest ratio of a gradient's L2 norm to its parameter's.
         pmin: A floor for the parameter's norm, so that parameters that start at zero can move.
         unitwise: Clip each index of the first dimension by itself, as timm does. Vectors and scalars stay whole.
         exclude: Parameters, modules or name patterns to leave alone, usually the classifier.
+
+    Example:
+        >>> weight = torch.tensor([6.0, 8.0], requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> report = distclip.Clipper(weight, distclip.AGC(0.1)).clip()
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
 
     _since_format_1 = True

@@ -1,4 +1,4 @@
-"""Clipping to a percentile of recent norms."""
+"""`AutoClip` clips the global norm to a percentile of recent norms."""
 
 from __future__ import annotations
 
@@ -16,9 +16,23 @@ from distclip._rules.rule import BuiltIn, empty_window
 class AutoClip(BuiltIn):
     """Clip to a percentile of recent norms, this step's included (Seetharaman et al., 2020).
 
+    The paper, https://arxiv.org/abs/2007.14469, keeps all norms, where this rule keeps a window of them:
+
+        threshold = percentile(the last `window` norms)
+        scale by threshold / (norm + 1e-6)   if norm > threshold
+
     Args:
         percentile: From 0 to 100. It is interpolated linearly.
         window: How many norms to keep.
+
+    Example:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> clipper = distclip.Clipper(weight, distclip.AutoClip(percentile=50))
+        >>> for norm in [1.0, 2.0, 9.0]:
+        ...     weight.grad = torch.tensor([norm])
+        ...     report = clipper.clip()
+        >>> report.threshold
+        tensor(2.)
     """
 
     _since_format_1 = True
@@ -39,9 +53,10 @@ class AutoClip(BuiltIn):
 
     def decide(self, stats: Stats, state: State) -> tuple[Decision, State]:
         history = pushed(newest(state["history"], self.window), stats.total_norm)
-        # Interpolated by hand, because `quantile` may read a value on the host.
+        # The percentile is interpolated by hand, because `quantile` may read a value on the host.
         count = (history > 0).sum(dtype=torch.float64)
         position = (count - 1).clamp(min=0) * (self.percentile / 100)
+        # Empty entries are zeros, so they sort first, and the position is counted from the end of them.
         around = torch.stack([position.floor(), position.ceil()]) + self.window - count.clamp(min=1)
         below, above = history.sort().values.index_select(0, around.long())
         threshold = below.lerp(above, position.frac()).masked_fill(count == 0, math.inf)

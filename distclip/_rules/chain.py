@@ -1,4 +1,4 @@
-"""Rules one after another."""
+"""A `Chain` applies several rules, one after another."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from distclip._rules.text import as_rule
 
 
 def _checked_rules(name: str, rules: Iterable[Rule | str | float]) -> tuple[Rule, ...]:
-    checked = tuple(as_rule(rule, "Each argument of Chain") for rule in ([rules] if isinstance(rules, str) else rules))
+    if isinstance(rules, str):
+        rules = [rules]
+    checked = tuple(as_rule(rule, "Each argument of Chain") for rule in rules)
     if not checked:
         raise ValueError("A Chain needs a rule; to measure and clip nothing, use Norm(None).")
     names = [name for rule in checked for name in group_names(rule)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
         raise ValueError(f"Two Groups in this Chain report as {repeated[0]!r}; give each group a name of its own.")
     return checked
 
@@ -32,6 +35,14 @@ class Chain(Combination):
 
     Attributes:
         rules: The rules, whose settings a schedule may assign. It may also assign other rules.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 100.0])
+        >>> rule = distclip.Chain(distclip.Value(4.0), distclip.Norm(1.0))
+        >>> report = distclip.Clipper(weight, rule).clip()
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
 
     _checks: ClassVar = {"rules": _checked_rules}
@@ -43,7 +54,8 @@ class Chain(Combination):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "rules":
             value = _checked_rules(name, value)
-            self._needs_of_each([rule for rule in value if not isinstance(rule, Combination)])  # Those check their own.
+            # This raises for a norm that is not L2. An inner combination has checked its own rules.
+            self._needs_of_each([rule for rule in value if not isinstance(rule, Combination)])
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)

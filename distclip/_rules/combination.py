@@ -1,4 +1,4 @@
-"""What `Chain` and `Groups` share: rules inside a rule, each with its own part of the state."""
+"""`Combination` is the base of `Chain` and `Groups`. It holds other rules, each with its own part of the state."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Combination(BuiltIn):
         raise no_decide(type(self))
 
     def _stages(self, of_each: list[Stages]) -> Stages:
-        """Its own stages, from those of the rules inside."""
+        """Build this rule's stages from those of the rules inside."""
         raise NotImplementedError
 
     def _scopes(self) -> Sequence[Scope]:

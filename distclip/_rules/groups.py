@@ -1,4 +1,4 @@
-"""A rule for each named part of a model."""
+"""`Groups` gives each named part of a model a rule of its own."""
 
 from __future__ import annotations
 
@@ -29,6 +29,14 @@ class Groups(Combination):
         groups: For each name, a pair of parameters and their rule. The parameters are tensors, modules, or `fnmatch`
             patterns over the unwrapped model's parameter names, such as `"lm_head.*"`.
         rest: The rule for all other parameters, which reports as `"rest"`. With `None` they are left alone.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> rule = distclip.Groups({"biases": ("bias", distclip.Norm(0.5))}, rest=distclip.Norm(1.0))
+        >>> report = distclip.Clipper(model, rule).clip()
+        >>> model.weight.grad, model.bias.grad
+        (tensor([[0.6000, 0.8000]]), tensor([0.5000]))
     """
 
     _checks: ClassVar = {}
@@ -45,8 +53,9 @@ class Groups(Combination):
         if rest is not None and _REST in groups:
             raise ValueError("The name 'rest' is taken by the rule for the other parameters; rename that group.")
         checked = {name: _checked_group(name, pair) for name, pair in groups.items()}
-        self.__setstate__({"groups": checked, "rest": None if rest is None else as_rule(rest, "rest")})
-        self._needs()
+        rest_rule = None if rest is None else as_rule(rest, "rest")
+        self.__setstate__({"groups": checked, "rest": rest_rule})
+        self._needs()  # This raises for rules that cannot lie inside Groups.
 
     def __getstate__(self) -> dict[str, Any]:
         groups = {name: (self._partition[name], rule) for name, rule in self._rules.items() if name in self._partition}
@@ -59,7 +68,7 @@ class Groups(Combination):
         rules = {name: rule for name, (_, rule) in groups.items()}
         if rest is not None:
             rules[_REST] = rest
-        # Sorted, so that neither messages nor saved state depend on the order of a dict.
+        # The groups are sorted, so that neither messages nor saved state depend on the order of a dict.
         partition = {name: groups[name][0] for name in sorted(groups)}
         vars(self).update(state, _rules=rules, _partition=partition)
 
@@ -100,10 +109,14 @@ class Groups(Combination):
             return [f"{name}={rules[name]}" for name in self._names()]
         named = [name for name in rules if name in self._partition]
         pairs = ", ".join(f"{name!r}: ({shown_selection(self._partition[name])}, {rules[name]})" for name in named)
-        return [f"{{{pairs}}}", *([f"rest={rules[_REST]}"] if len(named) < len(rules) else [])]
+        settings = ["{" + pairs + "}"]
+        if len(named) < len(rules):
+            settings.append(f"rest={rules[_REST]}")
+        return settings
 
     def _signature(self) -> str:
-        return f"Groups({', '.join(f'{name}={signature(self._rules[name])}' for name in self._names())})"
+        inner = [f"{name}={signature(self._rules[name])}" for name in self._names()]
+        return f"Groups({', '.join(inner)})"
 
 
 def _checked_group(name: Any, pair: Any) -> tuple[Selection, Rule]:

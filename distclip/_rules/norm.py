@@ -1,4 +1,4 @@
-"""Clipping by the global norm: the fixed rule, and the arithmetic that the adaptive ones share."""
+"""`Norm` clips the global norm to a fixed limit. The adaptive rules share the arithmetic that follows it."""
 
 from __future__ import annotations
 
@@ -12,15 +12,24 @@ from distclip._engine.protocol import Decision, Effect, Needs, State, Stats
 from distclip._rules import settings
 from distclip._rules.rule import BuiltIn
 from distclip._util import arguments
-from distclip._util.norms import clip_factor
+from distclip._util.formulas import clip_factor
 
 
 class Norm(BuiltIn):
     """Clip the global norm to a fixed limit: above it, all gradients are scaled by `max_norm / (norm + 1e-6)`.
 
+    This is the clipping of Pascanu et al. (2013), https://arxiv.org/abs/1211.5063, with torch's 1e-6.
+
     Args:
         max_norm: The limit. With `None` or inf, the rule measures and guards, but scales nothing.
         norm_type: The order of the norm: above 0, or inf.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> report = distclip.Clipper(weight, distclip.Norm(1.0)).clip()
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
 
     _since_format_1 = True
@@ -61,5 +70,5 @@ def informative(norm: Tensor) -> Tensor:
 
 
 def pushed(norms: Tensor, norm: Tensor) -> Tensor:
-    """The window with one more norm, if that is informative."""
+    """Return the window with one more norm, if that is informative."""
     return torch.where(informative(norm), torch.cat([norms[1:], norm.reshape(1)]), norms)

@@ -1,4 +1,7 @@
-"""The protocol that every rule follows, and what the built-in ones add to it."""
+"""`Rule` is the protocol that every rule follows, and `BuiltIn` adds what distclip's own rules share.
+
+The functions below them ask a question of any rule, since a user's rule lacks the private methods of `BuiltIn`.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,16 @@ class Rule:
 
     Attributes:
         needs: The vectors of `Stats` that `decide` reads, beside `numels`: any of `"norms"` and `"weight_norms"`.
+
+    Example:
+        >>> class Normalize(distclip.Rule):
+        ...     def decide(self, stats, state):
+        ...         return distclip.Decision(scale=1 / stats.total_norm), state
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([0.03, 0.04])
+        >>> report = distclip.Clipper(weight, Normalize()).clip()
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
 
     needs: tuple[str, ...] = ()
@@ -60,8 +73,9 @@ class BuiltIn(Rule):
     """Its settings are checked whenever they are assigned, and it may ask for more than the protocol shows."""
 
     _checks: ClassVar[dict[str, Check]]
-    _since_format_1: ClassVar[bool] = False  # whether states of format 1 may name it. Not for a new rule
-    _added_in_format_2: ClassVar[tuple[str, ...]] = ()  # state keys
+    # A rule that saved states of format 1 may name sets this. A new rule must not.
+    _since_format_1: ClassVar[bool] = False
+    _added_in_format_2: ClassVar[tuple[str, ...]] = ()  # Such a rule's state has gained these keys since.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._checks:
@@ -73,7 +87,9 @@ class BuiltIn(Rule):
     @property
     def needs(self) -> tuple[str, ...]:
         """The vectors of `Stats` that `decide` reads. A subclass may state others."""
-        return cast(tuple[str, ...], vars(self)["needs"]) if "needs" in vars(self) else self._needs().vectors
+        if "needs" in vars(self):
+            return cast(tuple[str, ...], vars(self)["needs"])
+        return self._needs().vectors
 
     @needs.setter
     def needs(self, names: tuple[str, ...]) -> None:
@@ -94,9 +110,12 @@ class BuiltIn(Rule):
         return []
 
     def _settings(self, with_patterns: bool) -> list[str]:
-        exclude = getattr(self, "exclude", None) if with_patterns and "exclude" in self._checks else None
-        scalars = [f"{name}={getattr(self, name)!r}" for name in self._checks if name != "exclude"]
-        return [*scalars, f"exclude={shown_selection(exclude)}"] if exclude else scalars
+        """List the settings as `name=value`."""
+        settings = [f"{name}={getattr(self, name)!r}" for name in self._checks if name != "exclude"]
+        exclude = getattr(self, "exclude", None)
+        if exclude and with_patterns and "exclude" in self._checks:
+            settings.append(f"exclude={shown_selection(exclude)}")
+        return settings
 
     def _signature(self) -> str:
         return type(self).__name__
@@ -144,17 +163,17 @@ def needs_of(rule: Rule) -> Needs:
 
 
 def refuse_misplaced_setting(owner: object, name: str, rule: Rule | None) -> None:
-    """For a clipper's `__setattr__`, since a limit that is assigned to it would do nothing. Subclasses may have any."""
+    """Raise if a setting is assigned to a clipper, where it would do nothing. A user's subclass may have any."""
     if name.startswith("_") or rule is None or not is_in_distclip(type(owner)):
         return
     if name in _CLIPPER_OPTIONS:
         raise AttributeError(
             f"Assigning {name} to a {type(owner).__name__} would do nothing. Pass it when you make one."
         )
-    elif name == "max_norm" or any(name in vars(leaf) for _, leaf, _ in leaves(rule)):
-        where = (
-            "the rule in it, through .rule.rules" if hasattr(rule, "rules") else f"its rule, as in .rule.{name} = ..."
-        )
+    if name == "max_norm" or any(name in vars(leaf) for _, leaf, _ in leaves(rule)):
+        where = f"its rule, as in .rule.{name} = ..."
+        if hasattr(rule, "rules"):
+            where = "the rule in it, through .rule.rules"
         raise AttributeError(
             f"Assigning {name} to a {type(owner).__name__} would not change how it clips. Assign it to {where}."
         )
@@ -162,14 +181,15 @@ def refuse_misplaced_setting(owner: object, name: str, rule: Rule | None) -> Non
 
 def described(rule: Rule, with_patterns: bool = False) -> str:
     """The class and the settings. Without patterns, it is the same on all ranks where a user's `repr` need not be."""
-    checks, settings = (rule._checks, rule._settings(with_patterns)) if isinstance(rule, BuiltIn) else ({}, [])
+    checks = rule._checks if isinstance(rule, BuiltIn) else {}
+    settings = rule._settings(with_patterns) if isinstance(rule, BuiltIn) else []
     others = {name: value for name, value in vars(rule).items() if name not in checks and not name.startswith("_")}
     settings += [f"{name}={value!r}" for name, value in others.items() if isinstance(value, _SCALARS)]
     return f"{type(rule).__name__}({', '.join(settings)})"
 
 
 def shown_selection(entries: Selection) -> str:
-    """Patterns as text that parses back. Live tensors and modules have none."""
+    """Write the patterns as text that parses back. Live tensors and modules have none, and are shown as dots."""
     patterns = [repr(entry) for entry in entries if isinstance(entry, str)]
     if len(patterns) < len(entries):
         patterns.append("...")
@@ -187,6 +207,7 @@ def signature(rule: Rule) -> str:
 
 
 def leaves(rule: Rule) -> Iterator[PlacedRule]:
+    """Yield the rules inside that combine no others, or the rule itself if it is one."""
     return rule._leaves() if isinstance(rule, BuiltIn) else iter([PlacedRule("", rule, None)])
 
 
@@ -200,7 +221,7 @@ def zeros(*shape: int) -> Tensor:
 
 
 def empty_window(length: int) -> Tensor:
-    """Of norms. A step needs a few copies of it, so the room for those is tried too."""
+    """Allocate a window of norms. A step needs a few copies of it, so the room for those is tried too."""
     try:
         torch.empty(_COPIES_OF_A_WINDOW * length, dtype=torch.float64, device="cpu")
         return zeros(length)

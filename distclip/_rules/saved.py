@@ -1,4 +1,4 @@
-"""The saved forms of a `Clipper`'s state. Every later release must load them.
+"""This file saves and loads a `Clipper`'s state. Every later release must load what it saves.
 
 `torch.distributed.checkpoint` loads into the keys and shapes of today's `state_dict()`, so a rule that has been
 released can gain no key and change no shape. It replaces a tuple whole, so new numbers ride in `format`.
@@ -27,16 +27,22 @@ FORMAT = 2
 
 
 def save(rule: Rule, state: RuleState) -> dict[str, Any]:
-    # Copies, because torch.distributed.checkpoint loads into the tensors that it is given.
+    # These are copies, because torch.distributed.checkpoint loads into the tensors that it is given.
     counters, shared, by_tensor = map(_copies, (state.counters, state.shared, state.by_tensor))
     saved: dict[str, Any] = {"format": (FORMAT,), "rule": signature(rule), **counters}
-    if (riders := _riders(rule)) is None:
-        named = {
-            key: _copies(dict(zip(state.names.get(key, ()), each, strict=True))) for key, each in by_tensor.items()
-        }
+    riders = _riders(rule)
+    if riders is None:
+        named = {}
+        for key, vector in by_tensor.items():
+            by_name = dict(zip(state.names.get(key, ()), vector, strict=True))
+            named[key] = _copies(by_name)
         return saved | {"state": shared, "tensors": named}
-    saved["format"] = (FORMAT, *(shared.pop(key).item() for key in riders)) if riders else 1
-    return saved | shared | ({"window": len(shared["history"])} if "history" in shared else {})
+    riding = [shared.pop(key).item() for key in riders]
+    saved["format"] = (FORMAT, *riding) if riding else 1
+    saved |= shared
+    if "history" in shared:
+        saved["window"] = len(shared["history"])
+    return saved
 
 
 def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> RuleState:
@@ -56,16 +62,16 @@ def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> RuleState:
     expected = save(rule, blank)
     saved = _with_empty_dicts(saved, expected)
     _require_keys(name, saved, expected)
-    if (riders := _riders(rule)) is None:
+    riders = _riders(rule)
+    if riders is None:
         shared = saved["state"]
         by_tensor = saved["tensors"]
     else:
         shared = _flat_values(saved, blank, riders, extras)
         by_tensor = {}
     _require_keys(name, shared, blank.shared)
-    by_tensor = (
-        _with_empty_dicts(by_tensor, expected.get("tensors", {})) if isinstance(by_tensor, Mapping) else by_tensor
-    )
+    if isinstance(by_tensor, Mapping):
+        by_tensor = _with_empty_dicts(by_tensor, expected.get("tensors", {}))
     _require_keys(name, by_tensor, blank.by_tensor)
     ours = tuple(prefix for prefix, leaf, _ in leaves(rule) if is_ours(leaf))
     with lasting_tensors():
@@ -76,7 +82,7 @@ def load(rule: Rule, saved: Mapping[str, Any], strict: bool) -> RuleState:
 
 
 def _riders(rule: Rule) -> tuple[str, ...] | None:
-    """For a rule that is saved flat, the keys that it has gained since format 1."""
+    """Return the keys that a rule has gained since format 1, which ride in `format`. A nested state gives `None`."""
     if not isinstance(rule, BuiltIn) or not rule._since_format_1:
         return None
     declarations = (type(rule).initial_state, type(rule).initial_tensor_state)
@@ -102,7 +108,8 @@ def _format(saved: Any) -> tuple[Any, ...]:
     version, *extras = given if isinstance(given, (tuple, list)) and given else (given,)
     if not isinstance(version, int) or version < 1:
         raise ValueError("This is not a Clipper's state, as it has no format version; pass what state_dict() returned.")
-    if version > (1 if isinstance(given, int) else FORMAT):
+    newest = 1 if isinstance(given, int) else FORMAT  # Only format 1 is saved as a bare number.
+    if version > newest:
         raise ValueError(
             f"This state has format {given}, which is newer than this release; upgrade distclip to load it."
         )
@@ -110,7 +117,8 @@ def _format(saved: Any) -> tuple[Any, ...]:
 
 
 def _flat_values(saved: Mapping[str, Any], blank: RuleState, riders: tuple[str, ...], extras: tuple[Any, ...]) -> State:
-    if saved["format"] != 1 and (len(extras) != len(riders) or not all(isinstance(x, float) for x in extras)):
+    has_its_riders = len(extras) == len(riders) and all(isinstance(x, float) for x in extras)
+    if saved["format"] != 1 and not has_its_riders:
         raise _damaged(f"its format is {saved['format']}")
     if "window" in saved and getattr(saved["history"], "shape", None) != (saved["window"],):
         raise _damaged(f"history is not a tensor of shape ({saved['window']},)")
@@ -121,21 +129,26 @@ def _flat_values(saved: Mapping[str, Any], blank: RuleState, riders: tuple[str, 
 def _require_keys(name: str, found: Any, expected: Mapping[str, Any]) -> None:
     if not isinstance(found, Mapping):
         raise _damaged(f"it holds a {type(found).__name__} in place of a dict")
-    if missing := expected.keys() - found.keys():
+    missing = expected.keys() - found.keys()
+    if missing:
         raise _damaged(f"it lacks {sorted(missing)}")
-    if unknown := found.keys() - expected.keys():
+    unknown = found.keys() - expected.keys()
+    if unknown:
         raise _damaged(f"{name} has no {sorted(map(str, unknown))}")
 
 
 def _checked(key: str, value: Any, like: Tensor, ours: bool) -> Tensor:
     """A built-in rule's vectors are windows, which may have any length, and its numbers are finite and not negative."""
-    if not isinstance(value, Tensor) or (value.ndim != like.ndim if ours else value.shape != like.shape):
+    has_its_shape = isinstance(value, Tensor) and (value.ndim == like.ndim if ours else value.shape == like.shape)
+    if not has_its_shape:
         raise _damaged(f"{key} is not a tensor of shape {tuple(like.shape)}")
-    if value.is_floating_point() != like.is_floating_point() or (
-        ours and not ((value >= 0) & (value < math.inf)).all()
-    ):
+    is_possible = value.is_floating_point() == like.is_floating_point()
+    if is_possible and ours:
+        is_possible = ((value >= 0) & (value < math.inf)).all()
+    if not is_possible:
         raise _damaged(f"{key} holds values that no run produces")
-    return value.detach().to("cpu", like.dtype, copy=True)
+    copy: Tensor = value.detach().to("cpu", like.dtype, copy=True)
+    return copy
 
 
 def _vectors(by_tensor: Mapping[str, Any]) -> tuple[Names, State]:

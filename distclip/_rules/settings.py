@@ -1,4 +1,4 @@
-"""Checks of the built-in rules' settings. Each takes a name and a value, and returns the value to keep."""
+"""These functions check the built-in rules' settings. A check takes a name and a value, and returns what to keep."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ def count(name: str, value: Any) -> int:
 
 def window(least: int) -> Check:
     def check(name: str, value: Any) -> int:
-        if (length := arguments.number(name, value)) > LONGEST_WINDOW:
+        length = arguments.number(name, value)
+        if length > LONGEST_WINDOW:
             raise ValueError(
                 f"{name} must be below a billion, not {length:,.0f}: the rule keeps that many norms on the device from "
                 "the first step on. To forget nothing, pass the run's number of steps."

@@ -1,4 +1,4 @@
-"""Skipping of steps whose norm is finite, but far too large."""
+"""`SkipSpikes` skips the steps whose norm is finite, but far too large."""
 
 from __future__ import annotations
 
@@ -31,6 +31,15 @@ class SkipSpikes(BuiltIn):
         sigmas: How many sample standard deviations make a spike. With `None`, only `above` counts.
         window: How many norms to keep, 4 or more. `sigmas` counts once it is half full.
         above: A fixed threshold, from the first step on. It never adapts, so it can skip for good.
+
+    Example:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> clipper = distclip.Clipper(weight, distclip.SkipSpikes(window=4))
+        >>> for norm in [1.0, 1.1, 50.0]:
+        ...     weight.grad = torch.tensor([norm])
+        ...     report = clipper.clip()
+        >>> report.skipped
+        tensor(True)
     """
 
     _checks: ClassVar = {
@@ -63,6 +72,5 @@ class SkipSpikes(BuiltIn):
             std = ((history - mean).where(is_held, 0).square().sum() / (count - 1)).sqrt()
             adaptive = mean + self.sigmas * torch.maximum(std, mean / 100)
             threshold = adaptive.where(count >= self.window // 2, math.inf).clamp(max=cap)
-        return Decision(skip=norm > threshold, threshold=threshold), {
-            "history": pushed(history, norm.minimum(threshold))
-        }
+        history = pushed(history, norm.minimum(threshold))
+        return Decision(skip=norm > threshold, threshold=threshold), {"history": history}

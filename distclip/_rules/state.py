@@ -1,4 +1,4 @@
-"""A rule's state during a run. It changes in place on the device, so that a CUDA graph's replay advances it."""
+"""`RuleState` holds a rule's state. It changes in place on the device, so that a CUDA graph's replay advances it."""
 
 from __future__ import annotations
 
@@ -21,18 +21,30 @@ from distclip._torch.modes import lasting_tensors
 from distclip._util.warnings import warn
 
 COUNTERS = ("skipped", "skipped_in_a_row")
-Names: TypeAlias = dict[str, tuple[str, ...]]  # for each key of the state for each tensor, its parameters' names
+# For each key of the per-tensor state, these are the names of the parameters that have an entry.
+Names: TypeAlias = dict[str, tuple[str, ...]]
 
 
 @dataclass
 class RuleState:
+    """The state of a rule during a run.
+
+    Attributes:
+        counters: The counts of skipped steps.
+        shared: The state that is the same on all ranks.
+        by_tensor: Vectors, with an entry for each of their `names`.
+        is_loaded: Whether it was loaded and not used since. A parameter that it lacks may then be a mistake.
+        is_blank: Whether only its counters were loaded.
+        owners: Each rule that the state was made for, by the prefix of its keys.
+    """
+
     counters: State
-    shared: State  # the same on all ranks
-    by_tensor: State = field(default_factory=dict)  # vectors, with an entry for each of their `names`
+    shared: State
+    by_tensor: State = field(default_factory=dict)
     names: Names = field(default_factory=dict)
-    is_loaded: bool = False  # Until its first use, a parameter that it lacks may be a mistake.
-    is_blank: bool = False  # Only its counters were loaded.
-    owners: dict[str, Rule] | None = None  # by the prefix of its keys, each rule that the state was made for
+    is_loaded: bool = False
+    is_blank: bool = False
+    owners: dict[str, Rule] | None = None
 
     @classmethod
     def initial(cls, rule: Rule) -> RuleState:
@@ -58,7 +70,8 @@ class RuleState:
         for prefix, leaf in owners.items():
             old = prefix if before.get(prefix) is leaf else prefixes.get(id(leaf), prefix)
             owner = before.get(old)
-            if owner is leaf or (type(owner) is type(leaf) and id(owner) not in staying):
+            replaces_its_like = type(owner) is type(leaf) and id(owner) not in staying
+            if owner is leaf or replaces_its_like:
                 fresh._copy_(self, old, prefix, [*leaf.initial_state(), *leaf.initial_tensor_state()])
         self.shared = fresh.shared
         self.by_tensor = fresh.by_tensor
@@ -66,7 +79,9 @@ class RuleState:
         self.owners = owners
 
     def _copy_(self, other: RuleState, its_prefix: str, prefix: str, keys: list[str]) -> None:
-        for key, its_key in [(prefix + key, its_prefix + key) for key in keys]:
+        for bare_key in keys:
+            key = prefix + bare_key
+            its_key = its_prefix + bare_key
             for mine, theirs in [(self.shared, other.shared), (self.by_tensor, other.by_tensor)]:
                 if its_key in theirs:
                     with lasting_tensors():
@@ -105,6 +120,7 @@ class RuleState:
         with lasting_tensors():
             for key, first in rule.initial_tensor_state().items():
                 old = self.by_tensor[key]
+                # A new parameter takes the first value, which is appended behind the old ones.
                 chosen = [positions[key].get(name, len(positions[key])) for name in names[key]]
                 indices = torch.tensor(chosen, dtype=torch.int64, device=old.device)
                 self.by_tensor[key] = torch.cat([old, old.new_full((1,), first)])[indices]
@@ -120,22 +136,27 @@ class RuleState:
         """A step that `is_empty` is skipped for want of gradients. That neither lengthens nor ends a row of skips."""
         for part in (self.shared, self.by_tensor):
             for key, old in part.items():
-                if (new := learned[key]) is old:
+                new = learned[key]
+                if new is old:
                     continue
                 if new.shape != old.shape:  # A built-in rule's window was assigned.
                     with lasting_tensors():
-                        part[key] = old = newest(old, len(new)).clone()
+                        old = newest(old, len(new)).clone()
+                    part[key] = old
                 if torch.compiler.is_compiling():  # The compiler drops a write to a 0-dim float64 on the CPU.
                     part[key] = torch.where(finite, new, old)
                 else:
                     torch.where(finite, new, old, out=old)
         self.counters["skipped"].add_(skipped)
-        self.counters["skipped_in_a_row"].add_(1 if is_empty is None else ~is_empty).mul_(skipped)
+        in_a_row = self.counters["skipped_in_a_row"]
+        in_a_row.add_(1 if is_empty is None else ~is_empty)
+        in_a_row.mul_(skipped)  # A step that is taken resets the count.
 
     def take_over_(self, earlier: RuleState) -> None:
         """Keep this state in an earlier one's tensors, which a captured graph may point at."""
         pairs = [(self.counters, earlier.counters), (self.shared, earlier.shared)]
-        pairs += [(self.by_tensor, earlier.by_tensor)] if self.names == earlier.names else []
+        if self.names == earlier.names:
+            pairs.append((self.by_tensor, earlier.by_tensor))
         for mine, theirs in pairs:
             for key, value in mine.items():
                 like = theirs.get(key)
@@ -153,11 +174,13 @@ def tensor_names(rule: Rule, table: ParameterTable, scopes: Scopes) -> Names:
     each = [known.get(key) for key in table.row_keys]
     found: Names = {}
     for prefix, leaf, scope in leaves(rule):
-        if not (keys := leaf.initial_tensor_state()):
+        keys = leaf.initial_tensor_state()
+        if not keys:
             continue
         why = f"{type(leaf).__name__} keeps state for each tensor under its name"
         rows = scopes.members(scope)
-        names = tuple([name for name in [each[row] for row in rows] if name is not None])
+        in_scope = [each[row] for row in rows]
+        names = tuple([name for name in in_scope if name is not None])
         if len(names) < len(rows):
             raise ValueError(f"{why}, and a bare tensor has none; pass modules in place of their parameters.")
         if len(set(names)) < len(names):
@@ -173,7 +196,9 @@ def capture_device(sources: list[Source]) -> torch.device | None:
     """The CUDA device that the first parameter is on. State that is there early lets the first call be captured."""
     first = sources[0] if sources else None
     param = next(iter(first.parameters()), None) if isinstance(first, nn.Module) else first
-    return param.device if param is not None and param.is_cuda and not capturing() else None
+    if param is None or not param.is_cuda or capturing():
+        return None
+    return param.device
 
 
 def _check_declarations(rule: Rule) -> None:
@@ -188,7 +213,8 @@ def _check_declarations(rule: Rule) -> None:
             isinstance(key, str) and isinstance(value, kinds) for key, value in declared.items()
         ):
             raise TypeError(f"{name}.{method} returned {declared!r}; return a dict from strings to {wanted}.")
-    if both := shared.keys() & by_tensor.keys():
+    both = shared.keys() & by_tensor.keys()
+    if both:
         raise ValueError(f"{name} has {sorted(both)} in initial_state and in initial_tensor_state; rename one of them.")
 
 

@@ -1,4 +1,4 @@
-"""Rules as text. The text has Python's call syntax, and is read with `ast` but never evaluated."""
+"""`parse_rule` builds rules from text in Python's call syntax. The text is read with `ast`, and never evaluated."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from typing import Any, cast
 from distclip._rules.norm import Norm
 from distclip._rules.rule import BuiltIn, Rule, checked_rule, is_in_distclip
 
-LONGEST = 100_000  # characters
-DEEPEST = 20  # calls
+LONGEST = 100_000  # A text may have this many characters.
+DEEPEST = 20  # Calls may be nested this deep.
 _WORDS = {"none": None, "null": None, "true": True, "false": False, "inf": math.inf}
-_AROUND = 40  # characters that an error shows on each side of the mistake
+_AROUND = 40  # An error shows this many characters on each side of the mistake.
 
 
 def parse_rule(text: str) -> Rule:
@@ -24,6 +24,10 @@ def parse_rule(text: str) -> Rule:
 
     The text holds rules, literals and `inf`. Case does not matter in a rule's name, or in `none`, `true` and `false`,
     and `null` is `None`. A bare name takes its defaults, and a bare number is a `Norm`.
+
+    Example:
+        >>> distclip.parse_rule("chain(value(5), 1.0)")
+        Chain(Value(clip_value=5.0), Norm(max_norm=1.0, norm_type=2.0))
     """
     if not isinstance(text, str):
         raise TypeError(f"parse_rule takes a string such as 'Norm(1.0)', not {type(text).__name__}.")
@@ -38,13 +42,13 @@ def parse_rule(text: str) -> Rule:
         where = _excerpt(text, error.lineno or 1, (error.offset or 1) - 1)
         cure = " A pattern needs quotes, which a shell may have removed." if "*" in text else ""
         raise ValueError(f"The rule's text is not a call like Norm(1.0): {error.msg}.{cure}{where}") from None
-    except (MemoryError, RecursionError):  # how Python's parser reports deep nesting
+    except (MemoryError, RecursionError):  # Python's parser reports deep nesting with these.
         raise ValueError("The rule's text is nested too deeply; write a call like Norm(1.0).") from None
     return _TextReader(text).rule(tree, 0)
 
 
 def as_rule(rule: Rule | str | float, name: str = "rule") -> Rule:
-    """For any argument that takes a rule. A number means what its text does."""
+    """Check an argument that takes a rule, its text or a number. A number means what its text does."""
     if isinstance(rule, Real) and not isinstance(rule, bool):
         return Norm(float(rule))
     return parse_rule(rule) if isinstance(rule, str) else checked_rule(cast(Rule, rule), name)
@@ -75,7 +79,8 @@ class _TextReader:
             if type(value) in (int, float):
                 return -value if isinstance(node.op, ast.USub) else value  # type: ignore[operator]
         elif isinstance(node, ast.Name):
-            return _WORDS[node.id.lower()] if node.id.lower() in _WORDS else self._build(node, self._kind(node), [], {})
+            word = node.id.lower()
+            return _WORDS[word] if word in _WORDS else self._build(node, self._kind(node), [], {})
         elif isinstance(node, (ast.List, ast.Tuple)):
             return [self._value(item, depth) for item in node.elts]
         elif isinstance(node, ast.Dict):
@@ -115,7 +120,8 @@ class _TextReader:
             settings[name] = self._value(keyword.value, depth)
         if kind.__name__ == "Groups":
             positional[1:] = [self._rest(node, rest) for rest in positional[1:]]
-            settings |= {"rest": self._rest(node, settings["rest"])} if "rest" in settings else {}
+            if "rest" in settings:
+                settings["rest"] = self._rest(node, settings["rest"])
         return self._build(node, kind, positional, settings)
 
     def _rest(self, node: ast.expr, value: Any) -> Any:
@@ -124,9 +130,13 @@ class _TextReader:
         return self._as_rule(node, value)
 
     def _kind(self, node: ast.expr) -> type[Rule]:
-        name = node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
-        if isinstance(node, ast.Name) and name.lower() in self._rules:
-            return self._rules[name.lower()]
+        name = ""
+        if isinstance(node, ast.Name):
+            name = node.id
+            if name.lower() in self._rules:
+                return self._rules[name.lower()]
+        elif isinstance(node, ast.Attribute):  # It is refused, but its last part may suggest a rule.
+            name = node.attr
         names = sorted(kind.__name__ for kind in self._rules.values())
         others = f"The rules are {', '.join(names)}. A pattern or other string needs quotes."
         raise self._error(ValueError, node, f"This is no rule's name.{_near(name, [*names, *_WORDS])} {others}")
@@ -150,8 +160,12 @@ class _TextReader:
 
 def _built_in_rules(base: type[BuiltIn]) -> Iterable[type[Rule]]:
     for kind in base.__subclasses__():
-        if is_in_distclip(kind):
-            yield from [kind] if "_checks" in vars(kind) else _built_in_rules(kind)
+        if not is_in_distclip(kind):
+            continue
+        if "_checks" in vars(kind):
+            yield kind
+        else:  # A class without settings of its own is only a base, as `Combination` is.
+            yield from _built_in_rules(kind)
 
 
 def _without_annotation(parameter: inspect.Parameter) -> str:

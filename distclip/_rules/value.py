@@ -1,4 +1,4 @@
-"""Clipping by value."""
+"""`Value` clamps each element of the gradients."""
 
 from __future__ import annotations
 
@@ -11,7 +11,15 @@ from distclip._rules.rule import BuiltIn
 
 
 class Value(BuiltIn):
-    """Clamp every gradient element to `[-clip_value, clip_value]`."""
+    """Clamp every gradient element to `[-clip_value, clip_value]`.
+
+    Example:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([0.5, -4.0])
+        >>> report = distclip.Clipper(weight, distclip.Value(1.0)).clip()
+        >>> weight.grad
+        tensor([ 0.5000, -1.0000])
+    """
 
     _since_format_1 = True
     _checks: ClassVar = {"clip_value": settings.above_zero}

@@ -1,4 +1,4 @@
-"""Clipping of norms that are outliers."""
+"""`ZClip` clips the global norm when it is an outlier among the earlier norms."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from distclip._rules.norm import clip_to, informative
 from distclip._rules.rule import BuiltIn, zeros
 
 _MOMENTS = ("count", "mean", "variance")
-_STREAK = ("outliers", "outlier_mean", "outlier_variance")  # of the raw norms that have been outliers in a row
+# These are the moments of the raw norms that have been outliers in a row.
+_STREAK = ("outliers", "outlier_mean", "outlier_variance")
 
 
 @reads_old_pickles
 class ZClip(BuiltIn):
     """Pull back a norm whose z-score, against moving averages of earlier norms, is too high (Kumar et al., 2025).
 
-    The warm-up ends with the mean and the population variance of its norms. From then on:
+    The paper is https://arxiv.org/abs/2504.02507. The warm-up ends with the mean and the population variance of its
+    norms. From then on:
 
         z = (norm - mean) / (std + eps)
         allowed = mean + z_threshold**2 * std / z   if z > z_threshold, else norm
@@ -40,6 +42,15 @@ class ZClip(BuiltIn):
         eps: Keeps the z-score finite where the norms do not vary.
         patience: After this many outliers in a row, the averages become those norms' own mean and variance. `None` is
             the paper's rule, which after a lasting rise clips every step for good.
+
+    Example:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> clipper = distclip.Clipper(weight, distclip.ZClip(max_norm=None, warmup_steps=2))
+        >>> for norm in [1.0, 3.0, 12.0]:
+        ...     weight.grad = torch.tensor([norm])
+        ...     report = clipper.clip()
+        >>> weight.grad  # The mean is 2, std is 1 and z is 10.
+        tensor([2.6250])
     """
 
     _since_format_1 = True
@@ -93,13 +104,14 @@ class ZClip(BuiltIn):
         spread = (target - torch.where(warm, new_mean, mean)) * (target - new_mean)
         moments = torch.stack([new_mean, variance + weight * (spread - variance)])
 
-        # One vector, since on an accelerator each operation costs a launch whatever its size.
+        # The state is updated as one vector, since on an accelerator each operation costs a launch.
         before = torch.stack([state[name] for name in (*_MOMENTS, *_STREAK)])
         streak = _with_one_more(before[3:], norm).where(is_outlier, 0)
         has_risen = streak[0] >= (self.patience or math.inf)
         after = torch.cat([before[:1] + 1, streak[1:].where(has_risen, moments), streak.masked_fill(has_risen, 0)])
         threshold = target.where(warm & counts, math.inf).clamp(max=self.max_norm or math.inf)
-        return clip_to(threshold, norm), dict(zip((*_MOMENTS, *_STREAK), after.where(counts, before), strict=True))
+        learned = dict(zip((*_MOMENTS, *_STREAK), after.where(counts, before), strict=True))
+        return clip_to(threshold, norm), learned
 
 
 def _with_one_more(moments: Tensor, norm: Tensor) -> Tensor:

@@ -245,14 +245,19 @@ def _guarded_step(optimizer: Optimizer, step: Callable[..., Any], /, *args: Any,
         if args and callable(args[0]):
             return _with_closure(optimizer, flag, args[0], lambda ours: step(ours, *args[1:], **kwargs))
         refuse_second_step(optimizer)
-        if _stops_on_the_host(optimizer, flag):
+        if _stops_on_the_host(optimizer, pending_skip(optimizer), flag):
             return None
         return step(*args, **kwargs)
 
 
-def _stops_on_the_host(optimizer: Optimizer, flag: KernelFlag) -> bool:
+def step_unless(optimizer: Optimizer, skip: Tensor) -> None:
+    with KernelFlag(optimizer) as flag:
+        if not _stops_on_the_host(optimizer, skip, flag):
+            optimizer.step()
+
+
+def _stops_on_the_host(optimizer: Optimizer, skip: Tensor | None, flag: KernelFlag) -> bool:
     """Whether the caller must leave the step out. A fused kernel gets the flag instead."""
-    skip = pending_skip(optimizer)
     if skip is None:
         return False
     if skips_by_itself(optimizer, skip):
@@ -288,12 +293,14 @@ def _with_closure(
         finally:
             guard.is_in_closure = was_in_closure
         refuse_second_step(optimizer)
-        if _stops_on_the_host(optimizer, flag):
+        if _stops_on_the_host(optimizer, pending_skip(optimizer), flag):
             raise _Skipped(loss)
         return loss
 
     try:
-        if _stops_on_the_host(optimizer, flag):  # Not every optimizer calls its closure before it writes.
+        if _stops_on_the_host(
+            optimizer, pending_skip(optimizer), flag
+        ):  # Not every optimizer calls its closure before it writes.
             with torch.enable_grad():
                 early_losses.append(run_and_check())
         return step(StandIn(closure, run_and_check))

@@ -427,6 +427,15 @@ def given_scaler(scaler: GradScaler) -> GivenScaler:
     return _GIVEN[scaler]
 
 
+def known_scalers(loop: Loop, optimizers: Sequence[Optimizer]) -> set[GivenScaler]:
+    """Those that a clipper was given or has noticed, and those that have been given with these optimizers."""
+    scalers = {given_scaler(states.scaler) for states in loop.scalers if states.scaler is not None}
+    for optimizer in optimizers:
+        listeners = guard_of(optimizer).listeners
+        scalers.update(each for each in listeners if isinstance(each, GivenScaler) and each.scaler is not None)
+    return scalers
+
+
 def _release(reference: weakref.ref[GradScaler]) -> None:
     """A scaler that was only noticed loses our wrappers with the last clipper that has noticed it."""
     scaler = reference()

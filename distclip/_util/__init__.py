@@ -1,1 +1,1 @@
-"""Checks of arguments, wording, warnings and small arithmetic. Nothing here knows of models or process groups."""
+"""This folder has argument checks, wording, warnings and small formulas. It knows of no model or process group."""

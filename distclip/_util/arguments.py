@@ -1,4 +1,4 @@
-"""Checks of the numbers, flags and paths that users pass. Each takes the name for its error, and returns the value."""
+"""These functions check what users pass. Each takes the argument's name for its error, and returns the value."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def whole_number(name: str, value: Any, least: float = -math.inf, most: float = 
 
 
 def checked_folder(name: str, folder: object) -> Path:
-    """The absolute path, since the program may change its directory. Nothing is created."""
+    """Return the absolute path, since the program may change its directory. Nothing is created."""
     if not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"{name} must be the path of a folder, not {folder!r}.")
     text = os.fsdecode(folder)

@@ -1,4 +1,4 @@
-"""Sorting items into sets: by a key, or by the links between them."""
+"""These functions sort items into sets, by a key or by the links between them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _Item = TypeVar("_Item")
 
 
 def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    """The items that have the same key, in the order of their first ones."""
+    """Gather the items that have the same key. The sets come in the order of their first items."""
     found: dict[Hashable, list[_Item]] = {}
     for item in items:
         found.setdefault(key(item), []).append(item)
@@ -17,7 +17,7 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
 
 
 def components(links: Sequence[Iterable[Hashable]]) -> list[int]:
-    """For each item, the first of those that its links lead to, directly or through others."""
+    """Join the items that share a link, directly or through others. Return the first index of each item's set."""
     parents = list(range(len(links)))
     firsts = dict[Hashable, int]()
 

@@ -1,4 +1,4 @@
-"""A weak set that several threads may use, and that can keep a patch on for as long as it has members."""
+"""`Members` is a weak set that several threads may use. It can keep a patch on for as long as it has members."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The one list of a call's warnings.
+"""This file gives distclip's warnings, and points them at the user's line.
 
 A user may have made warnings errors. So inside a call they wait for its end, when no other rank waits for this one.
 """
@@ -23,7 +23,7 @@ _NOT_THE_USERS = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__
 
 
 class _Call(threading.local):
-    warnings: list[Warning] | None = None  # None: no call is running
+    warnings: list[Warning] | None = None  # It is None while no call is running.
 
 
 _call = _Call()
@@ -45,7 +45,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def warns_last(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Decorate a call that may send messages."""
+    """Hold a function's warnings until it returns. Decorate each call that may send messages with it."""
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -75,7 +75,7 @@ def drop_repeats(given: set[str]) -> None:
 
 
 def warn_without_raising(message: str) -> None:
-    """For trouble that must not end a job, even where warnings are errors."""
+    """Warn of trouble that must not end a job, even where warnings are errors."""
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     except RuntimeWarning:

@@ -1,4 +1,4 @@
-"""Numbers, lists, ranks and names in the texts that people read."""
+"""These functions put numbers, lists, ranks and names into the texts that people read."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from collections.abc import Callable, Collection, Sequence
 
 
 def figure(value: float) -> str:
-    """Three digits, without an exponent where people would write none."""
+    """Write three digits, without an exponent where people would write none."""
     return f"{value:,.0f}" if 999.5 <= value < 1e7 else f"{value:.3g}"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+    if count == 1:
+        return f"{count:,} {noun}"
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def listed(names: Collection[str], most: int = 4) -> str:
@@ -30,11 +33,12 @@ def rank_list(ranks: Collection[int]) -> str:
 
 
 def spoken(name: str) -> str:
+    """Write a parameter's label for a sentence. A bare tensor's label is only its number."""
     return f"parameter {name}" if name.isdigit() else printable(name)
 
 
 def printable(text: str) -> str:
-    """With escapes for the characters that a terminal would obey instead of showing."""
+    """Escape the characters that a terminal would obey instead of showing."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 

@@ -16,8 +16,8 @@ import torch
 
 from distclip._diagnose.compare.pairing import Candidates, Pair, paired
 from distclip._diagnose.compare.runs import Gradient, Source
+from distclip._util.formulas import norm_of_norms
 from distclip._util.graphs import grouped
-from distclip._util.norms import norm_of_norms
 
 _SAME = 1e-3  # the share by which the norms of two copies may differ
 

@@ -16,7 +16,7 @@ from distclip._history.folder import Launch, launches_in, without_collecting
 from distclip._history.reader import RankFile
 from distclip._history.record import Record
 from distclip._history.snapshot import ABSENT
-from distclip._util.norms import norm_of_norms
+from distclip._util.formulas import norm_of_norms
 from distclip._util.wording import rank_list
 
 _NOISE = 1e-4  # A norm below this share of its record's total is rounding noise.

@@ -22,7 +22,7 @@ from distclip._layout.fingerprints import (
 )
 from distclip._layout.gradients import dense_values
 from distclip._layout.rows import Row
-from distclip._util.norms import norm_of_norms
+from distclip._util.formulas import norm_of_norms
 
 _SAMPLE = 256  # weights, for a checksum
 

@@ -1,4 +1,4 @@
-"""Arithmetic on norms."""
+"""These are the formulas on norms that the functions, the rules and the records share."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def norm_of_norms(norms: Tensor, order: float | Tensor) -> Tensor:
 
 
 def clip_factor(limit: float | Tensor, norm: Tensor) -> Tensor:
-    """torch's factor for a norm that is above its limit."""
+    """Return torch's factor for a norm that is above its limit."""
     return limit / (norm + 1e-6)
 
 

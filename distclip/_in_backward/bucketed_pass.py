@@ -16,7 +16,8 @@ from torch import Tensor
 
 from distclip._engine.calls import Observer, tell
 from distclip._engine.execution import Execution
-from distclip._engine.gradients import Gradients
+from distclip._engine.local_gradients import LocalGradients
+from distclip._engine.nonfinite import about_nonfinite_norms
 from distclip._engine.schedule import Schedule
 from distclip._history.history import Observation
 from distclip._in_backward import refusals
@@ -28,9 +29,10 @@ from distclip._layout.parts import TablePart, TableParts
 from distclip._layout.reach import refuse_unreachable
 from distclip._layout.table import ParameterTable
 from distclip._reduce.exchange import any_of
+from distclip._report import ClipReport
 from distclip._rules.norm import Norm
 from distclip._rules.rule import Rule, limits_nothing
-from distclip._rules.scheduling import Scheduler
+from distclip._rules.scheduler import Scheduler
 from distclip._step.guard import guard_of, step_unless, stepping
 from distclip._step.optimizers import Held, parameters_of
 from distclip._step.snapshots import gradients_of, with_gradients
@@ -171,6 +173,18 @@ class BucketedPass:
                 self._shares.learn_(totals.norms)
         return totals
 
+    def report(self, totals: Totals) -> ClipReport:
+        dtype = self._table.result_dtype()
+        threshold = None if totals.threshold is None else totals.threshold.to(dtype)
+        return ClipReport(
+            totals.norm.to(dtype),
+            totals.finite,
+            totals.clipped,
+            scale=None,
+            threshold=threshold,
+            skipped=totals.skipped,
+        )
+
     def observation(self, totals: Totals, own_norm: Tensor | None) -> Observation:
         return Observation(
             order=2.0,
@@ -190,6 +204,9 @@ class BucketedPass:
         if len(factors) < len(self._closed):
             return None
         return self._by_row([some.expand(len(each.rows)) for some, each in zip(factors, self._closed, strict=True)])
+
+    def about_nonfinite(self) -> str:
+        return about_nonfinite_norms(self._table, self._by_row([each.norms for each in self._closed]))
 
     def about_steps(self) -> str:
         """It waits for the device."""
@@ -258,7 +275,7 @@ class BucketedPass:
             for optimizer, ids in self._optimizers:
                 if not ids.isdisjoint(present):
                     before = refusals.numbers_in_groups(optimizer)
-                    step_unless(optimizer, is_stopped, optimizer.step)
+                    step_unless(optimizer, is_stopped)
                     if self._done:
                         refusals.refuse_changed_groups(optimizer, before)
         _free_(params)
@@ -266,7 +283,7 @@ class BucketedPass:
     def _clip_(self, part: TablePart, is_last: bool) -> Tensor:
         """Returns whether this bucket, or one before it, is not finite."""
         execution = Execution(part, self._schedule)
-        grads = Gradients(part, unshare=is_last)
+        grads = LocalGradients(part, unshare=is_last)
         tell(Observer.bucket_filled, part.params + part.stepped_only)
         rows = vector(tuple(map(self._rows.__getitem__, part.row_keys)), torch.int64, self._device)
         if self._budget is not None:

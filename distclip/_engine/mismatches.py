@@ -11,15 +11,16 @@ from collections.abc import Mapping, Sequence
 
 from distclip._engine.execution import Execution
 from distclip._engine.schedule import Refresh, Schedule
+from distclip._layout.groups import Axis
 from distclip._layout.table import ParameterTable
 from distclip._reduce.exchange import this_rank
 from distclip._reduce.store import Noticeboard
 
 
 def compare_settings(execution: Execution, rule: str, has_history: bool) -> None:
-    """Once, before a clipper's first collective. Limits and paths shape no message, so they may differ."""
+    """Call this once, before a clipper's first collective. Limits and paths shape no message, so they may differ."""
     table = execution.table
-    crossing = [*table.private, *filter(None, [table.pipeline])]
+    crossing = _stage_and_expert_axes(table)
     axes = {message.axis.members: message.axis for _, plan in execution.plans() for message in plan.messages}
     for axis in axes.values():
         shape = _shape(execution.schedule, with_vectors=axis not in crossing)
@@ -34,6 +35,11 @@ def compare_settings(execution: Execution, rule: str, has_history: bool) -> None
         raise ValueError(
             f"The Clippers of ranks {ours['rank']} and {theirs['rank']} would send different messages: {cause}."
         )
+
+
+def _stage_and_expert_axes(table: ParameterTable) -> list[Axis]:
+    """Return the groups whose ranks hold different parameters."""
+    return [*table.private] if table.pipeline is None else [*table.private, table.pipeline]
 
 
 def _shape(schedule: Schedule, with_vectors: bool) -> str:
@@ -55,15 +61,17 @@ def claim_names(table: ParameterTable, names: Mapping[str, Sequence[str]]) -> No
         names: For each key of the rule's state for each tensor, its parameters' names.
     """
     known = table.names()
-    for axis in [*table.private, *filter(None, [table.pipeline])]:
+    for axis in _stage_and_expert_axes(table):
         board = Noticeboard("names", axis)
         own = [
             params for sharding, params in table.buckets.items() if axis is table.pipeline or axis in sharding.private
         ]
         rows = table.rows_of([param for params in own for param in params if id(param) not in table.duplicates])
         held = {known.get(row.key) for row in rows}
-        for key, name in [(key, name) for key, some in names.items() for name in some if name in held]:
-            if (first := board.first(f"{key}/{name}", str(this_rank()))) != str(this_rank()):
+        claims = [(key, name) for key, of_key in names.items() for name in of_key if name in held]
+        for key, name in claims:
+            first = board.first(f"{key}/{name}", str(this_rank()))
+            if first != str(this_rank()):
                 raise ValueError(
                     f"Ranks {first} and {this_rank()} have different parameters that are both called {name}, and the "
                     "rule keeps state for each tensor under its name, so a checkpoint would mix them up. Put each "

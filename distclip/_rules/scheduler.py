@@ -1,8 +1,13 @@
-"""Ask a user's rule, and check its answer."""
+"""A `Scheduler` turns a rule into the schedule that the engine runs.
+
+In a schedule each rule is a function that returns an `Effect`. For a user's rule, that function checks the answer.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Real
@@ -12,13 +17,74 @@ import torch
 from torch import Tensor
 
 from distclip._engine.pending import MeasuredStats
-from distclip._engine.protocol import Decision, Effect, State, Stats
-from distclip._rules.rule import Rule
+from distclip._engine.protocol import Decision, Effect, Scope, State, Stats
+from distclip._engine.schedule import Schedule, ScheduledRule, Stages, schedule
+from distclip._rules.combination import Combination, no_decide
+from distclip._rules.rule import BuiltIn, Rule, is_ours, needs_of
 
 
-def checked_answer(rule: Rule, stats: Stats, state: State) -> tuple[Effect, State]:
+class Scheduler:
+    """Keeps a rule's schedule until a setting of the rule, or of one inside it, is assigned.
+
+    Args:
+        shows_norms: Whether each tensor's norm is wanted in any case, as for a history.
+    """
+
+    def __init__(self, rule: Rule, shows_norms: bool) -> None:
+        self._rule = rule
+        self._shows_norms = shows_norms
+        self._settings: list[object] = []
+        self._schedule: Schedule | None = None
+
+    def schedule(self) -> Schedule:
+        if torch.compiler.is_compiling():
+            return self._new_schedule()
+        settings = _settings(self._rule)
+        is_same = len(settings) == len(self._settings) and all(map(operator.is_, settings, self._settings))
+        if self._schedule is None or not is_same:
+            self._schedule = self._new_schedule()
+            self._settings = settings
+        return self._schedule
+
+    def _new_schedule(self) -> Schedule:
+        needs = needs_of(self._rule)
+        if self._shows_norms:
+            needs = needs._replace(norms=True, same_on_replicas=True)
+        return schedule(_stages(self._rule, prefix="", scope=None), needs)
+
+
+def _settings(rule: Rule) -> list[object]:
+    """List the values of all settings. They are compared by identity, since some hold tensors."""
+    settings = [*vars(rule).values()]
+    if not isinstance(rule, BuiltIn):
+        return [*settings, rule.needs]
+    for inner in rule._inner():
+        settings += _settings(inner)
+    return settings
+
+
+def _stages(rule: Rule, prefix: str, scope: Scope) -> Stages:
+    """List a rule's stages. A combination may have many, and any other rule is one."""
+    if isinstance(rule, Combination):
+        if not is_ours(rule):
+            raise no_decide(type(rule))
+        of_each = []
+        for index, (inner, group) in enumerate(zip(rule._inner(), rule._scopes(), strict=True)):
+            of_each.append(_stages(inner, f"{prefix}{index}/", group or scope))
+        return rule._stages(of_each)
+    decide = functools.partial(_answer if is_ours(rule) else _checked_answer, rule)
+    return [[ScheduledRule(type(rule).__name__, decide, needs_of(rule), prefix, scope)]]
+
+
+def _answer(rule: Rule, stats: Stats, state: State) -> tuple[Effect, State]:
+    decision, learned = rule.decide(stats, state)
+    return Effect.of(decision), learned
+
+
+def _checked_answer(rule: Rule, stats: Stats, state: State) -> tuple[Effect, State]:
+    """Ask a user's rule, and raise unless its answer follows the protocol."""
     assert isinstance(stats, MeasuredStats)
-    # Copies, since `state["count"] += 1` is natural to write and must not outlive a step that is dropped.
+    # It gets copies, since `state["count"] += 1` is natural to write and must not outlive a step that is dropped.
     norm = stats.total_norm
     stats.total_norm = norm.clone()
     answer = rule.decide(stats, {key: value.clone() for key, value in state.items()})
@@ -28,17 +94,18 @@ def checked_answer(rule: Rule, stats: Stats, state: State) -> tuple[Effect, Stat
     effect = Effect.of(answer[0])
     learned = _checked_state(name, answer[1], state)
     if effect.bound is not None or effect.by_unit:  # It has handed on a built-in rule's answer.
-        return replace(effect, skip=_checked_decision(name, Decision(skip=effect.skip), stats).skip), learned
+        skip = _checked_decision(name, Decision(skip=effect.skip), stats).skip
+        return replace(effect, skip=skip), learned
     checked = _without_nonfinite_factors(_checked_decision(name, effect, stats), norm, stats)
     return replace(checked, exclude=effect.exclude), learned
 
 
 def _checked_decision(name: str, decision: Decision, stats: MeasuredStats) -> Effect:
-    fields = {
-        key: _tensor(f"{name}.decide returned a {key}", value, stats.total_norm.device)
-        for key in ("scale", "skip", "threshold")
-        if (value := getattr(decision, key)) is not None
-    }
+    fields = {}
+    for key in ("scale", "skip", "threshold"):
+        value = getattr(decision, key)
+        if value is not None:
+            fields[key] = _tensor(f"{name}.decide returned a {key}", value, stats.total_norm.device)
     for key, value in fields.items():
         if value.ndim and (key != "scale" or value.shape != stats.numels.shape):
             vector = ""
@@ -81,7 +148,7 @@ def _checked_state(name: str, learned: Any, state: State) -> State:
     checked = {}
     for key, old in state.items():
         what = f"{name}.decide returned the state {key!r}"
-        checked[key] = new = _tensor(what, learned[key], old.device)
+        new = _tensor(what, learned[key], old.device)
         if new.shape != old.shape:
             raise ValueError(
                 f"{what} with shape {tuple(new.shape)}, where it had {tuple(old.shape)}. Keep its shape; state with an "
@@ -89,12 +156,17 @@ def _checked_state(name: str, learned: Any, state: State) -> State:
             )
         if _breadth(new) > _breadth(old):
             raise TypeError(f"{what} as {new.dtype}, which {old.dtype} cannot hold; start it as a float.")
-    return {key: new.to(state[key].dtype) for key, new in checked.items()}
+        checked[key] = new.to(old.dtype)
+    return checked
 
 
 def _breadth(tensor: Tensor) -> int:
-    """The order behind `torch.can_cast`, which the compiler cannot trace."""
-    return 3 if tensor.is_complex() else 2 if tensor.is_floating_point() else int(tensor.dtype != torch.bool)
+    """Rank a dtype in the order behind `torch.can_cast`, which the compiler cannot trace."""
+    if tensor.is_complex():
+        return 3
+    if tensor.is_floating_point():
+        return 2
+    return 0 if tensor.dtype == torch.bool else 1
 
 
 def _tensor(what: str, value: Any, device: torch.device) -> Tensor:
@@ -102,8 +174,9 @@ def _tensor(what: str, value: Any, device: torch.device) -> Tensor:
         return value.detach().to(device)
     if not isinstance(value, Real):
         raise TypeError(f"{what} that is {_kind(value)}; return a real tensor or a number.")
-    dtype = torch.bool if isinstance(value, bool) else torch.int64 if isinstance(value, int) else torch.float64
-    return torch.full((), value if isinstance(value, int) else float(value), dtype=dtype, device=device)
+    if isinstance(value, int):
+        return torch.full((), value, dtype=torch.bool if isinstance(value, bool) else torch.int64, device=device)
+    return torch.full((), float(value), dtype=torch.float64, device=device)
 
 
 def _kind(value: Any) -> str:
