@@ -84,8 +84,8 @@ def read_records(folder: str | os.PathLike[str]) -> list[History]:
         >>> model(torch.ones(4)).sum().backward()
         >>> report = clipper.clip()
         >>> (history,) = distclip.read_records("record")
-        >>> history.norms()["weight"].tolist()
-        [2.0]
+        >>> history.norms()
+        {'weight': 2.0}
     """
     with torch.device("cpu"):
         records = [record for launch in launches_in(folder) for record in launch.records()]

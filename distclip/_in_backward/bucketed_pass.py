@@ -175,13 +175,12 @@ class BucketedPass:
 
     def report(self, totals: Totals) -> ClipReport:
         dtype = self._table.result_dtype()
-        threshold = None if totals.threshold is None else totals.threshold.to(dtype)
         return ClipReport(
-            totals.norm.to(dtype),
-            totals.finite,
-            totals.clipped,
+            total_norm=totals.norm.to(dtype),
+            finite=totals.finite,
+            clipped=totals.clipped,
             scale=None,
-            threshold=threshold,
+            threshold=None if totals.threshold is None else totals.threshold.to(dtype),
             skipped=totals.skipped,
         )
 

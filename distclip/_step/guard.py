@@ -298,9 +298,8 @@ def _with_closure(
         return loss
 
     try:
-        if _stops_on_the_host(
-            optimizer, pending_skip(optimizer), flag
-        ):  # Not every optimizer calls its closure before it writes.
+        # Not every optimizer calls its closure before it writes.
+        if _stops_on_the_host(optimizer, pending_skip(optimizer), flag):
             with torch.enable_grad():
                 early_losses.append(run_and_check())
         return step(StandIn(closure, run_and_check))

@@ -16,7 +16,7 @@ from distclip._layout import dtensor
 from distclip._layout.table import ParameterTable
 from distclip._layout.walk import unique
 from distclip._step.frameworks import expect_closure, holding_updates
-from distclip._step.guard import guard_of, pending_skip, refuse_call_after_the_step, stepping
+from distclip._step.guard import pending_skip, refuse_call_after_the_step, stepping
 from distclip._step.loop import Loop
 from distclip._step.noticing import UNCALLED
 from distclip._step.optimizers import (
@@ -29,7 +29,7 @@ from distclip._step.optimizers import (
     with_wrappers,
 )
 from distclip._step.scale_states import Unscaling
-from distclip._step.scaler import GivenScaler, given_scaler, overflow_found_by_the_user
+from distclip._step.scaler import GivenScaler, given_scaler, known_scalers, overflow_found_by_the_user
 from distclip._step.skipping import PendingSkip
 from distclip._step.snapshots import GradientId, gradient_id, with_gradients
 from distclip._torch import amp
@@ -142,11 +142,8 @@ class Step:
         return overflow_found_by_the_user(self.scaler, with_wrappers(self.held), device)
 
     def _refuse_forgotten_scaler(self, params: list[Tensor]) -> None:
-        scalers = {given_scaler(states.scaler) for states in self._loop.scalers if states.scaler is not None}
-        for optimizer in self.optimizers:
-            scalers.update(each for each in guard_of(optimizer).listeners if isinstance(each, GivenScaler))
-        for given in scalers:
-            if given.scaler is None or not given.catch_up(with_wrappers(self.held)):
+        for given in known_scalers(self._loop, self.optimizers):
+            if not given.catch_up(with_wrappers(self.held)):
                 continue
             if given.states.as_their_pass_left_them(params):
                 raise RuntimeError(

@@ -89,6 +89,21 @@ def sgd(params, **options):
     return torch.optim.SGD(params, 1e-3, **options)
 
 
+def ours_in_backward():
+    import distclip
+
+    model = wrapped()
+    rule = "Value(0.01)" if "value" in WORDS else "AGC(0.01)" if "agc" in WORDS else distclip.Norm(LIMIT)
+    clipper = distclip.Clipper(model.head if "part" in WORDS else model, rule)
+    optimizers = [sgd(part.parameters()) for part in ([model.body, model.head] if "two" in WORDS else [model])]
+    for step in range(STEPS):
+        if "accumulate" in WORDS:
+            loss_of(model, step, 1).backward()
+        loss = loss_of(model, step) * (math.nan if "nan" in WORDS and step == 2 else 1)
+        clipper.backward_and_step(loss, optimizers, bucket_cap_mb=16 if "one_bucket" in WORDS else 0)
+    return model
+
+
 def average_by_hand(model):
     for param in model.parameters():
         dist.all_reduce(param.grad)

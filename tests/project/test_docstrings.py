@@ -8,7 +8,7 @@ import torch
 import distclip
 
 SHOWN_BY_ITS_FUNCTION = {"Audit"}
-WITHOUT_AN_EXAMPLE = {"Clipper", "Topology", "Split", "audit", "read_records"}
+WITHOUT_AN_EXAMPLE = {"Topology", "Split", "audit"}
 
 
 def examples_of(name):

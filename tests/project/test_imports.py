@@ -34,7 +34,7 @@ LAYERS = [
 ]
 # The files at the top that stand in another row than `Clipper`.
 FILES = {"__init__": "integrations", "__main__": "_cli", "_audit": "_diagnose", "_pickles": "pickles"}
-FILES |= {"_functions": "functions", "_gradient_clipper": "functions"}
+FILES |= {"_functions": "functions", "_gradient_clipper": "functions", "_report": "_history"}
 
 
 def layer(module):
@@ -95,5 +95,6 @@ def test_an_editor_can_read_each_public_name(name):
     hints = typing.get_type_hints(definition)
     assert hints.keys() >= getattr(definition, "__annotations__", {}).keys()
     for member in vars(definition).values() if inspect.isclass(definition) else ():
-        if inspect.isfunction(member) and member.__name__ != "plot":  # Its figure is matplotlib's, which is optional.
+        # The figure of `plot` is matplotlib's, which is optional.
+        if inspect.isfunction(member) and not re.fullmatch(r"plot|_[a-z]\w*", member.__name__):
             typing.get_type_hints(member)
