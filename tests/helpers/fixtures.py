@@ -42,7 +42,7 @@ SINCE_0_3 = {
     "patterns": "Groups({'head': ('4.*', AdaGC(warmup_steps=3))}, rest=AGC(0.1, exclude='*.bias'))",
 }
 EVERY_RULE = RULES | {name: lambda model, text=text: text for name, text in SINCE_0_3.items()}
-# For each kind of finding, the ranks and the arguments of a script in tests/cli/training_scripts.py that has it.
+# For each kind of finding, the ranks and the arguments of a script in tests/diagnose/training_scripts.py that has it.
 FINDINGS = {
     "wrong_norm": (2, "loop fsdp1 spike"),
     "still_scaled": (1, "scaled too_soon overflow"),
@@ -174,7 +174,7 @@ def _pickled_on_a_topology():
 
 
 def write_records(folder):
-    script = "tests/cli/training_scripts.py"
+    script = "tests/diagnose/training_scripts.py"
     scripts = FINDINGS | FINDINGS_SINCE_0_4
     for kind, (ranks, words) in scripts.items():
         arguments = ["-m", "distclip", "run", "--record", (folder / kind).resolve(), script, *words.split()]

@@ -98,3 +98,9 @@ def test_an_editor_can_read_each_public_name(name):
         # The figure of `plot` is matplotlib's, which is optional.
         if inspect.isfunction(member) and not re.fullmatch(r"plot|_[a-z]\w*", member.__name__):
             typing.get_type_hints(member)
+
+
+def test_each_folder_of_tests_is_named_for_a_part_of_the_package():
+    parts = {path.stem.lstrip("_") for path in PACKAGE.iterdir()}
+    folders = {path.parent.name for path in PACKAGE.parent.glob("tests/*/test_*.py")}
+    assert folders - parts == {"project"}
