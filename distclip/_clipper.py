@@ -225,7 +225,8 @@ class Clipper:
         From the first bucket that is not finite, none is stepped, and `skipped` says whether nothing was.
 
         Args:
-            loss: A scalar. Gradients that earlier passes have left in `.grad` are part of the step.
+            loss: A scalar. Gradients that earlier passes have left in `.grad` are part of the step. With accelerate's
+                optimizer, it is divided by `gradient_accumulation_steps`, as in `accelerator.backward`.
             optimizers: One or several. Each steps once for each bucket, while all other gradients are `None`.
             bucket_cap_mb: A bucket is closed once its whole tensors have this many MiB, as in DDP.
 
@@ -247,6 +248,9 @@ class Clipper:
         for one in held:
             refusals.refuse_optimizer(one.inner)
         stepped = [param for one in held for param in parameters_of(one.inner)]
+        microbatches = max([one.microbatches() for one in held], default=1)
+        if microbatches > 1:
+            loss = loss / microbatches
         if any(one.is_accumulating() for one in held):
             loss.backward()
             return idle_report(stepped)
@@ -475,7 +479,7 @@ class Clipper:
     ) -> ClipReport:
         """Warn and raise only now, when this rank has sent its last message."""
         table = execution.table
-        in_a_row = self._current_state().counters["skipped_in_a_row"]
+        in_a_row = self._current_state().counters["skipped_in_a_row"] if backward is None else backward.stopped_in_a_row
 
         def culprits() -> str:
             return about_nonfinite(table) if backward is None else backward.about_nonfinite()

@@ -52,6 +52,10 @@ class Arrivals:
                 [each.numel() if each.requires_grad and type(each) is not lazy else 0 for each in params]
             )
         early = self._early_ids(loss)
+        # FSDP2 reduces what it has kept from earlier passes after each use of a module, and so may hand it over twice.
+        # Those gradients all exist already, so waiting costs no memory.
+        if self.reduced and table.unreduced(clips=True):
+            early = set()
         self.sizes: dict[int, int] = {}
         if sum(self.numels) * max([dtype.itemsize for dtype in table.dtypes()]) > cap:
             with dtensor.quick_attributes():

@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from distclip._engine.calls import Observer, tell
 from distclip._engine.execution import Execution
@@ -50,6 +51,7 @@ class Forecast:
 
     def __init__(self, rule: Rule) -> None:
         self.scheduler = Scheduler(rule, shows_norms=True)
+        self.stopped_in_a_row = torch.zeros((), dtype=torch.int64)  # steps whose last bucket was not stepped
         self._shares: Shares | None = None
 
     def shares(self, numels: tuple[int, ...], device: torch.device) -> Shares:
@@ -57,6 +59,12 @@ class Forecast:
         if self._shares is None or (self._shares.numels, self._shares.device) != (numels, device):
             self._shares = Shares(numels, device)
         return self._shares
+
+    def count_(self, is_stopped: Tensor) -> None:
+        count = self.stopped_in_a_row
+        if count.device != is_stopped.device:
+            count = torch.zeros_like(is_stopped, dtype=count.dtype)
+        self.stopped_in_a_row = (count + 1) * is_stopped
 
 
 class Totals(NamedTuple):
@@ -98,6 +106,7 @@ class BucketedPass:
         cap: float,
     ) -> None:
         self._table = table
+        self._forecast = forecast
         self._parts = TableParts(table)
         self._device = table.result_device()
         self._loss = loss
@@ -124,7 +133,12 @@ class BucketedPass:
         self._threshold: Tensor | None = None
         self._skipped: Tensor | None = None  # It is known from the first bucket that an optimizer has a part in.
         self._unheld: list[int] = []
+        self._checked: set[int] = set()  # the ids of the optimizers that have had a bucket
         self.has_gradients = False
+
+    @property
+    def stopped_in_a_row(self) -> Tensor:
+        return self._forecast.stopped_in_a_row
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -138,6 +152,7 @@ class BucketedPass:
         except BaseException as error:
             # The loop has no zero_grad, so half a pass would become a part of its next step.
             _free_(self._table.params + self._table.stepped_only)
+            _free_([leaf.tensor for leaf in self._table.leaves()])  # FSDP2 has not reduced those of its open modules.
             _add_to_message(error, self._aftermath(error))
             raise
 
@@ -171,6 +186,7 @@ class BucketedPass:
             totals = self._totals()
             if self._shares is not None:
                 self._shares.learn_(totals.norms)
+        self._forecast.count_(self._closed[-1].is_stopped)
         return totals
 
     def report(self, totals: Totals) -> ClipReport:
@@ -223,6 +239,8 @@ class BucketedPass:
         # A penalty on FSDP2's shards reaches them directly, and the reduced gradient is still to come.
         if key in self._open or (is_reduced and hooks.is_accumulating_into(param)):
             return
+        if is_reduced:
+            _wait_for_offloading(param)
         if self._has_streams and (stream := current_stream(self._device)) is not None:
             self._streams.add(stream)
         if self._open and self._open_bytes >= self._cap:
@@ -273,11 +291,17 @@ class BucketedPass:
                 _hide_(with_gradients(self._stepped), present, undoing)
             for optimizer, ids in self._optimizers:
                 if not ids.isdisjoint(present):
-                    before = refusals.numbers_in_groups(optimizer)
-                    step_unless(optimizer, is_stopped)
-                    if self._done:
-                        refusals.refuse_changed_groups(optimizer, before)
+                    self._step(optimizer, params, is_stopped)
         _free_(params)
+
+    def _step(self, optimizer: Optimizer, bucket: list[Tensor], is_stopped: Tensor) -> None:
+        with ExitStack() as checks:
+            if self._done:  # Any optimizer can take a step that has only one bucket.
+                checks.enter_context(refusals.refusing_counters(optimizer))
+                if id(optimizer) not in self._checked:
+                    self._checked.add(id(optimizer))
+                    checks.enter_context(refusals.refusing_steps_outside(optimizer, bucket))
+            step_unless(optimizer, is_stopped)
 
     def _clip_(self, part: TablePart, is_last: bool) -> Tensor:
         """Returns whether this bucket, or one before it, is not finite."""
@@ -354,6 +378,13 @@ def _decided_by(budget: Budget, schedule: Schedule) -> Schedule:
     return schedule._replace(rules=[rule._replace(decide=budget.decide) for rule in schedule.rules])
 
 
+def _wait_for_offloading(param: Tensor) -> None:
+    """Older releases of FSDP2 call the hooks while their stream is still copying the gradient to pinned memory."""
+    (grad,) = gradients_of([param])
+    if grad is not None and dtensor.local(grad).is_pinned():
+        torch.accelerator.current_stream().synchronize()
+
+
 def _own_their_memory_(params: list[Tensor]) -> None:
     """The gradient of a view that was added is the very memory that the rest of the pass will read."""
     for param, grad in zip(params, gradients_of(params), strict=True):
@@ -383,7 +414,8 @@ def _free_(params: list[Tensor]) -> None:
 
 def _add_to_message(error: BaseException, text: str) -> None:
     """The error keeps its type, since loops catch a lack of memory by it."""
-    if len(error.args) <= 1 and all(isinstance(each, str) for each in error.args):
+    shows_its_arguments = type(error).__str__ is BaseException.__str__
+    if shows_its_arguments and len(error.args) <= 1 and all(isinstance(each, str) for each in error.args):
         error.args = ("\n".join([*error.args, text]),)
     else:
         vars(error).setdefault("__notes__", []).append(text)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from distclip._layout import dtensor
 from distclip._layout.reach import refuse_frameworks_gradients
 from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
@@ -21,15 +23,16 @@ from distclip._rules.value import Value
 from distclip._step.loop import Loop
 from distclip._step.optimizers import Held, requires_closure
 from distclip._step.scaler import known_scalers
-from distclip._step.watchdog import refuse_optimizer_in_backward
-from distclip._torch.hooks import IN_BACKWARD_MARK
+from distclip._step.watchdog import refuse_optimizer_in_backward, refuse_step_in_backward
+from distclip._torch.hooks import IN_BACKWARD_MARK, memory_of
 from distclip._util.arguments import number
 
 INSTEAD = "call loss.backward() and clipper.step(optimizer)"
 # Words in the names of optimizers that look at all gradients or keep one clock for all.
 _WHOLE_STEP_WORDS = ("schedulefree", "prodigy", "dadapt", "lookahead", "zeroredundancy")
-_COUNTERS = ("k", "step", "steps", "step_count", "lookahead_step")  # keys of a parameter group
-_COUNTS_STEPS = "counts its steps in its parameter groups"
+_OWN_HOOKS_WORDS = ("lomo", "layerwisedummy")  # Their hooks would step a gradient before ours has seen it.
+_COUNTERS = ("k", "step", "steps", "step_count", "lookahead_step")  # keys of a parameter group, or of the whole state
+_COUNTS_STEPS = "counts its steps for many parameters at once"
 
 
 def checked_cap(bucket_cap_mb: object) -> float:
@@ -76,6 +79,8 @@ def refuse_scaler(loop: Loop, optimizers: Sequence[Held]) -> None:
 def refuse_optimizer(optimizer: Optimizer) -> None:
     kind: type = type(optimizer)
     spelling = " ".join([base.__name__ for base in kind.__mro__]).lower().replace("_", "")
+    if any(word in spelling for word in _OWN_HOOKS_WORDS):
+        refuse_step_in_backward(kind.__name__)
     if requires_closure(kind) or any(word in spelling for word in _WHOLE_STEP_WORDS):
         _refuse_whole_steps(optimizer, "needs all gradients at once, or counts its steps for all of them")
     _refuse_known_counters(optimizer)
@@ -83,22 +88,45 @@ def refuse_optimizer(optimizer: Optimizer) -> None:
         _refuse_whole_steps(optimizer, "takes the norm of all gradients for its max_grad_norm")
 
 
-def numbers_in_groups(optimizer: Optimizer) -> list[dict[str, float]]:
+@contextmanager
+def refusing_counters(optimizer: Optimizer) -> Iterator[None]:
+    """Around a bucket's step. Some optimizers make their counter only in their first step, and it may have any name."""
+    before = _numbers_in_groups(optimizer)
+    yield
+    _refuse_known_counters(optimizer)
+    for old, new in zip(before, _numbers_in_groups(optimizer), strict=False):
+        if changed := [key for key, value in new.items() if old.get(key) != value]:
+            _refuse_whole_steps(optimizer, f"{_COUNTS_STEPS}, where its step has changed {changed[0]!r}")
+
+
+@contextmanager
+def refusing_steps_outside(optimizer: Optimizer, bucket: list[Tensor]) -> Iterator[None]:
+    """Around a bucket's step. One parameter of each group stands for all that have no gradient."""
+    versions = []
+    with dtensor.quick_attributes():
+        for group in optimizer.param_groups:
+            idle = next((param for param in group["params"] if param.requires_grad and param.grad is None), None)
+            if idle is not None:
+                versions.append((idle, dtensor.version(idle)))
+    yield
+    with dtensor.quick_attributes():
+        touched = [idle for idle, old in versions if idle.grad is not None or dtensor.version(idle) != old]
+    for param in touched:
+        memory = memory_of(dtensor.local(param))
+        # Views of one buffer share their count of writes.
+        if all(memory_of(dtensor.local(each)) is not memory for each in bucket):
+            _refuse_whole_steps(optimizer, "also steps parameters that have no gradient")
+
+
+def _numbers_in_groups(optimizer: Optimizer) -> list[dict[str, float]]:
     return [
         {key: value for key, value in group.items() if type(value) in (int, float)} for group in optimizer.param_groups
     ]
 
 
-def refuse_changed_groups(optimizer: Optimizer, before: list[dict[str, float]]) -> None:
-    """Some optimizers make their counter only in their first step, and it may have any name."""
-    _refuse_known_counters(optimizer)
-    for old, new in zip(before, numbers_in_groups(optimizer), strict=False):
-        if changed := [key for key, value in new.items() if old.get(key) != value]:
-            _refuse_whole_steps(optimizer, f"{_COUNTS_STEPS}, where its step has changed {changed[0]!r}")
-
-
 def _refuse_known_counters(optimizer: Optimizer) -> None:
-    if any(key in group for group in optimizer.param_groups for key in _COUNTERS):
+    places = [*optimizer.param_groups, getattr(optimizer, "state", {})]
+    if any(key in place for place in places for key in _COUNTERS):
         _refuse_whole_steps(optimizer, _COUNTS_STEPS)
 
 

@@ -38,6 +38,11 @@ class Held(NamedTuple):
     def is_accumulating(self) -> bool:
         return any(_is(wrapper, _ACCELERATE) and not wrapper.gradient_state.sync_gradients for wrapper in self.wrappers)
 
+    def microbatches(self) -> int:
+        """How many accelerate accumulates for a step. Its `backward` divides each loss by that."""
+        counts = [wrapper.gradient_state.num_steps for wrapper in self.wrappers if _is(wrapper, _ACCELERATE)]
+        return max(counts, default=1)
+
     def scalers(self) -> list[GradScaler]:
         """Those that the wrappers' own `step` goes through."""
         owners = [wrapper if _is(wrapper, _ACCELERATE) else _precision(wrapper) for wrapper in self.wrappers]

@@ -50,18 +50,18 @@ class Watchdog:
             if not has_freed:
                 _warn_of_no_gradients(table)
         if has_values(in_a_row):
-            self._see_skips(in_a_row, about_nonfinite)
+            self._see_skips(in_a_row, about_nonfinite, extent=", in whole or in part" if has_freed else "")
 
-    def _see_skips(self, in_a_row: Tensor, about_nonfinite: Callable[[], str]) -> None:
+    def _see_skips(self, in_a_row: Tensor, about_nonfinite: Callable[[], str], extent: str) -> None:
         if not self._counts:
             self._counts.put(None, HostCopy([in_a_row]))
         for _, (copy,) in self._counts.take():
             (count,) = copy.lists()
             if count >= MANY_SKIPS and not self._skips_reported:
                 warn(
-                    f"{count} steps in a row were skipped, so the model is not learning. Where the norm is not finite, "
-                    "look for NaN in the data and the weights, or lower the learning rate; else raise the threshold. "
-                    + about_nonfinite(),
+                    f"{count} steps in a row were skipped{extent}, so the model is not learning. Where the norm is not "
+                    "finite, look for NaN in the data and the weights, or lower the learning rate; else raise the "
+                    "threshold. " + about_nonfinite(),
                     RuntimeWarning,
                 )
             self._skips_reported = count >= MANY_SKIPS

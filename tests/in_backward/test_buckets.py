@@ -178,6 +178,15 @@ def test_from_the_first_nan_on_nothing_is_stepped(place, expected):
         Clipper(model, Norm(9), on_nonfinite="raise").backward_and_step(model(*norms), model.optimizer, **EACH)
 
 
+def test_a_layer_whose_gradient_is_never_finite_gets_a_warning():
+    model = Parts()
+    clipper = Clipper(model, Norm(9))
+    with pytest.warns(RuntimeWarning, match="20 steps in a row were skipped, in whole or in part.*parts.1") as caught:
+        for norm in [math.nan] * 19 + [1] + [math.nan] * 22:
+            clipper.backward_and_step(model(1, norm, 1, 1), model.optimizer, **EACH)
+    assert len(caught) == 1 and model.received() == [1, 1, 42, 42] and clipper.skipped_steps == 0
+
+
 def test_what_only_the_optimizer_holds_is_stepped_last_and_unclipped():
     model = Parts()
     clipper = Clipper(list(model.parts)[:2], Norm(math.sqrt(2)))
@@ -332,6 +341,14 @@ def test_an_error_keeps_its_type_and_says_what_was_stepped(place, told):
     assert model.received() == [1, 2, 3, 4]
 
 
+def test_an_error_that_words_its_own_message_keeps_its_arguments_and_gets_a_note():
+    model = Parts()
+    model.parts[1].register_hook(lambda grad: {}["key"])
+    with pytest.raises(KeyError) as caught:
+        Clipper(model, Norm(9)).backward_and_step(model(1, 1, 1, 1), model.optimizer, **EACH)
+    assert caught.value.args == ("key",) and "Some parameters have been stepped" in caught.value.__notes__[-1]
+
+
 def test_a_weight_in_two_reentrant_segments_is_right_within_one_bucket_and_else_an_error():
     model, twin = Net(True, (0, 1, 0)), Net(route=(0, 1, 0))
     clipper, optimizer = Clipper(model, Norm(1)), torch.optim.SGD(model.parameters())
@@ -393,6 +410,47 @@ def test_an_unknown_optimizer_that_counts_in_its_groups_is_found_out():
     model = Parts()
     assert_refused(model, "counts its steps", torch.optim.SGD([{"params": model.parameters(), "step": 0}]))
     assert_refused(model, "has changed 'clock'", Counting(model.parameters()), **EACH)
+
+
+def test_an_optimizer_that_counts_beside_its_parameters_states_is_found_out():
+    class Counting(torch.optim.SGD):
+        def step(self):
+            self.state["k"] = self.state.get("k", torch.zeros(1)) + 1  # as in MADGRAD
+
+    model = Parts()
+    optimizer = Counting(model.parameters())
+    for _ in range(2):
+        assert_refused(model, "Counting counts its steps", optimizer, **EACH)
+        assert optimizer.state["k"] == 1
+
+
+@pytest.mark.parametrize("fills_in_zeros", [False, True])
+def test_an_optimizer_that_steps_parameters_without_a_gradient_is_found_out(fills_in_zeros):
+    class Decaying(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                if not fills_in_zeros:
+                    param.mul_(0.5)
+                elif param.grad is None:
+                    param.grad = torch.zeros_like(param)
+
+    model = Parts()
+    assert_refused(model, "Decaying also steps parameters that have no gradient", Decaying(model.parameters()), **EACH)
+
+
+def test_parameters_that_are_views_of_one_buffer_are_stepped():
+    buffer = torch.zeros(4)
+    params = [nn.Parameter(each) for each in buffer.split(1)]
+    Clipper(params, Norm(9)).backward_and_step(sum(params), torch.optim.SGD(params, 1), **EACH)
+    assert buffer.tolist() == [-1] * 4
+
+
+@pytest.mark.parametrize("name", ["Lomo", "AdaLomo", "LayerWiseDummyOptimizer"])
+def test_optimizers_that_step_in_the_pass_by_themselves_are_refused(name):
+    model = Parts()
+    optimizer = type(name, (torch.optim.SGD,), {})(model.parameters())
+    assert_refused(model, f"{name} steps during the backward pass.*backward_and_step", optimizer)
 
 
 @pytest.mark.parametrize("cap", [0, 1])

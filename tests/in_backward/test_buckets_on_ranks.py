@@ -2,13 +2,14 @@
 
 import math
 import os
+import types
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -136,6 +137,70 @@ def test_under_fsdp2_each_bucket_takes_one_message_and_other_gradients_wait():
         loss = loss + model.unused.weight.sum() * math.nan
     report = clipper.backward_and_step(loss, optimizer, bucket_cap_mb=0)
     assert not report.finite and all(each.isfinite().all() for each in weights(model))
+
+
+@on_ranks(2)
+def test_a_block_may_run_twice_after_a_pass_that_fsdp2_has_not_reduced():
+    model = sharded(Net(route=(0, 1, 0, 2)))
+    data = {"replica": dist.get_rank(), "replicas": 2, "steps": 2}
+    assert_budgeted(model, Net(route=(0, 1, 0, 2)), passes=2, before=model.set_requires_gradient_sync, **data)
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="FSDP2 cannot go on after an error")
+@on_ranks(2)
+def test_after_an_error_fsdp2_keeps_no_part_of_the_pass():
+    def fail(grad):
+        raise torch.OutOfMemoryError("Out of memory.")
+
+    def fail_behind(module, inputs, output):
+        output.register_hook(fail)
+
+    model = sharded(Net())
+    clipper, optimizer = Clipper(model, 1), torch.optim.SGD(model.parameters(), 0)
+    expected = clipper.backward_and_step(model(tokens(0)), optimizer, bucket_cap_mb=0).total_norm
+    with model.blocks[1].up.register_forward_hook(fail_behind), pytest.raises(torch.OutOfMemoryError):
+        clipper.backward_and_step(model(tokens(0)), optimizer, bucket_cap_mb=0)
+    model.reset_iter_state()
+    assert clipper.backward_and_step(model(tokens(0)), optimizer, bucket_cap_mb=0).total_norm == expected
+
+
+@on_ranks(2)
+def test_an_offloaded_gradient_is_read_only_after_its_copy():
+    """Some releases of FSDP2 call the hooks while a gradient is on its way to pinned memory. Here it is NaN so long."""
+    in_flight = []
+
+    def start_the_copy(param):
+        in_flight.append((local(param.grad), local(param.grad).clone()))
+        local(param.grad).fill_(math.nan)
+
+    def synchronize():
+        while in_flight:
+            pinned, values = in_flight.pop()
+            pinned.copy_(values)
+
+    model = sharded(Net())
+    for param in model.parameters():
+        if param.requires_grad:
+            param.register_post_accumulate_grad_hook(start_the_copy)
+    stream = types.SimpleNamespace(synchronize=synchronize)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_pinned", lambda tensor: bool(in_flight))
+        patch.setattr(torch.accelerator, "current_stream", lambda: stream)
+        assert len(assert_budgeted(model, Net(), replica=dist.get_rank(), replicas=2, steps=1)) >= 4
+
+
+@pytest.mark.slow
+@on_ranks(1, ACCELERATE_USE_CPU="true")
+def test_accelerates_microbatches_are_averaged_as_by_its_own_backward():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(gradient_accumulation_steps=2)
+    weight = nn.Parameter(torch.zeros(()))
+    optimizer, clipper = accelerator.prepare(torch.optim.SGD([weight], 1)), Clipper(weight, Norm(9))
+    for slope in (2, 4):
+        with accelerator.accumulate():
+            report = clipper.backward_and_step(weight * slope, optimizer)
+    assert report.total_norm == 3 and weight == -3
 
 
 @on_ranks(2)
