@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import nn
 
 from distclip._diagnose.audit.agreement import Refusal, agreement
-from distclip._diagnose.audit.shards import LocalAudit, PlannedMessages
-from distclip._diagnose.audit.verdict import Verdict, verdict
-from distclip._layout.groups import Axis, Group, group_axis, user_axis
+from distclip._diagnose.audit.conclusion import Conclusion, conclude
+from distclip._diagnose.audit.local_audit import LocalAudit, PlannedMessages
 from distclip._layout.reach import refuse_unreachable
+from distclip._layout.sharding import Axis, GroupOrMesh, group_axis, user_axis
 from distclip._layout.sources import Parameters, Source, as_sources
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._reduce.exchange import this_rank
-from distclip._reduce.leader import ask_leader
+from distclip._reduce.unplanned import ask_leader
 from distclip._torch.modes import lasting_tensors
 from distclip._util.warnings import warns_last
 from distclip._util.wording import counted, rank_list
@@ -60,7 +60,7 @@ class Audit:
 
 
 @warns_last
-def audit(parameters: Parameters, *, topology: Topology | None = None, group: Group | None = None) -> Audit:
+def audit(parameters: Parameters, *, topology: Topology | None = None, group: GroupOrMesh | None = None) -> Audit:
     """Check that clipping with this topology counts every gradient once. No value is changed.
 
     All ranks of `group` call it, once, after a backward pass. They send fingerprints of their weights and gradients to
@@ -87,11 +87,11 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
             raise
         device = _device_of(sources)
         mismatches = ask_leader((this_rank(), messages), agreement, axis, device)
-        norm, found = None, Verdict(math.nan, [], [])
+        norm, found = None, Conclusion(math.nan, [], [])
         if not mismatches.gradients:
             local.read_misplaced()
             norm = None if mismatches.norm else local.norm()
-            found = ask_leader(local.shards(norm), verdict, axis, device)
+            found = ask_leader(local.shards(norm), conclude, axis, device)
     local.table.warn_if_spent()
     findings = [*mismatches.gradients, *mismatches.norm, *found.findings]
     return Audit(found.true_norm, math.nan if norm is None else norm, findings, found.remarks)

@@ -22,10 +22,10 @@ from distclip._history.history import LENGTH_BESIDE_A_RECORD, LONGEST, History, 
 from distclip._history.metrics import Metrics
 from distclip._history.ring import Ring
 from distclip._kernels import capturing, check_switch
+from distclip._layout.parallelisms import refuse_undeclared_pipeline
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.reach import refuse_unreachable
 from distclip._layout.sources import Parameters, Source, Unordered, as_sources, lasting_sources
-from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
 from distclip._microbatches.outliers import OutlierFilter, checked_ratio, refuse_tensor_parallelism
@@ -44,7 +44,7 @@ from distclip._step.optimizers import Optimizers
 from distclip._step.step import Step
 from distclip._step.watchdog import Watchdog, refuse_hooks_that_step, refuse_optimizer_in_backward
 from distclip._torch.hooks import never_compiled
-from distclip._torch.kernels import without_autocast
+from distclip._torch.operations import without_autocast
 from distclip._util.arguments import flag, whole_number
 from distclip._util.warnings import drop_repeats, warns_last
 

@@ -18,19 +18,18 @@ from distclip._engine.protocol import Effect, Needs
 from distclip._engine.scopes import require_real
 from distclip._kernels import Batch, ExactBatch, check_switch, require_foreach
 from distclip._layout import dtensor
-from distclip._layout.gradients import stored_gradients, unshare_
+from distclip._layout.local_tensors import stored_gradients, unshare_
+from distclip._layout.parallelisms import refuse_undeclared_pipeline
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.reach import refuse_unreachable
 from distclip._layout.rows import Key
 from distclip._layout.sources import Parameters, Selectors, Source, Unordered, as_selection, as_sources, warn_if_spent
-from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._layout.walk import unique
 from distclip._reduce.redistribute import whole, without_partials
-from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import without_cpu_autocast
-from distclip._torch.ranges import phase
+from distclip._torch.operations import phase, without_autocast
 from distclip._util import arguments
 from distclip._util.norms import agc_factors, clip_factor
 from distclip._util.warnings import warn, warns_last

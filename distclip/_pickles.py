@@ -63,6 +63,7 @@ _GONE: dict[str, dict[str, str]] = {
     "_passes.outliers": {"OutlierFilter": _OLD},
     "_passes.own_norm": {"OwnNorm": _OLD},
     "_layout.arguments": _LISTS,
+    "_layout.groups": {"Axis": "distclip._layout.sharding:Axis"},
     "_history.tally": {"Tally": _OLD},
 }
 # The modules that are still there, and have lost such names.

@@ -11,11 +11,10 @@ import torch
 
 from distclip._diagnose.finding import Finding
 from distclip._layout import dtensor
-from distclip._layout.copies import sets_of_copies
-from distclip._layout.fingerprints import Fingerprint, Fingerprints, fingerprint
-from distclip._layout.gradients import misplaced_parameters
-from distclip._layout.groups import Sharding
+from distclip._layout.fingerprints import Fingerprint, Fingerprints, fingerprint, sets_of_copies
+from distclip._layout.local_tensors import misplaced_parameters
 from distclip._layout.rows import Key, Row
+from distclip._layout.sharding import Sharding
 from distclip._layout.table import ParameterTable
 from distclip._util.graphs import grouped
 

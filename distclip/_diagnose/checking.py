@@ -11,8 +11,8 @@ from torch import Tensor
 from distclip._diagnose.accounts import Account, Lists, compare, lists_of
 from distclip._engine.execution import Execution
 from distclip._kernels import back_end
-from distclip._layout.groups import Axis
 from distclip._layout.rows import Key
+from distclip._layout.sharding import Axis
 from distclip._layout.table import ParameterTable
 from distclip._reduce import exchange
 from distclip._reduce.plan import Slot, visiting_order

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from distclip._engine.execution import Execution
 from distclip._kernels import kernels_in_use
-from distclip._layout.gradients import misplaced_parameters
-from distclip._layout.groups import Axis, Sharding
+from distclip._layout.local_tensors import misplaced_parameters
+from distclip._layout.sharding import Axis, Sharding
 from distclip._util.wording import rank_list
 
 

@@ -20,7 +20,7 @@ from distclip._kernels import segment_sums
 from distclip._layout.table import ParameterTable
 from distclip._reduce.exchange import any_of
 from distclip._reduce.plan import Plan
-from distclip._torch.ranges import phase
+from distclip._torch.operations import phase
 
 
 class Execution:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from distclip._kernels import Batch, ExactBatch, Units, wide_norm_of_norms
 from distclip._layout import dtensor
-from distclip._layout.gradients import dense_values, each_gradient, local_tensor, misplaced_parameters, unshare_
+from distclip._layout.local_tensors import dense_values, each_gradient, local_tensor, misplaced_parameters, unshare_
 from distclip._layout.rows import Key
 from distclip._layout.table import ParameterTable
 from distclip._reduce.redistribute import put_in_place_

@@ -20,13 +20,13 @@ from distclip._engine.schedule import Reach
 from distclip._engine.scopes import Bins, Scopes
 from distclip._kernels import Units, segment_sums, vector
 from distclip._layout import dtensor
-from distclip._layout.gradients import local_tensor
+from distclip._layout.local_tensors import local_tensor
 from distclip._layout.rows import holder_of
 from distclip._layout.table import ParameterTable
 from distclip._reduce import exchange
 from distclip._reduce.exchange import Shares
-from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import memoised
+from distclip._torch.operations import without_autocast
 
 
 class Measured(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from distclip._engine.protocol import Needs
 from distclip._engine.schedule import Reach
-from distclip._layout.groups import Sharding
 from distclip._layout.rows import Run
+from distclip._layout.sharding import Sharding
 from distclip._layout.table import ParameterTable
 from distclip._reduce import exchange
 from distclip._reduce.plan import Plan, Slot

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distclip._kernels import Batch
-from distclip._layout.gradients import dense_values, local_tensor
+from distclip._layout.local_tensors import dense_values, local_tensor
 from distclip._layout.rows import Key, Row
 from distclip._layout.table import ParameterTable
 from distclip._util.wording import listed, spoken

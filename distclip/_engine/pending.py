@@ -17,7 +17,7 @@ from distclip._engine.protocol import Effect, Scope, Stats
 from distclip._engine.schedule import Reach, Refresh, ScheduledRule, Stage
 from distclip._engine.scopes import Bins
 from distclip._reduce.exchange import any_of
-from distclip._torch.ranges import phase
+from distclip._torch.operations import phase
 
 
 class PendingGradients:

@@ -18,8 +18,8 @@ from distclip._history.snapshot import ABSENT, Snapshot, merged
 from distclip._history.spikes import RankNorm, Spike, spikes_in
 from distclip._layout.table import ParameterTable
 from distclip._pickles import reads_old_pickles
-from distclip._reduce.by_rank import from_each_rank
 from distclip._reduce.exchange import this_rank
+from distclip._reduce.unplanned import from_each_rank
 from distclip._torch.hooks import never_compiled
 from distclip._util.arguments import checked_folder, flag, whole_number
 

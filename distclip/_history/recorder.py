@@ -15,8 +15,8 @@ from distclip._history.format import Column
 from distclip._history.writer import RecordFile, this_job
 from distclip._kernels import HostCopy, capturing
 from distclip._layout.adapters import unwrapped
-from distclip._layout.groups import Axis, Sharding
 from distclip._layout.rows import Row
+from distclip._layout.sharding import Axis, Sharding
 from distclip._layout.table import ParameterTable
 
 _MOST_REWINDS = 1000  # or a loop could make a file for each step

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 
 from distclip._history.reader import RankFile
-from distclip._layout.copies import sets_of_copies
-from distclip._layout.fingerprints import Fingerprints
+from distclip._layout.fingerprints import Fingerprints, sets_of_copies
 from distclip._util.graphs import components, grouped
 
 

@@ -15,7 +15,7 @@ from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import all_ordinary
 from distclip._kernels.triton import launcher
 from distclip._kernels.triton.back_end import TritonBackEnd
-from distclip._torch.kernels import by_device_and_dtype, has_foreach, tracing
+from distclip._torch.operations import by_device_and_dtype, has_foreach, tracing
 from distclip._util.warnings import warn
 
 AUTO_CHOOSES_TRITON = False  # Set it once the GPU tests in tests/kernels have passed on a real card.

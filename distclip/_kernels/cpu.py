@@ -13,7 +13,7 @@ from distclip._kernels import cpu_sums, foreach
 from distclip._kernels.cpu_sums import CHUNK, ROW, SMALL, Packing
 from distclip._kernels.foreach import ForeachBackEnd, reachable
 from distclip._kernels.memory import overlapping
-from distclip._torch.kernels import unscale_, without_autocast
+from distclip._torch.operations import unscale_, without_autocast
 
 _GRAD_SCALER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -19,7 +19,7 @@ from torch.linalg import vector_norm
 
 from distclip._kernels import devices
 from distclip._kernels.devices import CPU
-from distclip._torch.kernels import concatenate
+from distclip._torch.operations import concatenate
 
 ROW = 2048  # Added up in float32 on 8 vector lanes, a norm of this many stays within 1e-5 at worst.
 CHUNK = 2**18  # Elements that are copied at once. As float32 they stay in the core's own cache.

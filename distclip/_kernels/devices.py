@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from distclip._torch.kernels import tracing
+from distclip._torch.operations import tracing
 
 CPU = torch.device("cpu")
 _WITH_STREAMS = ("cuda", "xpu")

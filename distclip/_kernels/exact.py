@@ -16,7 +16,7 @@ from distclip._kernels import choice, cpu, foreach
 from distclip._kernels.batch import Batch
 from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import all_ordinary
-from distclip._torch.kernels import without_autocast
+from distclip._torch.operations import without_autocast
 
 
 class ExactBatch(Batch):

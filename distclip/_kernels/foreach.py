@@ -14,7 +14,7 @@ from distclip._kernels.devices import float64_device, vector
 from distclip._kernels.forms import Form, UnitViews
 from distclip._kernels.interface import BackEnd, UnitKernels
 from distclip._kernels.memory import joined_neighbours, overlapping
-from distclip._torch.kernels import tracing, unscale_
+from distclip._torch.operations import tracing, unscale_
 
 
 class ForeachBackEnd(BackEnd):

@@ -12,7 +12,7 @@ from typing import ClassVar, Protocol
 from torch import Tensor
 
 from distclip._kernels.forms import Form
-from distclip._torch.kernels import has_foreach
+from distclip._torch.operations import has_foreach
 
 
 class UnitKernels(Protocol):

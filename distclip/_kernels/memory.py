@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from distclip._torch.kernels import view_bases
+from distclip._torch.operations import view_bases
 
 _ORDINARY = frozenset({Tensor, nn.Parameter})
 _NBYTES = attrgetter("nbytes")

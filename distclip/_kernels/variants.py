@@ -20,7 +20,7 @@ from distclip._kernels.forms import Form, Stretch
 from distclip._kernels.interface import BackEnd, UnitKernels
 from distclip._kernels.triton.launcher import DTYPES, ORDERS
 from distclip._kernels.triton.tiling import BLOCK, CHUNK, MEDIUM, NARROW, WIDE
-from distclip._torch.kernels import without_autocast
+from distclip._torch.operations import without_autocast
 
 _GUARD = 768.0  # the value around the tensors, which would spoil any sum
 _BAND = 64  # the least length of a band of it

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from distclip._layout import dtensor
-from distclip._layout.groups import Cut, Sharding
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Row, holder_of
 from distclip._layout.selection import select
+from distclip._layout.sharding import Cut, Sharding
 from distclip._layout.sources import Source
 from distclip._layout.topology import Split, Topology
 

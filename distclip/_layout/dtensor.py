@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from distclip._layout.groups import PLAIN, Cut, Sharding, mesh_facts
+from distclip._layout.sharding import PLAIN, Cut, Sharding, mesh_facts
 from distclip._torch.modes import compile_time_constant
 
 HIDDEN_SPEC = "_st_info"
@@ -145,3 +146,16 @@ def shown_sharding(param: Tensor) -> Sharding:
         return sharding_of(param.device_mesh, param.placements)
     spec = hidden_spec(param)
     return PLAIN if spec is None else sharding_of(spec.mesh, spec.placements)
+
+
+def ranks_of_partial_norm(norm: DTensor) -> tuple[int, ...] | None:
+    """The ranks whose local values are the norms of this norm's parts. None: they are something else."""
+    mesh = norm.device_mesh
+    coordinate = norm.device_mesh.get_coordinate()
+    partial = [each for each in norm.placements if isinstance(each, Partial)]
+    if coordinate is None or not all(isinstance(each, _NormPartial) or each.reduce_op == "max" for each in partial):
+        return None
+    index = tuple(
+        slice(None) if each.is_partial() else at for each, at in zip(norm.placements, coordinate, strict=True)
+    )
+    return tuple(sorted(mesh.mesh[index].flatten().tolist())) if partial else ()

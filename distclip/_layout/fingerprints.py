@@ -10,16 +10,18 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from distclip._kernels import float64_device
-from distclip._layout.groups import Cut
 from distclip._layout.rows import Row
+from distclip._layout.sharding import Cut
 from distclip._torch.modes import mode_of
 
+_Item = TypeVar("_Item")
+_NEIGHBOURS = 16  # sets that a tensor is compared with, which keeps the time linear
 _BINS = 2048
 _PROJECTIONS = 8
 # The share of a norm by which copies may differ. Mixed precision leaves 16-bit values in wider tensors.
@@ -218,3 +220,37 @@ def _within(runs: list[range], part: range) -> list[range]:
 def _share(indices: range, count: int, position: int) -> range:
     size = -(-len(indices) // count)
     return indices[position * size : (position + 1) * size]
+
+
+def sets_of_copies(
+    items: Sequence[_Item],
+    fingerprints_of: Callable[[_Item], Fingerprints | None],
+    are_copies: Callable[[_Item, _Item], bool] | None = None,
+) -> list[list[_Item]]:
+    """By default, copies are those whose fingerprints differ only by rounding."""
+    if len(items) == 1:  # As for every shard of a fully sharded model.
+        return [[*items]]
+
+    def match(one: _Item, other: _Item) -> bool:
+        if are_copies is not None:
+            return are_copies(one, other)
+        ours = fingerprints_of(one)
+        theirs = fingerprints_of(other)
+        return ours is not None and theirs is not None and ours.is_near(theirs)
+
+    sets: list[list[_Item]] = []
+    by_bits: dict[Fingerprints | None, list[_Item]] = {}
+    for item in sorted(items, key=lambda item: _direction(fingerprints_of(item))):
+        bits = fingerprints_of(item)
+        candidates = [by_bits.get(bits), *reversed(sets[-_NEIGHBOURS:])]
+        found = next((copies for copies in candidates if copies and match(copies[0], item)), [])
+        if not found:
+            sets.append(found)
+        found.append(item)
+        by_bits[bits] = found
+    return sets
+
+
+def _direction(prints: Fingerprints | None) -> list[float]:
+    """A key that sorts copies side by side."""
+    return [each.projections[0] / each.norm if each.square else 0.0 for each in prints or ()]

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from distclip._layout import adapters
-from distclip._layout.adapters.adapter import Adapter, Leaf, Original
-from distclip._layout.groups import Axis
+from distclip._layout.adapters.adapter import Adapter, Leaf, Original, unknown_torch
 from distclip._layout.names import full_names
 from distclip._layout.rows import Key, Row, holder_of, key_of
+from distclip._layout.sharding import Axis
 from distclip._layout.sources import Source
 from distclip._layout.walk import NO_ID, ids_of, lists_its_own_parameters, own_parameters, unique, walk
 from distclip._torch import modules
-from distclip._torch.versions import unknown_torch
 from distclip._util.wording import distinct_names
 
 _Answer = TypeVar("_Answer")

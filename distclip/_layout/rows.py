@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from distclip._layout import dtensor
 from distclip._layout.adapters.adapter import Original
-from distclip._layout.groups import Sharding
+from distclip._layout.sharding import Sharding
 
 Key: TypeAlias = int | tuple[int, int]  # tells rows apart
 

@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor
 from distclip._kernels import Stretch, float64_device
 from distclip._layout import dtensor
 from distclip._layout.declared import declare_
-from distclip._layout.groups import PLAIN, Sharding, message_device_type
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Key, Row, Run, cut_into_runs
 from distclip._layout.selection import select
+from distclip._layout.sharding import PLAIN, Sharding, message_device_type
 from distclip._layout.sources import Source, Spent, Unordered, unordered, warn_if_spent
 from distclip._layout.topology import Topology, checked_topology
 from distclip._layout.walk import NO_ID, ids_of, unique

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distclip._layout.groups import Axis, Group, user_axis
+from distclip._layout.sharding import Axis, GroupOrMesh, user_axis
 from distclip._layout.sources import SETS, Parameters, lasting_sources, unordered
 from distclip._pickles import reads_old_pickles
 from distclip._torch import process_groups
@@ -48,7 +48,7 @@ class Split(_OnAGroup):
             tensors of its own, such as experts; a rank that has none still passes the `Split`, empty.
     """
 
-    def __init__(self, parameters: Parameters, group: Group, dim: int | None = None) -> None:
+    def __init__(self, parameters: Parameters, group: GroupOrMesh, dim: int | None = None) -> None:
         self._sources = lasting_sources("A Split's parameters", parameters)
         self._axis = user_axis("the group of a Split", group)
         self._remember(self._axis)
@@ -81,7 +81,7 @@ class Topology(_OnAGroup):
     """
 
     def __init__(
-        self, pipeline: Group | None = None, splits: Iterable[Split] = (), duplicates: Parameters = ()
+        self, pipeline: GroupOrMesh | None = None, splits: Iterable[Split] = (), duplicates: Parameters = ()
     ) -> None:
         stages = None if pipeline is None else user_axis("the pipeline group", pipeline)
         self._pipeline = stages if stages is not None and stages.size > 1 else None

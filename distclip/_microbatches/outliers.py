@@ -21,8 +21,8 @@ from distclip._kernels import current_stream, float64_device
 from distclip._kernels.devices import CPU
 from distclip._layout import dtensor
 from distclip._layout.adapters import wrapped_children
+from distclip._layout.parallelisms import tensor_parallel_axis
 from distclip._layout.parameters import LocalParameters
-from distclip._layout.tensor_parallel import tensor_parallel_axis
 from distclip._layout.topology import Topology
 from distclip._microbatches.drop_log import DropLog, JudgedPass
 from distclip._microbatches.leaves import LeafMap, roots_of

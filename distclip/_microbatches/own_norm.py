@@ -14,7 +14,7 @@ from torch.linalg import vector_norm
 
 from distclip._kernels import Batch, float64_device, on_host, reads_on_host
 from distclip._layout.adapters.adapter import Spans
-from distclip._layout.gradients import dense_values, local_tensor
+from distclip._layout.local_tensors import dense_values, local_tensor
 from distclip._layout.parameters import LocalParameters
 from distclip._microbatches.leaves import LeafHooks, LeafMap
 from distclip._microbatches.outliers import LeafNorm, OutlierFilter
@@ -22,8 +22,8 @@ from distclip._microbatches.passes import LISTENERS, Pass
 from distclip._microbatches.tally import DROPPED, OF_UNKNOWN_SCALE, UNSCALED, Tally
 from distclip._step.snapshots import gradient_id, peaks, with_gradients
 from distclip._torch.hooks import never_compiled
-from distclip._torch.kernels import by_device_and_dtype, concatenate, without_autocast
 from distclip._torch.modes import lasting_tensors, real_tensors
+from distclip._torch.operations import by_device_and_dtype, concatenate, without_autocast
 
 _SMALL = 2**11  # elements. Up to here, the CPU's running sum in float32 keeps enough digits.
 _MEDIUM = 2**16  # Up to here, a float64 copy costs the CPU less than choosing kernels.

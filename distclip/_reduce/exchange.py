@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distclip._layout.groups import Axis, message_device_type
+from distclip._layout.sharding import Axis, message_device_type
 from distclip._reduce import plan
 from distclip._reduce.plan import Cell, Message, Slot
 from distclip._torch import process_groups
 from distclip._torch.modes import compile_time_constant
-from distclip._torch.ranges import phase
+from distclip._torch.operations import phase
 
 Op: TypeAlias = Literal["sum", "max"]
 

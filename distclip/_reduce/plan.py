@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from distclip._layout.groups import Axis
+from distclip._layout.sharding import Axis
 
 
 class Slot(NamedTuple):

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from distclip._layout.groups import Axis
-from distclip._torch.store import default_store
+from distclip._layout.sharding import Axis
+from distclip._torch.process_groups import default_store
 
 _uses = Counter[str]()  # Keys outlive `destroy_process_group()`, so this is never reset.
 _job_names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by the default group

@@ -22,9 +22,9 @@ from torch.optim import Optimizer
 
 from distclip._kernels import Batch, float64_device, has_values, on_host
 from distclip._layout import dtensor
-from distclip._layout.gradients import stored_gradients, unshare_
+from distclip._layout.local_tensors import stored_gradients, unshare_
 from distclip._layout.walk import unique
-from distclip._reduce.overflow import on_any_rank
+from distclip._reduce.unplanned import on_any_rank
 from distclip._step.guard import (
     guard_of,
     install_guard,

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 from torch.distributed import device_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -45,3 +46,7 @@ def live_group(name: str) -> dist.ProcessGroup | None:
         return group_named(name) if dist.is_initialized() else None
     except RuntimeError:
         return None
+
+
+def default_store() -> Store:
+    return dist.distributed_c10d._get_default_store()

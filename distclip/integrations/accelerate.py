@@ -17,7 +17,7 @@ from distclip import ClipReport, Rule
 from distclip._history.history import History
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.sources import Parameters, Source, lasting_sources
-from distclip._reduce.overflow import on_any_process_of
+from distclip._reduce.unplanned import on_any_process_of
 from distclip._rules.rule import refuse_misplaced_setting
 from distclip._step.loop import Loop
 from distclip._step.optimizers import Optimizers, parameters_of

@@ -117,5 +117,9 @@ def test_the_cures_fit_the_frameworks(tmp_path):
 
     lightning, bare = watch(1, ["with_lightning scaler too_soon", "with_accelerate bare"], tmp_path).values()
     text = lightning["findings"][1]["text"]
-    assert kinds(lightning) == "mid_accumulation still_scaled" and "on_before_optimizer_step" in text and "unscale_" not in text
+    assert (
+        kinds(lightning) == "mid_accumulation still_scaled"
+        and "on_before_optimizer_step" in text
+        and "unscale_" not in text
+    )
     assert "no_effect" in kinds(bare) or (accelerate.__version__ != "1.16.0" and kinds(bare) == "left_out")

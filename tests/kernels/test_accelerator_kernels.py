@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import random_layouts
 from distclip import AGC, Clipper, Norm, Value
-from distclip._layout.groups import message_device_type
+from distclip._layout.sharding import message_device_type
 from layouts import LAYOUTS
 from ranks import run
 from steps import assert_skips_leave_no_trace

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 
 import distclip
 from distclip._layout import adapters
-from distclip._layout.groups import Cut, Sharding, group_axis
+from distclip._layout.sharding import Cut, Sharding, group_axis
 from models import batch, fsdp1, fsdp2, loss, mesh, mlp
 from ranks import on_ranks
 

@@ -18,8 +18,8 @@ from distclip._diagnose.watch import processes
 from distclip._diagnose.watch.journal import Settings
 from distclip._history.folder import launches_in
 from distclip._layout import fingerprints
-from distclip._layout.groups import Axis, Cut
 from distclip._layout.rows import Row
+from distclip._layout.sharding import Axis, Cut
 from ranks import run
 
 

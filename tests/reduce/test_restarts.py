@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from distclip._history.writer import this_job
-from distclip._layout.groups import group_axis
+from distclip._layout.sharding import group_axis
 from distclip._reduce import store
 from ranks import run
 

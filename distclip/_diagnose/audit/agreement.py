@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from distclip._diagnose.audit.shards import PlannedMessages, Ranks
+from distclip._diagnose.audit.local_audit import PlannedMessages, Ranks
 from distclip._diagnose.finding import Finding, texts
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from distclip._diagnose.audit.declared import DeclaredLayout, RankNorm
+from distclip._diagnose.audit.declared_norms import DeclaredLayout, DeclaredNorm
 from distclip._diagnose.audit.full_tensors import FullTensor, ReplicaSet
 from distclip._diagnose.finding import Finding
 
@@ -27,7 +27,7 @@ class _RankPair(NamedTuple):
     may_be_stages: bool
 
 
-def left_out(layout: DeclaredLayout, norm: RankNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
+def left_out(layout: DeclaredLayout, norm: DeclaredNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
     by_weights = {_weights_key(terms[0].full): terms[0].full for terms in norm.counted.values()}
     stages = {layout.all_ranks[rank].stage: rank for rank in layout.all_ranks[norm.rank].pipeline or ()}
     by_rank: dict[int, list[ReplicaSet]] = {}
@@ -52,7 +52,7 @@ def left_out(layout: DeclaredLayout, norm: RankNorm, replica_sets: Iterable[Repl
     yield from (_undeclared(replica_set, pair, norm.rank, dim) for replica_set, pair in undeclared)
 
 
-def counted_again(norm: RankNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
+def counted_again(norm: DeclaredNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
     stages = [{term.stage for term in terms} for terms in norm.counted.values()]
     are_replicas = all(len(terms) > 1 for terms in stages)
     for replica_set in replica_sets:

@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from distclip._diagnose.audit.shards import RankShards, Shard
-from distclip._layout.copies import sets_of_copies
-from distclip._layout.fingerprints import Fingerprint, Fingerprints, joined
+from distclip._diagnose.audit.local_audit import AuditedShard, RankShards
+from distclip._layout.fingerprints import Fingerprint, Fingerprints, joined, sets_of_copies
 from distclip._util.graphs import components, grouped
 
 _Item = TypeVar("_Item")
@@ -20,7 +19,7 @@ _FEW = 4  # Below this many elements, tensors come within rounding of each other
 class FullTensor:
     replica_set: ReplicaSet | None = None  # None: its gradient is zero
 
-    def __init__(self, shards: list[tuple[int, Shard]]) -> None:
+    def __init__(self, shards: list[tuple[int, AuditedShard]]) -> None:
         self.shards = shards  # each with its rank
         self.rank, self.shard = shards[0]
         groups = {group for _, shard in shards for group in shard.groups.by_wrapper}
@@ -55,7 +54,7 @@ class ReplicaSet:
 
 def full_tensors_of(all_ranks: Sequence[RankShards]) -> list[FullTensor]:
     """The ranks of a group list the tensors that it cuts in one order."""
-    shards: list[tuple[int, Shard]] = []
+    shards: list[tuple[int, AuditedShard]] = []
     links: list[list[Hashable]] = []
     for held in all_ranks:
         seen = Counter[Hashable]()

@@ -18,10 +18,10 @@ from distclip._history.recorder import class_name, shards_of
 from distclip._layout import dtensor
 from distclip._layout.adapters.adapter import Original
 from distclip._layout.fingerprints import Fingerprints
-from distclip._layout.groups import Axis, Cut
+from distclip._layout.parallelisms import lies_in_a_stage
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.rows import Row
-from distclip._layout.stages import lies_in_a_stage
+from distclip._layout.sharding import Axis, Cut
 from distclip._layout.table import ParameterTable
 from distclip._microbatches.own_norm import GradientNorms
 from distclip._step.optimizers import parameters_of

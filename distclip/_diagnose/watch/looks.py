@@ -20,7 +20,7 @@ from distclip._layout.fingerprints import (
     is_frozen,
     weight_fingerprint,
 )
-from distclip._layout.gradients import dense_values
+from distclip._layout.local_tensors import dense_values
 from distclip._layout.rows import Row
 from distclip._util.norms import norm_of_norms
 

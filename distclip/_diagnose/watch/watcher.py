@@ -32,6 +32,7 @@ from distclip._history.format import CallSite, Fate
 from distclip._history.writer import JobRank, this_job, writer
 from distclip._kernels import capturing
 from distclip._layout import dtensor
+from distclip._layout.dtensor import ranks_of_partial_norm
 from distclip._layout.sources import Spent
 from distclip._microbatches.passes import Pass, current_pass
 from distclip._rules.rule import Rule, limits_nothing
@@ -39,9 +40,8 @@ from distclip._step.optimizers import parameters_of
 from distclip._step.snapshots import any_nonzero, gradients_of
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
-from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors
-from distclip._torch.partial_norms import ranks_of_partial_norm
+from distclip._torch.operations import without_autocast
 from distclip._util.warnings import warn_without_raising
 
 _QUIET = 0.4  # seconds without news, after which an open step is written as it stands

@@ -5,13 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from distclip._layout.adapters.adapter import Adapter, Found
+from distclip._layout.adapters.adapter import Adapter, Found, unknown_torch
 from distclip._layout.adapters.ddp import Ddp
 from distclip._layout.adapters.fsdp1 import Fsdp1
 from distclip._layout.adapters.fsdp2 import Fsdp2
 from distclip._layout.adapters.renaming import ActivationCheckpointing, Compiled
 from distclip._torch import modules
-from distclip._torch.versions import unknown_torch
 
 ADAPTERS: list[type[Adapter]] = [Fsdp1, Ddp, Fsdp2, ActivationCheckpointing, Compiled]
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from distclip._layout.groups import Axis, Sharding
+from distclip._layout.sharding import Axis, Sharding
 
 Spans: TypeAlias = tuple[tuple[int, int], ...]  # the starts and ends of some parts of a flat tensor
 
@@ -129,3 +129,10 @@ class Adapter:
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """The cause and the cure, if some gradients await their reduction and so are no use to this call."""
         return None
+
+
+def unknown_torch(missing: object) -> RuntimeError:
+    return RuntimeError(
+        f"distclip does not know the insides of torch {torch.__version__} ({missing}), so it cannot tell shards from "
+        "whole tensors. Upgrade distclip, or use a release of torch that it was tested with."
+    )

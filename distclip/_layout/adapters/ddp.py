@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distclip._layout import dtensor
 from distclip._layout.adapters.adapter import Adapter, Found
-from distclip._layout.groups import Axis, Sharding, group_axis
+from distclip._layout.sharding import Axis, Sharding, group_axis
 from distclip._torch import modules
 from distclip._torch.hooks import is_in_backward
 from distclip._torch.modes import lasting_tensors

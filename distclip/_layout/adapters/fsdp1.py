@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, _
 from torch.distributed.tensor import DTensor
 
 from distclip._layout.adapters.adapter import Adapter, Found, Leaf, Original, Spans
-from distclip._layout.groups import Axis, Cut, Sharding, group_axis
+from distclip._layout.sharding import Axis, Cut, Sharding, group_axis
 from distclip._torch import modules
 from distclip._torch.hooks import is_in_backward
 

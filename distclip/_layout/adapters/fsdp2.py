@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 
 from distclip._layout.adapters.adapter import Adapter, Found, Leaf
 from distclip._layout.dtensor import quick_attributes
-from distclip._layout.groups import Axis, mesh_facts
+from distclip._layout.sharding import Axis, mesh_facts
 from distclip._torch.hooks import is_in_backward
 from distclip._torch.modes import compile_time_constant
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor import Placement
 from distclip._torch import process_groups
 from distclip._torch.modes import compile_time_constant, real_tensors
 
-Group: TypeAlias = dist.ProcessGroup | DeviceMesh
+GroupOrMesh: TypeAlias = dist.ProcessGroup | DeviceMesh
 
 
 class Axis(NamedTuple):
@@ -97,7 +97,7 @@ def group_axis(group: dist.ProcessGroup, device_type: str | None = None) -> Axis
     return Axis(group.group_name, members, len(members), dist.get_rank(group), device_type, is_world, siblings)
 
 
-def user_axis(name: str, group: Group) -> Axis:
+def user_axis(name: str, group: GroupOrMesh) -> Axis:
     """Check and describe a group that the user passed."""
     if isinstance(group, DeviceMesh):
         if group.get_coordinate() is not None:

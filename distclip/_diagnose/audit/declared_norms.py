@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from distclip._diagnose.audit.full_tensors import FullTensor, ReplicaSet, linked, numbered
-from distclip._diagnose.audit.shards import Ranks, RankShards
+from distclip._diagnose.audit.local_audit import Ranks, RankShards
 
 
 class DeclaredTensor:
@@ -28,7 +28,7 @@ class Term(NamedTuple):
     stage: int  # the rank that brings it into the pipeline's message
 
 
-class RankNorm(NamedTuple):
+class DeclaredNorm(NamedTuple):
     """What a rank's norm adds up, and what it leaves out as a duplicate."""
 
     rank: int
@@ -50,8 +50,8 @@ class DeclaredLayout:
     def held_by(self, rank: int) -> list[DeclaredTensor]:
         return [tensor for tensors in self._held[rank].values() for tensor in tensors]
 
-    def norm_of(self, rank: int) -> RankNorm:
-        norm = RankNorm(rank, counted={}, duplicates={}, outside=set())
+    def norm_of(self, rank: int) -> DeclaredNorm:
+        norm = DeclaredNorm(rank, counted={}, duplicates={}, outside=set())
         for stage in self.all_ranks[rank].pipeline or [rank]:
             norm.outside.update(self.all_ranks[stage].outside)
             for scope in self._scopes:

@@ -56,3 +56,10 @@ def concatenate(tensors: list[Tensor]) -> Tensor:
 
 def view_bases(tensors: list[Tensor]) -> list[Tensor | None]:
     return [tensor._base for tensor in tensors]
+
+
+def phase(name: str) -> AbstractContextManager[Any]:
+    """Show as `distclip::<name>` in a trace. With no profiler running, no range is opened."""
+    if torch.compiler.is_compiling() or not torch._C._autograd._profiler_enabled():
+        return nullcontext()
+    return torch.profiler.record_function(f"distclip::{name}")

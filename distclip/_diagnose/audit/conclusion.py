@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distclip._diagnose.audit import causes
-from distclip._diagnose.audit.declared import DeclaredLayout, DeclaredTensor, RankNorm
+from distclip._diagnose.audit.declared_norms import DeclaredLayout, DeclaredNorm, DeclaredTensor
 from distclip._diagnose.audit.full_tensors import ReplicaSet, full_tensors_of, replica_sets_of
-from distclip._diagnose.audit.shards import RankShards
+from distclip._diagnose.audit.local_audit import RankShards
 from distclip._diagnose.finding import Finding, texts
 from distclip._layout.fingerprints import Fingerprint, joined
 from distclip._util.wording import listed, rank_list
@@ -19,13 +19,13 @@ _MOST_NORMS = 16  # that are searched for causes. All ranks' norms are compared.
 _NOISE = 0.01
 
 
-class Verdict(NamedTuple):
+class Conclusion(NamedTuple):
     true_norm: float
     findings: list[str]
     remarks: list[str]
 
 
-def verdict(all_ranks: list[RankShards]) -> Verdict:
+def conclude(all_ranks: list[RankShards]) -> Conclusion:
     all_ranks = sorted(all_ranks, key=lambda held: held.rank)
     if without_evidence := _without_evidence(all_ranks):
         return without_evidence
@@ -47,10 +47,10 @@ def verdict(all_ranks: list[RankShards]) -> Verdict:
     remarks = [_summary(all_ranks, math.sqrt(square))]
     if trusted:
         remarks.append(f"The topology was trusted on {listed(trusted)}: equal on several ranks, but constant or tiny.")
-    return Verdict(math.sqrt(square), texts(findings), remarks)
+    return Conclusion(math.sqrt(square), texts(findings), remarks)
 
 
-def _negligible(replica_sets: Sequence[ReplicaSet], norms: Sequence[RankNorm]) -> set[ReplicaSet]:
+def _negligible(replica_sets: Sequence[ReplicaSet], norms: Sequence[DeclaredNorm]) -> set[ReplicaSet]:
     """Those whose gradients are so small that they may be all rounding."""
     largest = max(sum(terms[0].full.grad.square for terms in norm.counted.values()) for norm in norms)
     return {
@@ -59,7 +59,7 @@ def _negligible(replica_sets: Sequence[ReplicaSet], norms: Sequence[RankNorm]) -
 
 
 def _true_square(
-    replica_sets: Sequence[ReplicaSet], negligible: set[ReplicaSet], norms: Sequence[RankNorm]
+    replica_sets: Sequence[ReplicaSet], negligible: set[ReplicaSet], norms: Sequence[DeclaredNorm]
 ) -> tuple[float, list[str]]:
     """The square of the true norm, and the tensors whose values left it to the topology how often they count."""
     squares = {each: 0.0 if each in negligible else each.first.grad.square for each in replica_sets}
@@ -74,7 +74,7 @@ def _true_square(
     return math.fsum(squares.values()), [*trusted]
 
 
-def _without_evidence(all_ranks: Sequence[RankShards]) -> Verdict | None:
+def _without_evidence(all_ranks: Sequence[RankShards]) -> Conclusion | None:
     shards = [(held.rank, shard) for held in all_ranks for shard in held.shards]
     what = "No verdict: the gradients of {names} are not finite on {ranks}."
     cure = "Audit after a backward pass without NaN or inf; under a loss scale, after one that does not overflow."
@@ -88,10 +88,10 @@ def _without_evidence(all_ranks: Sequence[RankShards]) -> Verdict | None:
         what = "No verdict: there are no gradients on {ranks}, or only zeros."
         cure = "Audit after a backward pass and before zero_grad(), with the parameters of the wrapped model."
         findings = [Finding(what, (cure,), ranks=[held.rank for held in all_ranks])]
-    return Verdict(square, texts(findings), []) if findings else None
+    return Conclusion(square, texts(findings), []) if findings else None
 
 
-def _resharded_duplicates(norm: RankNorm) -> Iterator[ReplicaSet]:
+def _resharded_duplicates(norm: DeclaredNorm) -> Iterator[ReplicaSet]:
     """Duplicates whose counted copy is transposed, or sliced in another way. Only sums can show that."""
     unmatched = {term.tensor for replica_set, term in norm.duplicates.items() if replica_set not in norm.counted}
     if not unmatched:
@@ -133,7 +133,7 @@ def _repeats(all_ranks: Sequence[RankShards]) -> Iterator[Finding]:
 
 
 def _miscounts(
-    layout: DeclaredLayout, norms: Sequence[RankNorm], replica_sets: Sequence[ReplicaSet]
+    layout: DeclaredLayout, norms: Sequence[DeclaredNorm], replica_sets: Sequence[ReplicaSet]
 ) -> Iterator[Finding]:
     is_explained = False
     for norm in norms:

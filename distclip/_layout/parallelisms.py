@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from distclip._layout import dtensor
 from distclip._layout.parameters import LocalParameters
+from distclip._layout.sharding import Axis
 from distclip._layout.table import ParameterTable
+from distclip._layout.topology import Topology
 
 _MOST_REMEMBERED = 1_000_000
 _outside_stages: set[int] = set()  # the ids of the parameters that a search has not found in one
@@ -40,3 +45,22 @@ def lies_in_a_stage(local: LocalParameters) -> bool:
     stages = [vars(each) for each in gc.get_objects() if issubclass(type(each), base)]
     parts = [stage["submod"] for stage in stages if stage.get("group_size", 1) > 1]
     return not local.ids.isdisjoint(LocalParameters(parts).ids)
+
+
+def tensor_parallel_axis(local: LocalParameters, topology: Topology | None) -> Axis | None:
+    """A group that shares parameters, although no wrapper averages gradients over it.
+
+    Experts are spread over ranks too, but those ranks are data-parallel for the rest of the model.
+    """
+    samples: Iterable[Tensor] = local.params
+    if dtensor.HIDDEN_SPEC not in local.marks:
+        samples = dict(zip(dtensor.kinds_of_placement(local.params), local.params, strict=True)).values()
+    shardings = set(map(dtensor.shown_sharding, samples))
+    axes = [axis for each in shardings for axis in (*(cut.axis for cut in each.cuts), *each.copies)]
+    if topology is not None:
+        axes += [split._axis for split in topology._splits if split._dim is not None]
+    if not axes:
+        return None
+    averaging = local.ask_adapters(lambda adapter: adapter.data_parallel_groups())
+    data_parallel = {axis.members for groups in averaging for axis in groups}
+    return next((axis for axis in axes if axis.size > 1 and not any(map(axis.members.issubset, data_parallel))), None)

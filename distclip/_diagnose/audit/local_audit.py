@@ -15,9 +15,9 @@ from distclip._engine.messages import Messages
 from distclip._engine.protocol import Needs
 from distclip._layout.dtensor import is_elsewhere
 from distclip._layout.fingerprints import Fingerprint, fingerprint, is_frozen, weight_fingerprint
-from distclip._layout.gradients import misplaced_parameters
-from distclip._layout.groups import Axis, Sharding
+from distclip._layout.local_tensors import misplaced_parameters
 from distclip._layout.rows import Key, Row, holder_of
+from distclip._layout.sharding import Axis, Sharding
 from distclip._layout.table import ParameterTable
 from distclip._layout.walk import unique
 from distclip._reduce import exchange
@@ -36,7 +36,7 @@ class ShardGroups(NamedTuple):
     home: Ranks | None = None
 
 
-class Shard(NamedTuple):
+class AuditedShard(NamedTuple):
     name: str | None
     position: int  # in the rank's list
     shape: tuple[int, ...]
@@ -55,7 +55,7 @@ class RankShards(NamedTuple):
     """What a rank sends to the one that judges."""
 
     rank: int
-    shards: list[Shard]
+    shards: list[AuditedShard]
     norm: float | None  # None: the ranks' messages do not match, so none was sent
     pipeline: Ranks | None = None
     stage: int = 0
@@ -165,7 +165,7 @@ class LocalAudit:
                 outside.add(groups.home)
                 continue
             for row in table.rows_of([param]):
-                shard = Shard(
+                shard = AuditedShard(
                     name=names.get(row.key),
                     position=index,
                     shape=tuple(row.shape),
