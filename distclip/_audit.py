@@ -1,4 +1,4 @@
-"""`audit`: check a layout against the values that the ranks really hold."""
+"""`audit` checks a layout against the values that the ranks really hold. `_diagnose/audit/` has its steps."""
 
 from __future__ import annotations
 
@@ -70,6 +70,14 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
         parameters: What you pass to the clipping call. A module gives the findings its parameters' names.
         topology: What you pass to the clipping call.
         group: A `ProcessGroup` or a 1-D `DeviceMesh` of all the ranks that train this model. By default, all ranks.
+
+    Example:
+        >>> import torch, distclip
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> found = distclip.audit(model)
+        >>> found.ok, found.true_norm
+        (True, 5.0)
     """
     if group is not None:
         axis: Axis | None = user_axis("the audit's group", group)
@@ -87,7 +95,8 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
             raise
         device = _device_of(sources)
         mismatches = ask_leader((this_rank(), messages), agreement, axis, device)
-        norm, found = None, Conclusion(math.nan, [], [])
+        norm = None
+        found = Conclusion(math.nan, [], [])
         if not mismatches.gradients:
             local.read_misplaced()
             norm = None if mismatches.norm else local.norm()
@@ -109,7 +118,8 @@ def _device_of(sources: list[Source]) -> torch.device | None:
 def _read(sources: list[Source], topology: Topology | None, axis: Axis | None) -> LocalAudit:
     local = LocalAudit(ParameterTable(sources, topology, keep_repeats=True))
     refuse_unreachable(local.table, clips=False)
-    if axis is not None and (beyond := local.spanned() - axis.members):
+    beyond = set() if axis is None else local.spanned() - axis.members
+    if beyond:
         raise ValueError(
             f"A part of this model is on {rank_list(beyond)}, outside the audit's group; "
             "pass a group of all the ranks that train it."
@@ -118,6 +128,6 @@ def _read(sources: list[Source], topology: Topology | None, axis: Axis | None) -
 
 
 def _tell_others(refusal: Refusal, axis: Axis, device: torch.device | None) -> None:
-    """They would wait for this rank. It has an error of its own, which says more than the one that comes back."""
+    """The others would wait for this rank. Its own error says more than the one that comes back, which is dropped."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         ask_leader((this_rank(), refusal), agreement, axis, device)

@@ -1,4 +1,4 @@
-"""What a rank tells its peers in checking mode, and where the ranks' accounts differ."""
+"""An `Account` is what a rank tells its peers in checking mode, and `compare` finds where the accounts differ."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class ListedTensor(NamedTuple):
     grad: Fingerprint | None  # None: it cannot be compared
 
 
-# By this rank's position in each private group that the tensors belong to.
+# The key is this rank's position in each private group that the tensors belong to.
 Lists: TypeAlias = dict[tuple[tuple[int, int], ...], list[ListedTensor]]
 
 

@@ -1,4 +1,4 @@
-"""DISTCLIP_CHECK=1: before a call does anything, its ranks compare their arguments, parameters and replicas."""
+"""With DISTCLIP_CHECK=1, a call's ranks compare their arguments, parameters and replicas before it does anything."""
 
 from __future__ import annotations
 
@@ -71,14 +71,12 @@ def _agree(
     ours = Account(exchange.this_rank(), call, kernels, numbers, [axis.size for axis in table.private], lists)
     faults: set[str] = set()
     for axis in axes:
-        # Stages hold different parameters, so only the call is compared along a pipeline.
-        account = (
-            ours._replace(kernels="", private_sizes=[], lists={})
-            if table.pipeline and axis.overlaps(table.pipeline)
-            else ours
-        )
+        account = ours
+        if table.pipeline and axis.overlaps(table.pipeline):
+            # Stages hold different parameters, so only the call is compared along a pipeline.
+            account = ours._replace(kernels="", private_sizes=[], lists={})
         faults.update(finding.text() for finding in compare(exchange.gather_objects(account, axis, device)))
-    # Outwards and back in, so that a fault also reaches the groups that only other stages have.
+    # The faults go outwards and back in, so that they also reach the groups that only other stages have.
     for axis in [*axes, *reversed(axes[:-1])]:
         faults = set().union(*exchange.gather_objects(faults, axis, device))
     if faults:

@@ -1,4 +1,4 @@
-"""Kernels on local tensors.
+"""This folder sums, scales and clamps local tensors.
 
 Callers use `Batch` for tensors as one, `Units` for a norm and a factor for each tensor or row, and `ExactBatch` for
 torch's bits. Each asks `choice` for a `BackEnd` (see `interface`) for each device and dtype: `cpu`, `foreach` or

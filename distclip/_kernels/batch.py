@@ -1,4 +1,4 @@
-"""Tensors that are read and written as one."""
+"""A `Batch` reads and writes a list of tensors as if they were one."""
 
 from __future__ import annotations
 
@@ -32,12 +32,13 @@ class Batch:
     def part(self, tensors: list[Tensor]) -> Batch:
         """A batch of some of these tensors, or of views of them."""
         part = Batch(tensors, self._foreach)
-        if tensors and (only := self.only_back_end()) is not None:
+        only = self.only_back_end() if tensors else None
+        if only is not None:
             part._chosen = [type(only)(tensors, self._foreach, only.ordinary)]
         return part
 
     def only_back_end(self) -> BackEnd | None:
-        """The one that handles all the tensors, if there is one. Sorting them by device and dtype is slow."""
+        """The back end that handles all the tensors, if one does. Reusing it spares a sort by device and dtype."""
         back_ends = self._back_ends()
         return back_ends[0] if len(back_ends) == 1 else None
 

@@ -1,4 +1,4 @@
-"""The one place that chooses a back end."""
+"""This is the one place that chooses a back end, by device, dtype and `DISTCLIP_KERNELS`."""
 
 from __future__ import annotations
 
@@ -104,7 +104,8 @@ def _choose(
         return ForeachBackEnd, "an explicit foreach="
     if kind == "cuda" and capturing():
         return ForeachBackEnd, "a CUDA graph is being captured"
-    if (failure := _failure(device, dtype, setting)) is not None:
+    failure = _failure(device, dtype, setting)
+    if failure is not None:
         return ForeachBackEnd, f"Triton failed its first use: {failure}"
     return TritonBackEnd, "in its interpreter" if kind == "cpu" else "dense CUDA tensors"
 

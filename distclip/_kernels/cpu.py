@@ -1,4 +1,4 @@
-"""The back end for tensors in host memory, where a value costs nothing to read, so that needless passes are skipped."""
+"""This back end is for tensors in host memory. A value costs nothing to read there, so it skips needless passes."""
 
 from __future__ import annotations
 
@@ -29,9 +29,8 @@ class CpuBackEnd(ForeachBackEnd):
 
     def excess(self, bound: float) -> Tensor:
         with without_autocast():
-            return torch.tensor(
-                cpu_sums.exceeds(self.pieces(), self._packing(), reachable(bound, self.dtype)), device=self.device
-            )
+            exceeds = cpu_sums.exceeds(self.pieces(), self._packing(), reachable(bound, self.dtype))
+        return torch.tensor(exceeds, device=self.device)
 
     def scale_(self, factor: Tensor) -> None:
         if factor.item() == 1:
@@ -57,7 +56,7 @@ class CpuBackEnd(ForeachBackEnd):
 
     def row_squares(self) -> Tensor:
         with without_autocast():
-            return cpu_sums.rows_squares(self.tensors)
+            return cpu_sums.row_squares(self.tensors)
 
     def scale_rows_(self, factors: Tensor) -> None:
         factors = self._as_factors(factors)
@@ -89,7 +88,7 @@ class CpuBackEnd(ForeachBackEnd):
 
 
 def multiply_(tensors: list[Tensor], factor: Tensor, use_foreach: bool) -> None:
-    """From the end: the norm has just read the last tensors, so they are in the cache."""
+    """It starts at the end: the norm has just read the last tensors, so they are in the cache."""
     foreach.multiply_(tensors[::-1], factor, use_foreach)
 
 
@@ -121,7 +120,7 @@ def clamp_by_size_(
 
 
 def _by_size(tensors: list[Tensor], sizes: tuple[int, ...] | None, limit: int) -> tuple[list[Tensor], list[Tensor]]:
-    """Those of at most `limit` elements, and the others."""
+    """The tensors of at most `limit` elements, and the others."""
     sizes = sizes or tuple(map(Tensor.numel, tensors))
     if max(sizes) <= limit:
         return tensors, []
@@ -131,6 +130,7 @@ def _by_size(tensors: list[Tensor], sizes: tuple[int, ...] | None, limit: int) -
 
 def _scale_narrow_rows_(tensor: Tensor, column: Tensor) -> None:
     """Multiply 16-bit rows by float32 factors. `mul_` on mixed dtypes would first copy the whole tensor."""
+    rows = CHUNK // (tensor.numel() // len(tensor))
     if tensor.is_contiguous():
         # Batch norm does it in one pass: (x - 0) / sqrt(1) * factor + bias, where a bias of -0 keeps a zero's sign.
         x = tensor.view(1, len(tensor), -1)
@@ -139,7 +139,7 @@ def _scale_narrow_rows_(tensor: Tensor, column: Tensor) -> None:
         variance = torch.ones_like(factors)
         outputs = x, factors.new_empty(0), factors.new_empty(0)
         torch.native_batch_norm(x, factors, -mean, mean, variance, False, 0.0, 0.0, out=outputs)
-    elif rows := CHUNK // tensor[0].numel():
+    elif rows:
         for block, part in zip(tensor.split(rows), column.split(rows), strict=True):
             block.copy_(cpu_sums.in_scratch(block, torch.float32).mul_(part))
     else:

@@ -1,4 +1,4 @@
-"""Precise powers on CPU, where torch's own norms keep one float32 running sum and lose digits as tensors grow.
+"""These CPU sums stay precise, where torch's norms keep one float32 running sum and lose digits as tensors grow.
 
 Tensors in one call share a dtype.
 """
@@ -50,7 +50,8 @@ def packing(shapes: tuple[torch.Size, ...]) -> Packing:
     mixed = by_row_shape.pop(None, [])
     for indices in by_row_shape.values():
         for batch in _batches([sizes[index] for index in indices]):
-            if len(members := indices[batch]) >= _MANY:
+            members = indices[batch]
+            if len(members) >= _MANY:
                 alike.append(members)
             else:
                 mixed += members
@@ -73,17 +74,17 @@ def sums_of_powers(tensors: list[Tensor], sizes: Sequence[int], order: float) ->
     """The power of each tensor, in float64. None is empty."""
     if max(sizes) <= SMALL:
         return _sums_of_small(tensors, sizes, None, order)
-    large = [
-        _sum_of_powers(_flattened(t), order) if size > SMALL else 0.0 for t, size in zip(tensors, sizes, strict=True)
-    ]
+    pairs = zip(tensors, sizes, strict=True)
+    large = [_sum_of_powers(_flattened(tensor), order) if size > SMALL else 0.0 for tensor, size in pairs]
     result = torch.tensor(large, dtype=torch.float64, device="cpu")
-    if small := [index for index, size in enumerate(sizes) if size <= SMALL]:
+    small = [index for index, size in enumerate(sizes) if size <= SMALL]
+    if small:
         own = _sums_of_small([tensors[index] for index in small], [sizes[index] for index in small], None, order)
         result[_integers(small)] = own
     return result
 
 
-def rows_squares(tensors: list[Tensor]) -> Tensor:
+def row_squares(tensors: list[Tensor]) -> Tensor:
     """The squared L2 norm of each index of the first dimension, tensor after tensor, in float64. None is empty."""
     sizes = list(map(Tensor.numel, tensors))
     rows = [tensor.shape[0] for tensor in tensors]
@@ -93,16 +94,15 @@ def rows_squares(tensors: list[Tensor]) -> Tensor:
         if start < end:
             parts.append(_sums_of_small(tensors[start:end], sizes[start:end], rows[start:end], 2.0))
         if end < len(tensors):
-            parts.append(row_squares(tensors[end]))
+            parts.append(_row_squares_of_large(tensors[end]))
         start = end + 1
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def row_squares(tensor: Tensor) -> Tensor:
-    """The same for one tensor."""
+def _row_squares_of_large(tensor: Tensor) -> Tensor:
     width = tensor.numel() // len(tensor)
     sum_dtype = torch.promote_types(tensor.dtype, torch.float32)
-    pieces = -(-width // ROW)
+    pieces = math.ceil(width / ROW)
     # The kernel for 16 bits has a cost for each row, which short ones cannot afford.
     if tensor.is_contiguous() and width % pieces == 0 and (tensor.dtype == sum_dtype or width >= 256):
         sums = _sums_of_squares(tensor.view(-1, width // pieces))
@@ -152,9 +152,10 @@ def _sum_for_vector(vector: Tensor, order: float) -> float:
         copies = (in_scratch(chunk, sum_dtype).abs_() for chunk in vector.split(CHUNK))
         return sum((sizes if order == 1 else sizes.pow_(order)).sum().item() for sizes in copies)
     total = 0.0
-    (rows, rest) = divmod(vector.numel(), ROW)
+    rows, rest = divmod(vector.numel(), ROW)
     if rows:
-        total += _sums_of_squares((vector[:-rest] if rest else vector).view(rows, ROW)).sum(dtype=torch.float64).item()
+        body = vector[:-rest] if rest else vector
+        total += _sums_of_squares(body.view(rows, ROW)).sum(dtype=torch.float64).item()
     if rest:
         tail = vector[-rest:]
         norm = vector_norm(tail.float() if vector.element_size() == 2 else tail).item()

@@ -1,4 +1,4 @@
-"""What a device can do, and how numbers reach it without a wait."""
+"""This file tells what a device can do, and brings numbers to it without a wait."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ def float64_device(device: torch.device) -> torch.device:
 
 def capturing() -> bool:
     """Whether a CUDA graph is being captured."""
-    return (
-        not torch.compiler.is_compiling() and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    )
+    if torch.compiler.is_compiling():
+        return False
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:

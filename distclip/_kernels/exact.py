@@ -1,4 +1,4 @@
-"""Norms and writes with the bits, warnings and errors of `torch.nn.utils`, for models that are not sharded.
+"""An `ExactBatch` gives the bits, warnings and errors of `torch.nn.utils`, for models that are not sharded.
 
 The norms are torch's own. A write goes to a quicker kernel wherever that is known to give the same bits.
 """
@@ -95,9 +95,7 @@ class ExactBatch(Batch):
         if back_end.on_host:
             cpu.clamp_by_size_(back_end.tensors, bound, back_end.foreach)
         # The signs of zeros under a bound of zero, and errors for one out of range, are torch's to say.
-        elif (
-            back_end.has_fused_writes() and torch.finfo(back_end.dtype).tiny <= bound <= torch.finfo(back_end.dtype).max
-        ):
+        elif back_end.has_fused_writes() and _is_normal(bound, back_end.dtype):
             back_end.clamp_(bound, None)
         else:
             foreach.clamp_(back_end.tensors, bound, back_end.foreach)
@@ -112,8 +110,13 @@ def _norms(tensors: list[Tensor], order: float, use_foreach: bool, dtype: torch.
         return torch.stack(norms)
 
 
+def _is_normal(bound: float, dtype: torch.dtype) -> bool:
+    return torch.finfo(dtype).tiny <= bound <= torch.finfo(dtype).max
+
+
 def _scale_on_host_(back_end: BackEnd, factor: Tensor) -> None:
-    if (value := factor.item()) == 1:
+    value = factor.item()
+    if value == 1:
         return
     # For other dtypes, or a NaN factor, the kernel for small tensors may give NaNs of other bits than torch's.
     if back_end.dtype == factor.dtype == torch.float32 and not math.isnan(value):

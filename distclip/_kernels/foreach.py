@@ -1,4 +1,4 @@
-"""The back end made of torch's own operations. It takes any tensor, and the others leave to it what they cannot do."""
+"""This back end uses torch's own operations. It takes any tensor, and the others leave to it what they cannot do."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class ForeachBackEnd(BackEnd):
     def by_rows(self, units: Tensor) -> UnitKernels:
         return _MatrixRows(self, units)
 
-    # The four kernels behind `by_units` and `by_rows`. No tensor is empty.
+    # `by_units` and `by_rows` use the next four kernels, and give them no empty tensor.
 
     def sums_of_powers(self, order: float) -> Tensor:
         """The power of each tensor."""

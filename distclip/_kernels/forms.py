@@ -1,4 +1,4 @@
-"""How a tensor divides into *units*, each with a norm and a factor of its own, and how to cut it into such views."""
+"""A *form* says how a tensor divides into *units*, each of which has a norm and a factor of its own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reading values on the host without making the step wait for the device."""
+"""These classes read values on the host without making the step wait for the device."""
 
 from __future__ import annotations
 

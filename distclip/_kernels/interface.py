@@ -1,4 +1,4 @@
-"""What a back end must do. A new one implements `BackEnd` in a file of its own, and is named in `choice`.
+"""This file says what a back end must do. A new one implements `BackEnd` in its own file, and is named in `choice`.
 
 The quickest way to start is to subclass `ForeachBackEnd`, which takes any tensor, and override what can be done
 better.

@@ -1,4 +1,4 @@
-"""Where tensors lie in memory: which overlap, which have no gaps, and which follow one another."""
+"""These functions tell from addresses which tensors overlap, which have no gaps, and which follow one another."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def all_ordinary(tensors: list[Tensor]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def footprint(shape: tuple[int, ...], strides: tuple[int, ...]) -> Footprint:
-    """For a tensor that is not empty."""
+    """How a tensor that is not empty lies in memory."""
     span = 1
     may_repeat = False
     dense = True
@@ -43,6 +43,7 @@ def footprint(shape: tuple[int, ...], strides: tuple[int, ...]) -> Footprint:
 
 
 def disjoint(starts: Sequence[int], lengths: Sequence[int]) -> bool:
+    """Whether each range ends before the next one starts. With `map`, no Python runs for each tensor."""
     return all(map(le, sorted(map(add, starts, lengths)), sorted(starts)[1:]))
 
 
@@ -68,7 +69,8 @@ def overlapping(tensors: list[Tensor], sizes: tuple[int, ...] | None = None) -> 
     found = []
     extents = []
     for position, tensor in enumerate(tensors):
-        if not tensor.numel() or (space := _address_space(tensor)) is None:
+        space = _address_space(tensor) if tensor.numel() else None
+        if space is None:
             continue
         span, may_repeat, _ = footprint(tensor.shape, tensor.stride())
         if may_repeat:
@@ -97,12 +99,12 @@ def _are_columns_apart(tensors: list[Tensor]) -> bool:
     starts = []
     lengths = []
     for tensor in tensors:
-        *inner, (stride, _) = sorted((s, n) for s, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1) or [
-            (1, 1)
-        ]
-        periods.add(period := stride * tensor.element_size())
+        dims = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+        *inner, (outer_stride, _) = dims or [(1, 1)]
+        period = outer_stride * tensor.element_size()
+        periods.add(period)
         starts.append((tensor.data_ptr() - tensors[0].data_ptr()) % period)
-        lengths.append((1 + sum(s * (n - 1) for s, n in inner)) * tensor.element_size())
+        lengths.append((1 + sum(stride * (size - 1) for stride, size in inner)) * tensor.element_size())
     return len(periods) == 1 and max(map(add, starts, lengths)) <= min(periods) and disjoint(starts, lengths)
 
 
@@ -141,16 +143,11 @@ def joined_neighbours(tensors: list[Tensor]) -> list[Tensor]:
 @functools.lru_cache(maxsize=8)
 def _runs(addresses: tuple[int, ...], lengths: tuple[int, ...], dense: tuple[bool, ...]) -> list[tuple[int, int]]:
     """The ranges of tensors that follow one another in memory. It is all in the numbers, so they are the key."""
-    starts = [
-        position
-        for position, address in enumerate(addresses)
-        if not (
-            position
-            and dense[position]
-            and dense[position - 1]
-            and address == addresses[position - 1] + lengths[position - 1]
-        )
-    ]
+    starts = [0]
+    for index in range(1, len(addresses)):
+        follows = addresses[index] == addresses[index - 1] + lengths[index - 1]
+        if not (follows and dense[index] and dense[index - 1]):
+            starts.append(index)
     return list(pairwise([*starts, len(addresses)]))
 
 

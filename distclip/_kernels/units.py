@@ -1,4 +1,4 @@
-"""Tensors that are read and scaled unit by unit."""
+"""`Units` reads and scales tensors with a norm and a factor for each tensor, or for each of its rows."""
 
 from __future__ import annotations
 
@@ -74,21 +74,23 @@ class Units:
         self._keep(stays)
 
     def _kernels(self) -> list[UnitKernels]:
-        if self._chosen is None and self._batch is not None and (only := self._batch.only_back_end()) is not None:
-            self._chosen = only.by_units(None, self._firsts)
         if self._chosen is None:
-            chosen: list[UnitKernels] = []
-            for back_end, indices in choice.back_ends(self._tensors, self._foreach, with_indices=True):
-                forms = self._forms
-                firsts = self._firsts
-                if len(indices) < len(firsts):
-                    forms = [forms[index] for index in indices]
-                    firsts = [firsts[index] for index in indices]
-                chosen += back_end.by_units(None if self._whole else forms, firsts)
-            for tensor, _, first in self._sparse:
-                rows = tensor.to_sparse_coo().coalesce().indices()[0]
-                values = tensor.values().unsqueeze(-1)
-                for back_end, _ in choice.back_ends([values] if values.numel() else [], self._foreach):
-                    chosen.append(back_end.by_rows(rows + first))
-            self._chosen = chosen
+            only = None if self._batch is None else self._batch.only_back_end()
+            self._chosen = self._choose_kernels() if only is None else only.by_units(None, self._firsts)
         return self._chosen
+
+    def _choose_kernels(self) -> list[UnitKernels]:
+        chosen: list[UnitKernels] = []
+        for back_end, indices in choice.back_ends(self._tensors, self._foreach, with_indices=True):
+            forms = self._forms
+            firsts = self._firsts
+            if len(indices) < len(firsts):
+                forms = [forms[index] for index in indices]
+                firsts = [firsts[index] for index in indices]
+            chosen += back_end.by_units(None if self._whole else forms, firsts)
+        for tensor, _, first in self._sparse:
+            rows = tensor.to_sparse_coo().coalesce().indices()[0]
+            values = tensor.values().unsqueeze(-1)
+            for back_end, _ in choice.back_ends([values] if values.numel() else [], self._foreach):
+                chosen.append(back_end.by_rows(rows + first))
+        return chosen

@@ -1,4 +1,4 @@
-"""A check against float64 for every variant of every kernel, for any back end.
+"""This file checks every variant of every kernel against float64, for any back end.
 
 `distclip selftest` runs them all, and Triton's first use runs the `trial`.
 
@@ -58,7 +58,8 @@ class GuardedTensors:
         generator = torch.Generator().manual_seed(0)
         for shape, span in zip(shapes, spans, strict=True):
             self.values[span] = torch.randn(math.prod(shape), generator=generator, device=CPU).to(dtype)
-            self._number_units(span, 1 if not rows else shape[0] if len(shape) == 2 else _SHARD)
+            by_row: Form = shape[0] if len(shape) == 2 else _SHARD
+            self._number_units(span, by_row if rows else 1)
         self.buffer = self.values.to(dtype).to(device)
         # Detached, they are not known as views of one buffer, just as autograd's gradients are not.
         self.tensors = [self.buffer[span].view(shape).detach() for shape, span in zip(shapes, spans, strict=True)]
@@ -90,10 +91,11 @@ class GuardedTensors:
         if written is not None:
             self.values = written.to(self.buffer.dtype).double().where(self.units >= 0, self.values)
         wrong = ~torch.isclose(self.buffer.cpu().double(), self.values, rtol=0, atol=0, equal_nan=True)
-        if outside := int(wrong[self.units < 0].sum()):
+        outside = int(wrong[self.units < 0].sum())
+        if outside:
             raise WrongResultError(f"it changed {outside} of the elements outside its tensors")
-        if inside := int(wrong.sum()):
-            raise WrongResultError(f"{inside} of its tensors' elements are wrong")
+        if wrong.any():
+            raise WrongResultError(f"{int(wrong.sum())} of its tensors' elements are wrong")
 
 
 def checks(kind: type[BackEnd], dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], None]]:

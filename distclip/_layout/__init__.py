@@ -1,1 +1,1 @@
-"""Which groups split each tensor. This layer is local: it reads parameters and wrappers and sends nothing."""
+"""This layer finds which groups split each tensor. It reads parameters and wrappers, and sends nothing."""

@@ -23,16 +23,17 @@ def declare_(params: LocalParameters, others: list[Tensor], topology: Topology, 
     topology._require_groups()
     by_id = {id(param): param for param in params.params + others}
     duplicates = _whole_parameters(params, others, "duplicates", topology._duplicates)
-    # Cuts first, then private groups in the topology's order: equal layouts then give equal shardings.
+    # Cuts come first, then private groups in the topology's order, so that equal layouts give equal shardings.
     turns = {axis.members: index for index, axis in enumerate(topology._private)}
-    splits = sorted(topology._splits, key=lambda s: turns.get(s._axis.members, 0) if s._dim is None else -1)
+    splits = sorted(topology._splits, key=lambda each: turns.get(each._axis.members, 0) if each._dim is None else -1)
     declared: set[tuple[int, frozenset[int]]] = set()
     for split in splits:
         for key in _whole_parameters(params, others, repr(split), split._sources):
             if (key, split._axis.members) in declared and split._axis.size > 1:
                 raise ValueError(f"A parameter is split twice over the group of {split}; list it in one Split.")
             declared.add((key, split._axis.members))
-            if (param := by_id.get(key)) is not None:
+            param = by_id.get(key)
+            if param is not None:
                 _check_dim(split, params.rows_of([param]))
                 known[key] = _with_split(known.get(key) or dtensor.shown_sharding(param), split, topology)
     return duplicates

@@ -1,4 +1,4 @@
-"""DTensors: their placements, their local parts and their gradients."""
+"""This file reads DTensors: their placements, their local parts and their gradients."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from distclip._layout.sharding import PLAIN, Cut, Sharding, mesh_facts
@@ -20,7 +19,9 @@ from distclip._torch.modes import compile_time_constant
 
 HIDDEN_SPEC = "_st_info"
 _ORDINARY = frozenset([Tensor, nn.Parameter, type(None)])
-_GRAD, _SPEC, _LOCAL = map(attrgetter, ("grad", "_spec", "_local_tensor"))
+_GRAD = attrgetter("grad")
+_SPEC = attrgetter("_spec")
+_LOCAL = attrgetter("_local_tensor")
 
 
 def shard_of(placement: Placement) -> tuple[int, int] | None:
@@ -73,7 +74,7 @@ def version(tensor: Tensor) -> int:
 def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
     """Each parameter's local gradient, if all are dense and placed like their parameters, as they nearly always are.
 
-    On small tensors this is much of a call's cost, so it makes no function call for each.
+    On small tensors this is much of a call's cost, so its loops are `map`s, which run no Python for each tensor.
     """
     if torch.compiler.is_compiling():
         return None
@@ -83,7 +84,8 @@ def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
     with quick_attributes():
         grads: list[Any] = list(map(_GRAD, params))
         # FSDP2 gives a gradient its parameter's own spec, which spares the comparison.
-        if kinds == set(map(type, grads)) == {DTensor} and all(map(is_, map(_SPEC, params), map(_SPEC, grads))):
+        are_dtensors = kinds == {DTensor} and set(map(type, grads)) == {DTensor}
+        if are_dtensors and all(map(is_, map(_SPEC, params), map(_SPEC, grads))):
             grads = list(map(_LOCAL, grads))
         elif DTensor in kinds:
             for index, (param, grad) in enumerate(zip(cast(list[Any], params), grads, strict=True)):
@@ -136,7 +138,7 @@ def is_elsewhere(tensor: Tensor) -> bool:
 
 
 def hidden_spec(param: Tensor) -> DTensorSpec | None:
-    """That of the DTensor that a wrapper has turned into this plain parameter."""
+    """The spec of the DTensor that a wrapper has turned into this plain parameter, if there was one."""
     return getattr(param, HIDDEN_SPEC, None)
 
 
@@ -149,13 +151,13 @@ def shown_sharding(param: Tensor) -> Sharding:
 
 
 def ranks_of_partial_norm(norm: DTensor) -> tuple[int, ...] | None:
-    """The ranks whose local values are the norms of this norm's parts. None: they are something else."""
+    """torch returns a norm of DTensors in parts. These are the ranks that hold them, or None if it is no such norm."""
+    from torch.distributed.tensor._ops._math_ops import _NormPartial  # Only `distclip run` depends on this name.
+
     mesh = norm.device_mesh
-    coordinate = norm.device_mesh.get_coordinate()
+    coordinate = mesh.get_coordinate()
     partial = [each for each in norm.placements if isinstance(each, Partial)]
     if coordinate is None or not all(isinstance(each, _NormPartial) or each.reduce_op == "max" for each in partial):
         return None
-    index = tuple(
-        slice(None) if each.is_partial() else at for each, at in zip(norm.placements, coordinate, strict=True)
-    )
-    return tuple(sorted(mesh.mesh[index].flatten().tolist())) if partial else ()
+    index = [slice(None) if each.is_partial() else at for each, at in zip(norm.placements, coordinate, strict=True)]
+    return tuple(sorted(mesh.mesh[tuple(index)].flatten().tolist())) if partial else ()

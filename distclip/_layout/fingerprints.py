@@ -1,4 +1,4 @@
-"""A few numbers that stand for a tensor.
+"""A fingerprint is a few numbers that stand for a tensor, by which copies on other ranks can be recognised.
 
 They depend on each element's index in the full tensor and add up over shards, so they are the same however the tensor
 is sharded. The distance between two tensors' projections estimates that between the tensors.
@@ -21,7 +21,7 @@ from distclip._layout.sharding import Cut
 from distclip._torch.modes import mode_of
 
 _Item = TypeVar("_Item")
-_NEIGHBOURS = 16  # sets that a tensor is compared with, which keeps the time linear
+_NEIGHBOURS = 16  # A tensor is compared with only this many sets, which keeps the time linear.
 _BINS = 2048
 _PROJECTIONS = 8
 # The share of a norm by which copies may differ. Mixed precision leaves 16-bit values in wider tensors.
@@ -65,7 +65,7 @@ def joined(parts: Sequence[Fingerprint]) -> Fingerprint:
 
 
 def fingerprint(local: Tensor | None, row: Row, cuts: Sequence[Cut], finite: bool = False) -> Fingerprint | None:
-    """Of a row's weights or gradient, or None if they cannot be sliced. With `finite`, NaN and inf count as zero."""
+    """`local` is a row's weights or gradient. None: it cannot be sliced. With `finite`, NaN and inf count as zero."""
     if local is None or local.is_meta or not local.numel():
         return Fingerprint()
     sums = if_sliceable(local, lambda values: _sums(values, row, cuts, finite))
@@ -211,9 +211,9 @@ def _runs(shape: torch.Size, cuts: Sequence[Cut]) -> list[list[range]]:
 def _within(runs: list[range], part: range) -> list[range]:
     """The indices at these places, if the runs are laid end to end."""
     starts = itertools.accumulate(map(len, runs), initial=0)
-    pieces = [
-        run[max(part.start - start, 0) : max(part.stop - start, 0)] for start, run in zip(starts, runs, strict=False)
-    ]
+    pieces = []
+    for start, run in zip(starts, runs, strict=False):
+        pieces.append(run[max(part.start - start, 0) : max(part.stop - start, 0)])
     return [piece for piece in pieces if piece]
 
 
@@ -227,8 +227,8 @@ def sets_of_copies(
     fingerprints_of: Callable[[_Item], Fingerprints | None],
     are_copies: Callable[[_Item, _Item], bool] | None = None,
 ) -> list[list[_Item]]:
-    """By default, copies are those whose fingerprints differ only by rounding."""
-    if len(items) == 1:  # As for every shard of a fully sharded model.
+    """Sort items into sets of copies. By default, copies are those whose fingerprints differ only by rounding."""
+    if len(items) == 1:  # This is so for every shard of a fully sharded model.
         return [[*items]]
 
     def match(one: _Item, other: _Item) -> bool:

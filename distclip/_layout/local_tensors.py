@@ -1,4 +1,4 @@
-"""Where a parameter's gradient is: the plain local tensor that kernels work on."""
+"""These functions find the plain local tensor behind each gradient, which is what the kernels work on."""
 
 from __future__ import annotations
 

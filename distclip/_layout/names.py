@@ -1,4 +1,4 @@
-"""The names that a model's parameters have without its wrappers.
+"""This file works out the names that a model's parameters have without its wrappers.
 
 They follow from the model's outline alone, which costs far less to read than the names do to build.
 """
@@ -40,12 +40,13 @@ def full_names(
     parents = [(index, children) for index, children in enumerate(modules.children(inside)) if children]
     wrapped = {kind: adapters.wrapped_children(kind) for kind in {type(inside[index]) for index, _ in parents}}
     indices = dict(zip(ids_of(inside), range(len(inside)), strict=True))
+    child_ids = ids_of([child for _, children in parents for child in children.values()])
     outline = _Outline(
         parameter_counts=tuple(map(len, own)),
         parameters=tuple([name for each in own for name in each.keys()]),  # noqa: SIM118  TorchScript's is no dict.
         parents=tuple([(index, len(children), wrapped[type(inside[index])]) for index, children in parents]),
         child_names=tuple([name for _, children in parents for name in children.keys()]),  # noqa: SIM118
-        children=tuple(map(indices.get, ids_of([child for _, children in parents for child in children.values()]))),
+        children=tuple(map(indices.get, child_ids)),
     )
     return _names(tuple(outline), repeats)
 

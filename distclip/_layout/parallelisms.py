@@ -1,4 +1,4 @@
-"""Notice a pipeline that was not declared. torch's stages leave no mark on their modules, so the heap is searched."""
+"""This file recognises two layouts: an undeclared pipeline spoils a norm, and tensor parallelism forbids dropping."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _outside_stages: set[int] = set()  # the ids of the parameters that a search has
 
 
 def refuse_undeclared_pipeline(table: ParameterTable) -> None:
-    """For a call that clips by a total norm."""
+    """Raise if a call that clips by a total norm would take one stage's for the model's."""
     if torch.compiler.is_compiling() or table.topology is not None or "torch.distributed.pipelining" not in sys.modules:
         return
     if not dist.is_initialized() or dist.get_world_size() == 1 or table.ids <= _outside_stages:
@@ -40,7 +40,7 @@ def refuse_undeclared_pipeline(table: ParameterTable) -> None:
 
 
 def lies_in_a_stage(local: LocalParameters) -> bool:
-    """Of a pipeline over several ranks. It is slow, and the program must have imported torch's pipelining."""
+    """torch's stages leave no mark on their modules, so this searches the heap. It needs torch's pipelining loaded."""
     base = sys.modules["torch.distributed.pipelining.stage"]._PipelineStageBase
     stages = [vars(each) for each in gc.get_objects() if issubclass(type(each), base)]
     parts = [stage["submod"] for stage in stages if stage.get("group_size", 1) > 1]
@@ -56,7 +56,9 @@ def tensor_parallel_axis(local: LocalParameters, topology: Topology | None) -> A
     if dtensor.HIDDEN_SPEC not in local.marks:
         samples = dict(zip(dtensor.kinds_of_placement(local.params), local.params, strict=True)).values()
     shardings = set(map(dtensor.shown_sharding, samples))
-    axes = [axis for each in shardings for axis in (*(cut.axis for cut in each.cuts), *each.copies)]
+    axes: list[Axis] = []
+    for sharding in shardings:
+        axes += [*(cut.axis for cut in sharding.cuts), *sharding.copies]
     if topology is not None:
         axes += [split._axis for split in topology._splits if split._dim is not None]
     if not axes:

@@ -1,4 +1,4 @@
-"""A call's parameters on this rank, behind all wrappers, with their names and their leaves."""
+"""This file finds a call's parameters on this rank, behind all wrappers, with their names and their leaves."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class NamedKeys(NamedTuple):
 
 
 class LocalParameters:
-    """It does not know how the parameters are split over ranks; `ParameterTable` adds that.
+    """The parameters of one call. `ParameterTable` adds how they are split over ranks.
 
     Args:
         keep_repeats: Count a plain tensor as often as it is listed, as torch does.
@@ -40,7 +40,7 @@ class LocalParameters:
 
     Attributes:
         params: The tensors whose `.grad` is clipped, in the order given.
-        modules: Those among the sources.
+        modules: The modules among the sources.
         marks: The names of the attributes that wrappers and frameworks have left on any of the parameters.
         is_plain: Whether nothing is sharded, so that torch's own functions are right.
         joins_parameters: Whether a wrapper has joined several of the model's tensors into one parameter.
@@ -59,8 +59,9 @@ class LocalParameters:
             or any(issubclass(kind, DTensor) for kind in found.param_kinds)
             or (self.marks and any(adapter.mark in self.marks for adapter in self.adapters))
         )
-        self.params = found.params if keep_repeats and self.is_plain and not self.modules else unique(found.params)
-        # Cached by hand, since `torch.compile` cannot trace the lock of a `cached_property`.
+        counts_repeats = keep_repeats and self.is_plain and not self.modules
+        self.params = found.params if counts_repeats else unique(found.params)
+        # These are cached by hand, since `torch.compile` cannot trace the lock of a `cached_property`.
         self._ids: set[int] | None = None
         self._originals: dict[int, list[Original]] | None = None
         self._taken: dict[int, dict[str, Key]] | None = None
@@ -81,7 +82,7 @@ class LocalParameters:
 
     @property
     def whole(self) -> LocalParameters:
-        """Those of the models that the sources lie within."""
+        """The parameters of the whole models that the sources lie within."""
         if self._whole is None:
             self._whole = LocalParameters([*self.within])
         return self._whole
@@ -187,12 +188,11 @@ class LocalParameters:
         return {key: name for key, (_, name) in self._homes().items()}
 
     def distinct_names(self) -> dict[Key, str]:
-        """The same, with its module's index before a name that several modules have."""
+        """As `names`, but a name that several modules have gets its module's index in front."""
         homes = self._homes()
         qualified = [f"{index}.{name}" for index, name in homes.values()]
-        return dict(
-            zip(homes, distinct_names([name for _, name in homes.values()], qualified.__getitem__), strict=True)
-        )
+        names = distinct_names([name for _, name in homes.values()], qualified.__getitem__)
+        return dict(zip(homes, names, strict=True))
 
     def labels(self) -> dict[Key, str]:
         """A distinct name for every row, for people to read. A bare tensor gets its position in the list."""
@@ -207,9 +207,11 @@ class LocalParameters:
         """Each row's first name, behind the index of the module that has it."""
         homes: dict[Key, tuple[int, str]] = {}
         for index, (keys, names) in enumerate(self.named_keys()):
+            # The models around the sources come last, and are numbered from zero again.
+            number = index if index < len(self.modules) else index - len(self.modules)
             for key, name in zip(keys, names, strict=True):
                 if holder_of(key) in self.ids:
-                    homes.setdefault(key, (index if index < len(self.modules) else index - len(self.modules), name))
+                    homes.setdefault(key, (number, name))
         return homes
 
 

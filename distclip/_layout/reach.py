@@ -1,4 +1,4 @@
-"""Gradients that a call knows of and cannot reach are an error, before anything has changed."""
+"""A call raises here, before anything has changed, if some gradients are unreduced or are kept outside `.grad`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def refuse_unreachable(local: LocalParameters, clips: bool) -> None:
         )
     if local.marks:
         _refuse_frameworks_gradients(local)
-    if cause := local.unreduced(clips):
+    cause = local.unreduced(clips)
+    if cause:
         raise RuntimeError(cause)
 
 

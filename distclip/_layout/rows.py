@@ -1,4 +1,4 @@
-"""The rows of the parameter table: one for each tensor of the model that this rank holds a piece of."""
+"""The parameter table has a `Row` for each tensor of the model that this rank holds a piece of."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        """From before any wrapper cut it. A lazy layer that has never run has no elements."""
+        """The shape before any wrapper cut the tensor. A lazy layer that has never run has no elements."""
         if self.original is not None:
             return self.original.shape
         if isinstance(self.param, nn.UninitializedParameter):
@@ -104,5 +104,6 @@ def _most_units(sharding: Sharding, shapes: list[torch.Size]) -> int | None:
         if cut.dim in (0, -len(shapes[0])):
             if cut.stripes is None:
                 return None
-            units = [cut.stripes * -(-count // (cut.stripes * cut.axis.size)) for count in units]
+            pieces = cut.stripes * cut.axis.size
+            units = [cut.stripes * ((count + pieces - 1) // pieces) for count in units]
     return sum(units)

@@ -1,6 +1,6 @@
-"""Process groups and meshes as plain values: which ranks split a tensor, and along which dimension.
+"""A `Sharding` says which ranks split a tensor and along which dimension, and an `Axis` stands for their group.
 
-The values name their groups and hold no torch object, so plans made from them can be cached without keeping a model
+Both only name their groups and hold no torch object, so plans made from them can be cached without keeping a model
 or a group alive, and `torch.compile` can treat them as constants.
 """
 
@@ -37,7 +37,7 @@ class Axis(NamedTuple):
         return len(self.members & other.members) > 1
 
     def as_dict(self) -> dict[str, Any]:
-        """In plain types, for a pickle."""
+        """The fields in plain types, for a pickle."""
         return self._asdict() | {"wider": [axis.as_dict() for axis in self.wider]}
 
     @staticmethod
@@ -134,7 +134,7 @@ class MeshFacts:
     shardings: dict[tuple[Placement, ...], Sharding] = field(default_factory=dict)
 
 
-# By id, because meshes that compare equal may have different process groups.
+# The keys are ids, because meshes that compare equal may have different process groups.
 _MESHES: dict[int, MeshFacts] = {}
 
 
@@ -156,7 +156,8 @@ def mesh_facts(mesh: DeviceMesh) -> MeshFacts:
 
 def _mesh_axis(mesh: DeviceMesh, dim: int, root: DeviceMesh, order: tuple[int, ...]) -> Axis:
     size = mesh.size(dim)
-    siblings = _tile(order, tuple(mesh.mesh.movedim(dim, -1).reshape(-1, size)[0].tolist()))
+    first_group = mesh.mesh.movedim(dim, -1).reshape(-1, size)[0]
+    siblings = _tile(order, tuple(first_group.tolist()))
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return Axis(f"outside {id(root)}", frozenset(), size, 0, siblings=siblings)
@@ -172,9 +173,8 @@ def _mesh_axis(mesh: DeviceMesh, dim: int, root: DeviceMesh, order: tuple[int, .
         for other in others
         if other is not None and other.size() > size and process_groups.backends(other).get(mesh.device_type) == backend
     )
-    return _shared(
-        group_axis(group, mesh.device_type)._replace(position=coordinate[dim], siblings=siblings, wider=wider)
-    )
+    axis = group_axis(group, mesh.device_type)
+    return _shared(axis._replace(position=coordinate[dim], siblings=siblings, wider=wider))
 
 
 @functools.lru_cache(maxsize=256)

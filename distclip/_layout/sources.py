@@ -1,4 +1,4 @@
-"""The tensors, modules and name patterns that users pass, as checked lists."""
+"""This file turns the tensors, modules and name patterns that users pass into checked lists."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ class Unordered(_MarkedList):
 
 
 class Empty(_MarkedList):
-    """The nothing that an iterator gave. A stage without parameters gives it too."""
+    """It marks an iterator that gave nothing, as that of a stage without parameters does."""
 
 
 class Spent(Empty):
-    """The nothing that an iterator gave because it had been read before."""
+    """It marks an iterator that gave nothing because it had been read before."""
 
 
 def as_sources(name: str, given: Parameters, *, may_be_empty: bool = False) -> list[Source]:
@@ -66,8 +66,10 @@ def _entries(name: str, given: Parameters, may_be_empty: bool, kinds: tuple[type
         was_spent = has_ended(given)
         hidden = _left_out_of(given)
         entries = [*given, *hidden]
-        if not entries and (was_spent or not may_be_empty):
-            entries = Spent() if was_spent else Empty()
+        if not entries and was_spent:
+            entries = Spent()
+        elif not entries and not may_be_empty:
+            entries = Empty()
     else:
         entries = list(given)
     if not torch.compiler.is_compiling() and isinstance(given, SETS) and entries:

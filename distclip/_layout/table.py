@@ -1,4 +1,4 @@
-"""The parameter table: what this rank holds of the model, under which names, and which groups split it."""
+"""The parameter table says what this rank holds of the model, under which names, and which groups split it."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class ParameterTable(LocalParameters):
         return unique([tensor for tensor in tensors if id(tensor) not in ids])
 
     def _known_shardings(self) -> dict[int, Sharding]:
-        """By id, where a parameter does not show its own."""
+        """The sharding of each parameter that does not show its own, by the parameter's id."""
         known: dict[int, Sharding] = {}
         if not self.is_plain:
             for shardings in self.ask_adapters(lambda adapter: adapter.shardings(self.params, self.marks)):
@@ -85,7 +85,7 @@ class ParameterTable(LocalParameters):
     def _sort_into_buckets(self) -> None:
         known = self._known_shardings()
         self.buckets = {PLAIN: self.params}
-        self._samples = self.params  # They have all the dtypes.
+        self._samples = self.params  # Each dtype of the parameters occurs among these.
         # No bucket is empty: a rank without parameters must not add a slot that its peers lack.
         if not (self.is_plain and self.params):
             self.buckets, samples = _by_sharding(self.params, known)
@@ -224,7 +224,8 @@ class ParameterTable(LocalParameters):
 def _by_sharding(params: list[Tensor], known: dict[int, Sharding]) -> tuple[dict[Sharding, list[Tensor]], list[Tensor]]:
     """The buckets, and one tensor of each kind. Most calls have a handful of kinds, and only those are looked at."""
     if known and not torch.compiler.is_compiling():
-        kinds = list(map(id, map(known.get, map(id, params))))
+        # Hashing a sharding for each tensor would be slow, so the id of the one that is known for it stands in.
+        kinds = [id(known.get(id(param))) for param in params]
         if NO_ID in kinds:
             shown = dtensor.kinds_of_placement(params)
             kinds = [by_itself if kind == NO_ID else kind for kind, by_itself in zip(kinds, shown, strict=True)]
@@ -232,12 +233,10 @@ def _by_sharding(params: list[Tensor], known: dict[int, Sharding]) -> tuple[dict
         kinds = dtensor.kinds_of_placement(params)
     buckets: dict[Sharding, list[Tensor]] = {}
     samples = dict(zip(kinds, params, strict=True))
-    bucket_of = {
-        kind: buckets.setdefault(
-            known[id(param)] if known and id(param) in known else dtensor.shown_sharding(param), []
-        )
-        for kind, param in samples.items()
-    }
+    bucket_of = {}
+    for kind, param in samples.items():
+        sharding = known[id(param)] if known and id(param) in known else dtensor.shown_sharding(param)
+        bucket_of[kind] = buckets.setdefault(sharding, [])
     if len(buckets) == 1:
         return dict.fromkeys(buckets, params), [*samples.values()]
     for kind, param in zip(kinds, params, strict=True):

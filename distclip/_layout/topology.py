@@ -1,4 +1,4 @@
-"""What the user declares about a layout, because the tensors do not show it."""
+"""With a `Topology` and its `Split`s, the user declares the parts of a layout that the tensors do not show."""
 
 from __future__ import annotations
 
@@ -26,9 +26,11 @@ class _OnAGroup:
 
     def _require(self, axis: Axis) -> None:
         group = process_groups.live_group(axis.name)
-        if group is None or not (
-            self._group() is group if self._group else set(dist.get_process_group_ranks(group)) == axis.members
-        ):
+        if self._group is not None:
+            is_ours = group is not None and self._group() is group
+        else:
+            is_ours = group is not None and set(dist.get_process_group_ranks(group)) == axis.members
+        if not is_ours:
             raise RuntimeError(
                 f"The topology's group of ranks {sorted(axis.members)} has been destroyed; "
                 "make the Topology and its Splits again from the new groups."
@@ -46,6 +48,13 @@ class Split(_OnAGroup):
         group: A `ProcessGroup` or a 1-D `DeviceMesh` that holds this rank.
         dim: The dimension along which each rank holds a slice of the same tensors. With `None`, each rank holds whole
             tensors of its own, such as experts; a rank that has none still passes the `Split`, empty.
+
+    Example:
+        >>> import torch, torch.distributed as dist, distclip
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> distclip.Split(torch.nn.Linear(4, 2), dist.group.WORLD, dim=0)  # This rank's rows of a larger layer.
+        Split(1 entries, ranks [0], dim=0)
+        >>> dist.destroy_process_group()
     """
 
     def __init__(self, parameters: Parameters, group: GroupOrMesh, dim: int | None = None) -> None:
@@ -78,6 +87,13 @@ class Topology(_OnAGroup):
         pipeline: The group that joins this rank to its peers on the other stages.
         splits: Tensors that are cut by hand or private to a rank. Ranks of a stage list the groups in the same order.
         duplicates: This rank's copies of tied weights that another stage counts. They are scaled, not counted.
+
+    Example:
+        >>> import torch, distclip
+        >>> own, tied = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+        >>> (3 * own + 4 * tied).backward()
+        >>> distclip.clip_grad_norm_([own, tied], 1.0, topology=distclip.Topology(duplicates=[tied]))
+        tensor(3.)
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""From the tensors and modules that a user passes to the parameters in them."""
+"""This file walks the tensors and modules that a user passes, and lists the parameters in them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from distclip._layout.adapters.adapter import Found
 from distclip._layout.sources import Source, as_sources
 from distclip._torch import modules
 
-NO_ID = id(None)  # stands for a parameter that is not there, as in a layer without a bias
+NO_ID = id(None)  # It stands for a parameter that is not there, as in a layer without a bias.
 
 
 def walk(sources: list[Source], within: Sequence[nn.Module] = ()) -> Found:

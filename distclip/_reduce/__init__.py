@@ -1,1 +1,1 @@
-"""Every collective in the package, and the plans that say which of them run."""
+"""This folder holds every collective in the package, and the plans that say which of them run."""

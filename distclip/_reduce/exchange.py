@@ -1,4 +1,4 @@
-"""Send the messages of a plan."""
+"""This file sends the messages that `plan.py` has planned, and so turns each rank's sums into the whole model's."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def fold(values: Sequence[Tensor], op: Op) -> Tensor:
 
 
 def any_of(flags: Sequence[Tensor | None]) -> Tensor:
-    """`None` is false. At least one is a tensor."""
+    """Whether any flag is set. `None` counts as false, and at least one flag must be a tensor."""
     return functools.reduce(torch.logical_or, [flag for flag in flags if flag is not None])
 
 
@@ -138,14 +138,14 @@ def _sums(local: list[Tensor], cells: Sequence[Cell], axis: Axis, widths: Mappin
 
 def _all_reduce(message: Tensor, op: Op, axis: Axis) -> Tensor:
     device = message.device
-    if not message.is_meta and (kind := message_device_type(axis.name, axis.device_type)) not in (None, device.type):
+    kind = None if message.is_meta else message_device_type(axis.name, axis.device_type)
+    if kind not in (None, device.type):
         message = message.to(kind)
     if torch.compiler.is_compiling():
         traceable = torch.ops._c10d_functional
         return cast(Tensor, traceable.wait_tensor(traceable.all_reduce(message, op, axis.name))).to(device)
-    dist.all_reduce(
-        message, dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX, process_groups.group_named(axis.name)
-    )
+    reduce_op = dist.ReduceOp.SUM if op == "sum" else dist.ReduceOp.MAX
+    dist.all_reduce(message, reduce_op, process_groups.group_named(axis.name))
     return message.to(device)
 
 

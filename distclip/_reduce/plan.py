@@ -103,10 +103,9 @@ class _Route:
             slot = self.slots[index] = slots[index]
             mesh_size = math.inf if slot.home is None else len(slot.home)
             for axis in slot.summed:
-                # From the inside out: private tensors' groups, meshes that leave ranks out, small groups.
-                sort_keys.setdefault(
-                    self._representative(axis), (not slot.private, scopes.index(slot.private), mesh_size, axis.size)
-                )
+                # Private tensors' groups come first, then meshes that leave ranks out, then small groups.
+                key = (not slot.private, scopes.index(slot.private), mesh_size, axis.size)
+                sort_keys.setdefault(self._representative(axis), key)
         self.axes = sorted(sort_keys, key=sort_keys.__getitem__)
         # A slot keeps its own axes, since two meshes may number the ranks of one group differently.
         self.pending = {
@@ -198,9 +197,9 @@ def _covers(home: frozenset[int] | None, axis: Axis) -> bool:
 
 def _same(one: Axis, other: Axis) -> bool:
     # Equal members are not enough: two layouts may give this rank the same peers and another rank different ones.
-    return (one.siblings is not None and one.siblings == other.siblings) or (
-        bool(one.members) and one.name == other.name
-    )
+    if one.siblings is not None and one.siblings == other.siblings:
+        return True
+    return bool(one.members) and one.name == other.name
 
 
 def _connected_ranks(start: int, axes: Sequence[Axis]) -> frozenset[int] | None:
@@ -218,8 +217,9 @@ def _connected_ranks(start: int, axes: Sequence[Axis]) -> frozenset[int] | None:
 
 
 def _spanning_group(axes: list[Axis], rank: int) -> Axis | None:
-    if world := next((axis for axis in axes if axis.is_world), None):
-        return world
+    for axis in axes:
+        if axis.is_world:
+            return axis
     involved = _connected_ranks(rank, axes)
     candidates = itertools.chain(axes, *(axis.wider for axis in axes))
     return next((axis for axis in candidates if axis.members == involved), None)

@@ -29,12 +29,11 @@ def without_partials(tensors: list[Tensor], in_order: bool) -> list[Tensor]:
         _check_placements(tensor)
     if not in_order and sum(map(_is_partial, tensors)) > 1:
         raise unordered("tensors", "its Partial tensors must be summed in one order")
-    return [
-        _redistribute(tensor, [Replicate() if placement.is_partial() else placement for placement in tensor.placements])
-        if isinstance(tensor, DTensor) and _is_partial(tensor)
-        else tensor
-        for tensor in tensors
-    ]
+    return [_summed(tensor) if isinstance(tensor, DTensor) and _is_partial(tensor) else tensor for tensor in tensors]
+
+
+def _summed(tensor: DTensor) -> DTensor:
+    return _redistribute(tensor, [Replicate() if each.is_partial() else each for each in tensor.placements])
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -31,7 +31,8 @@ class Attempt(NamedTuple):
 
 def torchrun_attempt() -> Attempt | None:
     """Only a node that has failed counts a restart, but each makes the attempt's log folder anew."""
-    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not error_file:
         return None
     all_attempts = Path(error_file).parent.parent.parent  # The file is attempt_<count>/<local rank>/error.json in it.
     try:

@@ -1,4 +1,4 @@
-"""Let one rank answer for a group, so that only it holds what all ranks say, and all hear the same."""
+"""These collectives are outside any plan. They serve `audit`, `History.by_rank` and the scaler's overflow flag."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _Answer = TypeVar("_Answer")
 def ask_leader(
     item: _Item, answer: Callable[[list[_Item]], _Answer], axis: Axis | None, device: torch.device | None
 ) -> _Answer:
-    """Return `answer` of all ranks' items. If it raises, all ranks do."""
+    """The first rank gathers all items and runs `answer` on them. All ranks get its result, or raise its error."""
     if axis is None or axis.size == 1:
         return answer([item])
     group = process_groups.group_named(axis.name)

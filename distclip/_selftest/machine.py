@@ -1,4 +1,4 @@
-"""The device and the back ends to test on this machine."""
+"""This file finds the device and the back ends to test on this machine."""
 
 from __future__ import annotations
 

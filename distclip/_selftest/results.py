@@ -1,4 +1,4 @@
-"""Do the kernels give the right results?"""
+"""These checks compare each back end's results with float64, and the unsharded functions' bits with torch's."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def checks_by_group(kind: type[BackEnd], device: torch.device) -> dict[str, Mapp
     groups: dict[str, Mapping[str, Callable[[], None]]] = {
         dtype_name(dtype): variants.checks(kind, dtype, device) for dtype in launcher.DTYPES
     }
-    # Last, since a function first runs Triton's short trial, which would not say which variant is wrong.
+    # These come last: a function first runs Triton's short trial, which would not say which variant is wrong.
     groups["unsharded functions"] = {
         f"{name} on {' and '.join(map(dtype_name, dtypes))}": partial(_has_torchs_bits, name, dtypes, kind, device)
         for name in ("clip_grad_norm_", "clip_grad_value_")

@@ -1,4 +1,4 @@
-"""Which kernels are the quickest?"""
+"""This file times each back end beside torch, on gradients with GPT-2's shapes, and advises which to use."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The private torch names, a file for each subject. Those of a wrapper are in its adapter in `_layout/`."""
+"""These files hold the private torch names, by subject. Those of a wrapper are in its adapter in `_layout/`."""

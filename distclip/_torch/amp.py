@@ -1,4 +1,4 @@
-"""Gradient scalers, and the optimizers that work with them."""
+"""This file reads and writes the private state of gradient scalers, and of the optimizers that work with them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def takes_float16(scaler: GradScaler) -> bool:
 
 
 def has_scaled_a_loss(scaler: GradScaler) -> bool:
-    """This holds only before the first `loss_scale`."""
+    """Ask before the first call of `loss_scale`, which creates the scale that this looks for."""
     return scaler._scale is not None
 
 
@@ -47,7 +47,7 @@ class OptimizerStatus(NamedTuple):
 
 
 def statuses(scaler: GradScaler) -> dict[Hashable, OptimizerStatus]:
-    """By the id of the optimizer."""
+    """The status of each optimizer that is unscaled or stepped, by the optimizer's id."""
     return {
         key: OptimizerStatus(
             stepped=state["stage"] is OptState.STEPPED,
@@ -90,7 +90,7 @@ def takes_overflow_flag(optimizer: Optimizer, even_a_subclass: bool) -> bool:
 
 
 def tell_schedulers_of_a_step(optimizer: Optimizer) -> None:
-    """Or a scheduler would take a skipped first step for its being called too early."""
+    """Without this, a scheduler warns after a skipped first step that it was called before the optimizer."""
     if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         cast(Any, optimizer)._opt_called = True
 

@@ -1,4 +1,4 @@
-"""Autograd's entry and its hooks, and keeping the compiler away from them."""
+"""This file reaches autograd's entry point, graph and hooks, and keeps the compiler away from them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The compiler, dispatch modes and autocast."""
+"""These helpers control how code runs under the compiler, dispatch modes, inference mode and autocast."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def mode_of(tensor: Tensor) -> AbstractContextManager[Any]:
 
 
 def without_cpu_autocast() -> AbstractContextManager[Any]:
-    """It refuses to join tensors of the other 16-bit type. An accelerator's stays, since it decides torch's bits."""
+    """CPU autocast refuses to join tensors of the other 16-bit type. An accelerator's stays: it sets torch's bits."""
     is_on = not torch.compiler.is_compiling() and torch.is_autocast_enabled("cpu")
     return torch.autocast("cpu", enabled=False) if is_on else nullcontext()
 

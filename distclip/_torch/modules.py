@@ -1,4 +1,4 @@
-"""The insides of modules."""
+"""These functions read modules' private dicts, which is far quicker than torch's generators and builds no names."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def registered_parameters(modules: list[nn.Module]) -> list[Tensor]:
-    """Each module's own, in order."""
+    """The parameters of each module itself, without those of its children."""
     return [param for module in modules for param in module._parameters.values() if param is not None]
 
 
@@ -21,7 +21,7 @@ def children(modules: Sequence[nn.Module]) -> list[dict[str, nn.Module | None]]:
 
 
 def below(roots: Sequence[nn.Module], stop: type[nn.Module] | None = None) -> list[nn.Module]:
-    """What `modules()` gives, at a fraction of its cost. It leaves out all from a `stop` down."""
+    """What `modules()` gives, at a fraction of its cost. It leaves out each `stop` and all below it."""
     found: dict[int, nn.Module] = {}
     _collect_(found, roots, stop)
     return [*found.values()]
@@ -29,7 +29,9 @@ def below(roots: Sequence[nn.Module], stop: type[nn.Module] | None = None) -> li
 
 def _collect_(found: dict[int, nn.Module], modules: Iterable[nn.Module | None], stop: type[nn.Module] | None) -> None:
     for module in modules:
-        if module is not None and (key := id(module)) not in found and not (stop and isinstance(module, stop)):
-            found[key] = module
-            if module._modules:
-                _collect_(found, module._modules.values(), stop)
+        key = id(module)
+        if module is None or key in found or (stop and isinstance(module, stop)):
+            continue
+        found[key] = module
+        if module._modules:
+            _collect_(found, module._modules.values(), stop)

@@ -1,4 +1,4 @@
-"""The private torch names that the kernels rely on, apart from the `torch._foreach_*` operations."""
+"""This file wraps torch's private operations, apart from `torch._foreach_*`, and the contexts that they run in."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 def unscale_(tensors: list[Tensor], factor: Tensor) -> None:
     """GradScaler's kernel: it multiplies by a float32 factor, which it does not round to the tensors' dtype."""
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)
-    torch.autograd.graph.increment_version(tensors)  # Unlike other writes, it does not.
+    torch.autograd.graph.increment_version(tensors)  # Unlike other writes, this kernel does not count itself.
 
 
 def concatenate(tensors: list[Tensor]) -> Tensor:

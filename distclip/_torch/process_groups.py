@@ -1,4 +1,4 @@
-"""Process groups and meshes."""
+"""These functions read what torch keeps private about process groups, meshes and the job's key-value store."""
 
 from __future__ import annotations
 

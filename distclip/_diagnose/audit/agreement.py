@@ -1,4 +1,4 @@
-"""Before an audit sends a clipping call's messages: would every rank send them?"""
+"""Before an audit sends a clipping call's messages, this file checks that every rank would send the same ones."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ class Refusal(NamedTuple):
     @classmethod
     def of(cls, error: Exception) -> Refusal:
         """The error itself might not survive pickling."""
-        return cls(
-            next((kind for kind in (TypeError, ValueError) if isinstance(error, kind)), RuntimeError), str(error)
-        )
+        kinds = [kind for kind in (TypeError, ValueError) if isinstance(error, kind)]
+        return cls(kinds[0] if kinds else RuntimeError, str(error))
 
 
 class Mismatches(NamedTuple):
@@ -55,5 +54,6 @@ def _mismatches(messages: Mapping[int, Mapping[Ranks, object]], finding: Finding
         for group in groups:
             firsts.setdefault(group, rank)
     for group, first in firsts.items():
-        if odd := [rank for rank in group if messages.get(rank, {}).get(group) != messages[first][group]]:
+        odd = [rank for rank in group if messages.get(rank, {}).get(group) != messages[first][group]]
+        if odd:
             yield finding._replace(ranks=odd, others=[first])

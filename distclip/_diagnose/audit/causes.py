@@ -1,4 +1,4 @@
-"""From the replica sets that a norm leaves out, or counts again, to the causes and their cures."""
+"""This file explains why a norm leaves a replica set out or counts it again, and names the cure."""
 
 from __future__ import annotations
 
@@ -58,11 +58,9 @@ def counted_again(norm: DeclaredNorm, replica_sets: Iterable[ReplicaSet]) -> Ite
     for replica_set in replica_sets:
         first, *others = norm.counted[replica_set]
         what = "There are copies of {names} on {ranks}, equal in weights and gradient, and each copy is counted."
-        doubt = (
-            ["If they are different tensors that start equal and get the same gradient, the topology is right."]
-            if first.full.has_trivial_weights()
-            else []
-        )
+        doubt = []
+        if first.full.has_trivial_weights():
+            doubt = ["If they are different tensors that start equal and get the same gradient, the topology is right."]
         tensors = {first.tensor}
         ranks = {first.stage}
         for other in others:

@@ -1,4 +1,4 @@
-"""The true norm and the findings, from all ranks' shards."""
+"""The judging rank works out the true norm and the findings here, from all ranks' shards."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from distclip._diagnose.finding import Finding, texts
 from distclip._layout.fingerprints import Fingerprint, joined
 from distclip._util.wording import listed, rank_list
 
-_MOST_NORMS = 16  # that are searched for causes. All ranks' norms are compared.
+_MOST_NORMS = 16  # Only this many norms are searched for causes, but all ranks' norms are compared.
 # A gradient that should be zero, as a key's bias has, is all rounding. This share of a tolerance of the norm covers it.
 _NOISE = 0.01
 
@@ -27,7 +27,8 @@ class Conclusion(NamedTuple):
 
 def conclude(all_ranks: list[RankShards]) -> Conclusion:
     all_ranks = sorted(all_ranks, key=lambda held: held.rank)
-    if without_evidence := _without_evidence(all_ranks):
+    without_evidence = _without_evidence(all_ranks)
+    if without_evidence is not None:
         return without_evidence
     full_tensors = full_tensors_of(all_ranks)
     replica_sets = replica_sets_of(full_tensors)
@@ -51,7 +52,7 @@ def conclude(all_ranks: list[RankShards]) -> Conclusion:
 
 
 def _negligible(replica_sets: Sequence[ReplicaSet], norms: Sequence[DeclaredNorm]) -> set[ReplicaSet]:
-    """Those whose gradients are so small that they may be all rounding."""
+    """The replica sets whose gradients are so small that they may be all rounding."""
     largest = max(sum(terms[0].full.grad.square for terms in norm.counted.values()) for norm in norms)
     return {
         each for each in replica_sets if each.first.grad.square <= (_NOISE * each.first.grad.tolerance) ** 2 * largest
@@ -106,11 +107,9 @@ def _resharded_duplicates(norm: DeclaredNorm) -> Iterator[ReplicaSet]:
             all(map(Fingerprint.is_near, sums, theirs)) and shapes != [full.shard.shape for full in tensor.full_tensors]
             for tensor, theirs in counted.get(_numel(duplicate), ())
         ):
-            yield from (
-                full.replica_set
-                for full in duplicate.full_tensors
-                if full.replica_set and full.replica_set not in norm.counted
-            )
+            for full in duplicate.full_tensors:
+                if full.replica_set and full.replica_set not in norm.counted:
+                    yield full.replica_set
 
 
 def _numel(tensor: DeclaredTensor) -> int:
@@ -137,19 +136,12 @@ def _miscounts(
 ) -> Iterator[Finding]:
     is_explained = False
     for norm in norms:
-        again = [
-            replica_set
-            for replica_set in replica_sets
-            if not replica_set.is_doubtful and len(norm.counted.get(replica_set, ())) > 1
-        ]
+        again = [each for each in replica_sets if not each.is_doubtful and len(norm.counted.get(each, ())) > 1]
         yield from causes.counted_again(norm, again)
         # What one rank leaves out of another's, that one leaves out of the first's: one norm tells it all.
         if not is_explained:
-            missed = [
-                each
-                for each in replica_sets
-                if each not in norm.counted and each.first.shard.groups.home not in norm.outside
-            ]
+            uncounted = [each for each in replica_sets if each not in norm.counted]
+            missed = [each for each in uncounted if each.first.shard.groups.home not in norm.outside]
             is_explained = bool(missed)
             yield from causes.left_out(layout, norm, missed)
 
@@ -157,11 +149,10 @@ def _miscounts(
 def _allowed_error(replica_set: ReplicaSet, is_negligible: bool) -> float:
     """How far the square of a rank's norm may be off, because of which copies it hears of."""
     squares = [full.grad.square for full in replica_set.full_tensors]
-    return (
-        sum(squares)
-        if is_negligible
-        else (max(squares) - min(squares)) * (len(squares) if replica_set.is_doubtful else 1)
-    )
+    if is_negligible:
+        return sum(squares)
+    copies_counted = len(squares) if replica_set.is_doubtful else 1
+    return (max(squares) - min(squares)) * copies_counted
 
 
 def _wrong_norms(all_ranks: Sequence[RankShards], square: float, slack: float) -> Iterator[Finding]:
@@ -180,8 +171,8 @@ def _summary(all_ranks: Sequence[RankShards], true_norm: float) -> str:
     norms = sorted((held.norm, held.rank) for held in all_ranks if held.norm is not None)
     if not norms:
         return f"The true norm is {true_norm:.6g}."
-    (least, lowest) = norms[0]
-    (most, highest) = norms[-1]
+    least, lowest = norms[0]
+    most, highest = norms[-1]
     given = f"from {least:.6g} on rank {lowest} to {most:.6g} on rank {highest}"
     if f"{least:.6g}" == f"{most:.6g}":
         given = f"{least:.6g} on {rank_list([rank for _, rank in norms])}"

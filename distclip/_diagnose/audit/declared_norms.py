@@ -1,4 +1,4 @@
-"""Which full tensors each rank's norm adds up, if the topology is taken at its word."""
+"""This file works out which full tensors each rank's norm adds up, if the topology is taken at its word."""
 
 from __future__ import annotations
 
@@ -76,9 +76,7 @@ class DeclaredLayout:
         }
         totals = dict.fromkeys(self.all_ranks, 0)
         for scope in self._scopes:
-            shares = {
-                rank: sum(sums[tensor] for tensor in by_scope.get(scope, ())) for rank, by_scope in self._held.items()
-            }
+            shares = {rank: sum(sums[tensor] for tensor in held.get(scope, ())) for rank, held in self._held.items()}
             for index in reversed(scope):
                 shares = _summed(shares, {rank: self._peers(rank, index) for rank in shares})
             totals = {rank: total + shares[rank] for rank, total in totals.items()}

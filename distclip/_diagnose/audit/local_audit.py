@@ -1,4 +1,4 @@
-"""What one rank says about its shards, and the norm that distclip's plan makes of them. No value is changed."""
+"""Here one rank describes its shards, and takes the norm that distclip's plan makes of them. No value is changed."""
 
 from __future__ import annotations
 
@@ -143,9 +143,8 @@ class LocalAudit:
             for params in table.buckets.values()
         ]
         spare = sum(grad.square for key, grad in self._grads.items() if holder_of(key) in table.duplicates)
-        *shares, uncounted = torch.tensor(
-            [*(squares or [0]), spare], dtype=torch.float64, device=table.result_device()
-        ).split(1)
+        local = torch.tensor([*(squares or [0]), spare], dtype=torch.float64, device=table.result_device())
+        *shares, uncounted = local.split(1)
         sums = exchange.reduce(messages.plan, len(messages.shares), exchange.Shares(shares, [uncounted]), "sum")
         return float(sums.total.sqrt())
 

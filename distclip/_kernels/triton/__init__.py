@@ -1,1 +1,1 @@
-"""The Triton back end. Only `kernels` imports Triton, and it is loaded on first use."""
+"""This is the Triton back end. Only `kernels` imports Triton, and it is loaded on first use."""

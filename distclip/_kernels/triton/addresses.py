@@ -1,4 +1,4 @@
-"""Tables of addresses, through which one launch reaches many tensors. A wrong address would corrupt memory."""
+"""One launch reaches many tensors through a table of their addresses. A wrong address would corrupt memory."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ class _BoundedCache(Generic[_Item]):
 
     def get(self, key: Hashable) -> _Item | None:
         with self._lock:
-            if (found := self._items.get(key)) is None:
+            found = self._items.get(key)
+            if found is None:
                 return None
             self._items.move_to_end(key)
             return found[0]
@@ -58,7 +59,7 @@ _tables: _BoundedCache[AddressTable] = _BoundedCache()
 def table_of(
     tensors: list[Tensor], forms: Sequence[Form] | None = None, firsts: Sequence[int] | None = None
 ) -> AddressTable | None:
-    """For ordinary tensors of one device and dtype. None unless all of them `fit`.
+    """The table for ordinary tensors of one device and dtype, or None unless `fits` holds for all of them.
 
     A table is a function of its key, which is read from the tensors on every call, so it cannot go stale.
     """
@@ -77,12 +78,15 @@ def table_of(
     firsts = None if firsts is None else tuple(firsts)
     tiling_key = (sizes, forms, firsts, device, current_stream(device))
     key = (tiling_key, itemsize, addresses)
-    if (table := _tables.get(key)) is not None:
+    table = _tables.get(key)
+    if table is not None:
         return table
     if not all(map(_is_live, tensors, addresses)):
         return None
-    if (tiling := _tilings.get(tiling_key)) is None:
-        if (tiling := tile(sizes, forms, firsts, device)) is None:
+    tiling = _tilings.get(tiling_key)
+    if tiling is None:
+        tiling = tile(sizes, forms, firsts, device)
+        if tiling is None:
             return None
         _tilings.put(tiling_key, tiling, tiling)
     starts = [

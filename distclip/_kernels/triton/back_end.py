@@ -1,9 +1,9 @@
-"""The back end itself: it launches kernels for the tensors that fit a table, and leaves the rest to foreach."""
+"""This back end launches kernels for the tensors that fit a table of addresses, and leaves the rest to foreach."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -29,9 +29,8 @@ class TritonBackEnd(ForeachBackEnd):
         power = launcher.sum_of_powers(order)
         if rest is None:
             return power
-        return (
-            torch.maximum(power, rest.sum_of_powers(order)) if order == math.inf else power + rest.sum_of_powers(order)
-        )
+        of_rest = rest.sum_of_powers(order)
+        return torch.maximum(power, of_rest) if order == math.inf else power + of_rest
 
     def excess(self, bound: float) -> Tensor:
         return super().excess(bound) if self._split()[0] is None else self.square_and_excess(bound)[1]
@@ -66,8 +65,8 @@ class TritonBackEnd(ForeachBackEnd):
         return super().overlaps() if launcher is None or rest is not None else launcher.overlaps
 
     def by_units(self, forms: list[Form] | None, firsts: list[int] | None) -> list[UnitKernels]:
-        if forms is None and firsts is None and self.has_fused_writes() and (launcher := self._split()[0]):
-            return [_LaunchedUnits(launcher, None, None)]
+        if forms is None and firsts is None and self.has_fused_writes():
+            return [_LaunchedUnits(cast(Launcher, self._split()[0]), None, None)]
         firsts = list(range(len(self.tensors))) if firsts is None else firsts
         launcher, unfit = self._launcher(forms, firsts)
         if launcher is None:
@@ -95,12 +94,14 @@ class TritonBackEnd(ForeachBackEnd):
     def _launcher(self, forms: list[Form] | None, firsts: list[int] | None) -> tuple[Launcher | None, list[int]]:
         """A launcher for the tensors that fit a table in these forms, and the positions of the others."""
         tensors = self.tensors
-        if self.ordinary and (table := table_of(tensors, forms, firsts)):
+        table = table_of(tensors, forms, firsts) if self.ordinary else None
+        if table is not None:
             return Launcher(tensors, table), []
         fitting = list(map(fits, tensors, forms or [1] * len(tensors)))
         fit = [index for index, flag in enumerate(fitting) if flag]
         chosen = [tensors[index] for index in fit]
-        if chosen and (table := table_of(chosen, *_select(forms, firsts, fit))):
+        table = table_of(chosen, *_select(forms, firsts, fit)) if chosen else None
+        if table is not None:
             return Launcher(chosen, table), [index for index, flag in enumerate(fitting) if not flag]
         return None, list(range(len(tensors)))
 

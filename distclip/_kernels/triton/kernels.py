@@ -1,4 +1,4 @@
-"""The kernels. `tiling` explains segments, parts and folds.
+"""These are the Triton kernels. `tiling` explains segments, parts and folds.
 
 A 16-byte load needs a promise of alignment, so each loop has a second form for other addresses. Both give the same
 elements to the same lanes in the same order, and one reduction follows, so no sum depends on an address. Maxima are

@@ -1,4 +1,4 @@
-"""A thin wrapper around each kernel."""
+"""A `Launcher` prepares the arguments and the output of each Triton kernel, and launches it."""
 
 from __future__ import annotations
 

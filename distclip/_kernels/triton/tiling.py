@@ -1,4 +1,4 @@
-"""How a launch divides a list of tensors among its programs. That depends on sizes and forms, and on no address.
+"""A `Tiling` divides a list of tensors among a launch's programs. It depends on sizes and forms, not on addresses.
 
 Each tensor or stretch is a *segment*: a matrix whose first row may start late and whose last may end early. One unit
 is a matrix of one row. A program takes up to `height` rows and up to `CHUNK` columns, so a row may have several
@@ -18,9 +18,9 @@ from distclip._kernels.forms import Form, Stretch
 
 CHUNK = 16384
 BLOCK = 4096  # Elements that a program loads at once, as 1, 4, 32 or 256 rows.
-WIDE = 4  # that height, for rows of at least 1024 columns
-MEDIUM = 32  # of at least 65
-NARROW = 256  # of fewer
+WIDE = 4  # rows at once, if they have at least 1024 columns
+MEDIUM = 32  # rows at once, if they have at least 65
+NARROW = 256  # rows at once, if they have fewer
 
 
 class SegmentField(IntEnum):
@@ -32,9 +32,9 @@ class SegmentField(IntEnum):
     UNIT = 3  # of the first row
     HEIGHT = 4
     PARTS = 5
-    PROGRAM = 6  # the segment's first
-    PARTIAL = 7  # likewise
-    FOLD = 8  # likewise
+    PROGRAM = 6  # the segment's first program
+    PARTIAL = 7  # its first partial result
+    FOLD = 8  # its first fold
 
 
 class Segment(NamedTuple):
@@ -97,18 +97,18 @@ def tile(
     folds = rows * (parts > 1)
     counts = torch.stack([programs, folds * parts, folds], 1)
     table = torch.cat([torch.stack([length, width, skip, unit, height, parts], 1), counts.cumsum(0) - counts], 1)
-    totals = counts.sum(0).tolist()
+    all_programs, all_partials, all_folds = counts.sum(0).tolist()
     owners = upload(torch.cat([torch.repeat_interleave(programs.int()), torch.repeat_interleave(folds.int())]), device)
     return Tiling(
-        upload(table, device),
-        owners,
-        owners[totals[0] :],
-        totals[0],
-        totals[1],
-        totals[2],
-        bool(height.max() > 1),
-        offset.tolist(),
-        length.tolist(),
+        segments=upload(table, device),
+        owners=owners,
+        fold_owners=owners[all_programs:],
+        programs=all_programs,
+        partials=all_partials,
+        folds=all_folds,
+        has_rows=bool(height.max() > 1),
+        offsets=offset.tolist(),
+        lengths=length.tolist(),
     )
 
 

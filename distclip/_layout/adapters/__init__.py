@@ -1,4 +1,4 @@
-"""An adapter for each wrapper. A new one is a subclass of `Adapter` in a file here, and an entry in `ADAPTERS`."""
+"""Each wrapper has an adapter. A new one is a subclass of `Adapter` in a file here, and an entry in `ADAPTERS`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The protocol between the parameter table and a wrapper."""
+"""An `Adapter` tells the parameter table what one kind of wrapper has done to a model's parameters."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class Adapter:
 
     @staticmethod
     def hidden_parameters(module: nn.Module) -> dict[str, Tensor]:
-        """Those of the module's own that the wrapper has unregistered."""
+        """The module's own parameters that the wrapper has unregistered."""
         return {}
 
     @staticmethod
@@ -119,7 +119,7 @@ class Adapter:
         return {}
 
     def data_parallel_groups(self) -> list[Axis]:
-        """Those over which the wrapper averages the gradients of DTensors."""
+        """The groups over which the wrapper averages the gradients of DTensors."""
         return []
 
     def leaves_(self, wanted: dict[int, Tensor]) -> Iterator[Leaf]:

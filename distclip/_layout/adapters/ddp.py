@@ -1,4 +1,4 @@
-"""The adapter for DDP and the composable `replicate`. They replicate plain tensors, and hide DTensors.
+"""This is the adapter for DDP and the composable `replicate`. They replicate plain tensors, and hide DTensors.
 
 Around a tensor-parallel model, DDP turns each DTensor parameter into a plain one that carries its spec. Its first
 forward pass then unregisters those, and leaves DTensor views of them in the modules.
@@ -38,7 +38,8 @@ class Ddp(Adapter):
         # A graph that has read `sys.modules` is compiled anew after each import.
         if torch.compiler.is_compiling() or not self.may_hide_parameters():
             return
-        if self.mark not in sys.modules[_OVER_DTENSORS]._reconstruct_dtensor.__code__.co_consts and self._wrappers():
+        names_that_ddp_reads = sys.modules[_OVER_DTENSORS]._reconstruct_dtensor.__code__.co_consts
+        if self.mark not in names_that_ddp_reads and self._wrappers():
             raise AttributeError(f"DDP no longer sets {self.mark}")
         for wrapper in found.instances(DistributedDataParallel):
             _require_marks(wrapper, found)
@@ -51,8 +52,8 @@ class Ddp(Adapter):
 
     @staticmethod
     def hidden_parameters(module: nn.Module) -> dict[str, Tensor]:
-        views = [(name, value) for name, value in vars(module).items() if type(value) is DTensor]
-        return {name: param for name, view in views if (param := _behind_view(view)) is not view}
+        views = [(name, value, _behind_view(value)) for name, value in vars(module).items() if type(value) is DTensor]
+        return {name: param for name, view, param in views if param is not view}
 
     @staticmethod
     def refuse_tracing(module: nn.Module) -> None:
@@ -139,12 +140,14 @@ class _LastPass:
                     get_gradient_edge(param).node.register_prehook(self._before_accumulation)
 
     def _before_accumulation(self, grads: object) -> None:
-        if torch.compiler.is_compiling() or (wrapper := self._wrapper()) is None:
+        wrapper = None if torch.compiler.is_compiling() else self._wrapper()
+        if wrapper is None:
             return
         self._times_before = None if wrapper.require_forward_param_sync else wrapper.reducer.get_backward_stats()
 
     def was_local(self) -> bool:
-        if self._times_before is None or (wrapper := self._wrapper()) is None or is_in_backward():
+        wrapper = self._wrapper()
+        if self._times_before is None or wrapper is None or is_in_backward():
             return False
         return bool(wrapper.reducer.get_backward_stats() == self._times_before)
 

@@ -1,7 +1,7 @@
-"""The adapter for FSDP1, which joins a module's parameters into one flat parameter and gives each rank a slice of it.
+"""FSDP1 joins a module's parameters into one flat parameter, and gives each rank a slice of it.
 
 The optimizer sees either the flat parameter or, with `use_orig_params`, a 1-D view of it for each original parameter.
-Both look like whole tensors, and only the wrapper knows their group.
+Both look like whole tensors, so this adapter asks the wrapper for their group.
 """
 
 from __future__ import annotations

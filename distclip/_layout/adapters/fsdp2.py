@@ -1,4 +1,4 @@
-"""The adapter for FSDP2. An unsharded module hands out other parameters, which never get the reduced gradient.
+"""This is the adapter for FSDP2. An unsharded module hands out parameters that never get the reduced gradient.
 
 No tensor says that it is such an unsharded parameter, and none knows its module. So all FSDP2 modules of the process
 are searched, but only when a call brings a parameter that none has brought before. What is kept is a hint that each
@@ -97,7 +97,8 @@ def _look_up(params: list[Tensor], only_dtensors: bool) -> _Managed:
         return _Managed({}, [])
     if only_dtensors and not _Search.has_unsharded_dtensors and _Search.newest is _newest_module():
         # None can be unsharded, which spares a look at FSDP2's record of each.
-        owners = [_GROUPS.get(hint or 0) for hint in set(map(_OWNERS.get, map(id, params)))]
+        hints = set(map(_OWNERS.get, map(id, params)))  # With `map`, no Python runs for each tensor.
+        owners = [_GROUPS.get(hint or 0) for hint in hints]
         if None not in owners:
             return _Managed({}, owners)
     managed, unknown = _by_hints(params)
@@ -140,8 +141,10 @@ def _is_pending(param: Any) -> bool:
 
 
 def _by_hints(params: list[Tensor]) -> tuple[_Managed, list[Tensor]]:
+    """What the groups that `_OWNERS` points to confirm, and the parameters that no search has met yet."""
     ids = set(map(id, params))
-    groups = [group for hint in set(map(_OWNERS.get, ids)) if hint and (group := _GROUPS.get(hint)) is not None]
+    hinted = [_GROUPS.get(hint) for hint in set(map(_OWNERS.get, ids)) if hint]
+    groups = [group for group in hinted if group is not None]
     sharded: dict[int, Tensor] = {}
     owners = []
     for group in groups:
@@ -151,7 +154,8 @@ def _by_hints(params: list[Tensor]) -> tuple[_Managed, list[Tensor]]:
             owners.append(group)
     if ids:
         for group in groups:
-            if found := {key: param for key, param in _unsharded(group).items() if key in ids}:
+            found = {key: param for key, param in _unsharded(group).items() if key in ids}
+            if found:
                 owners.append(group)
                 sharded |= found
     others = [param for param in params if id(param) in ids and id(param) not in sharded] if ids else []
@@ -168,7 +172,8 @@ def _storage(param: Tensor) -> Any:
 
 def _all_groups() -> Iterator[Any]:
     for reference in list(_composable_state._module_state_mapping.values()):
-        if isinstance(state := reference(), FSDPState):
+        state = reference()
+        if isinstance(state, FSDPState):
             yield from _groups_of(state)
 
 

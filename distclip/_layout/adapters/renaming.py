@@ -1,4 +1,4 @@
-"""The adapters for wrappers that change nothing but names."""
+"""These adapters are for wrappers that change nothing but names."""
 
 from __future__ import annotations
 
