@@ -193,20 +193,23 @@ def _largest(vector: Tensor) -> Tensor:
 def _sums_of_squares(rows: Tensor) -> Tensor:
     """For each row of a contiguous matrix, in float32 at least, in one read and with no copy.
 
-    On 16 bits, `vector_norm` rounds its result to them, or first copies its input. Batch norm's weight gradient does
-    neither: it is sum(dy * (x - mean)) * invstd for each channel, our sum for dy = x, mean = 0 and invstd = 1.
+    On 16 bits, `vector_norm` rounds its result to them, or first copies its input. Group norm's weight gradient does
+    neither: it is (sum(dy * x) - sum(dy) * mean) * rstd for each channel, our sum for dy = x, mean = 0 and rstd = 1.
     """
     if rows.element_size() > 2:
         norms: Tensor = vector_norm(rows, dim=1)
         return norms.square_()
+    count, width = rows.shape
     x = rows.unsqueeze(0)
-    ones = rows.new_ones(len(rows), dtype=torch.float32)
-    mean = torch.zeros_like(ones)
+    weight = rows.new_ones(count, dtype=torch.float32)
+    mean = weight.new_zeros(1, 1)
+    rstd = weight.new_ones(1, 1)
     only_weight = [False, True, False]
-    sums: Tensor = torch.ops.aten.native_batch_norm_backward(
-        x, x, ones, None, None, mean, ones, True, 0.0, only_weight
-    )[1]
-    return sums
+    backward = torch.ops.aten.native_group_norm_backward
+    sums: Tensor = backward(x, x, mean, rstd, weight, 1, count, width, 1, only_weight)[1]
+    nan = sums.isnan()
+    # An inf times the mean of 0 has become NaN too. torch's norm tells the two apart.
+    return sums.where(~nan, vector_norm(rows, dim=1)) if nan.any() else sums
 
 
 def _batches(sizes: Sequence[int]) -> Iterator[slice]:

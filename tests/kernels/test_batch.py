@@ -51,6 +51,15 @@ def test_a_last_element_that_is_not_finite_shows_in_every_order(on, value, lengt
         assert Batch(tensors).sum_of_powers(order, on).item() == pytest.approx(abs(value), nan_ok=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("values", [(math.inf, 1), (math.inf, -math.inf), (math.inf, math.nan)])
+def test_inf_and_nan_stay_apart_in_a_long_16_bit_tensor(on, dtype, values):
+    tensor = torch.ones(3 * 4096, dtype=dtype, device=on)
+    tensor[5], tensor[6] = values
+    found = Batch([tensor]).sum_of_powers(2.0, on).item()
+    assert found == pytest.approx(power_of([tensor], 2.0), nan_ok=True)
+
+
 def test_no_elements_have_no_power_and_no_excess(on):
     for tensors in ([], [torch.empty(0, 2, device=on)]):
         batch = Batch(tensors)
