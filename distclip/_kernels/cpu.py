@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import compress
-from operator import attrgetter, not_
+from operator import not_
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ class CpuBackEnd(ForeachBackEnd):
     def _packing(self) -> Packing:
         """With many small tensors, each look at all of them costs a tenth of a write, so their shapes are read once."""
         if self._packed is None:
-            self._packed = cpu_sums.packing(tuple(map(attrgetter("shape"), self.pieces())))
+            self._packed = cpu_sums.packing(tuple([piece.shape for piece in self.pieces()]))
         return self._packed
 
     def _sizes(self) -> Sequence[int]:

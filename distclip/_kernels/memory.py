@@ -55,11 +55,11 @@ def _still_disjoint(starts: tuple[int, ...], sizes: tuple[int, ...], itemsize: i
 def overlapping(tensors: list[Tensor], sizes: tuple[int, ...] | None = None) -> list[int]:
     """The positions of tensors that may share an element with themselves, or with one that is not returned.
 
-    For tensors of one dtype, a caller that knows their numbers of elements may pass them as `sizes`.
+    For ordinary tensors of one dtype, a caller may pass their numbers of elements as `sizes`, which spares two loops.
     """
     if torch.compiler.is_compiling():
         return []
-    if all_ordinary(tensors) and all(map(Tensor.is_contiguous, tensors)):
+    if (sizes or all_ordinary(tensors)) and all(map(Tensor.is_contiguous, tensors)):
         try:
             lengths = (sizes, tensors[0].element_size()) if sizes else (tuple(map(_NBYTES, tensors)), 1)
             if _still_disjoint(tuple(map(Tensor.data_ptr, tensors)), *lengths):

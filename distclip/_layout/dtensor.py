@@ -19,7 +19,6 @@ from distclip._torch.modes import compile_time_constant
 
 HIDDEN_SPEC = "_st_info"
 _ORDINARY = frozenset([Tensor, nn.Parameter, type(None)])
-_GRAD = attrgetter("grad")
 _SPEC = attrgetter("_spec")
 _LOCAL = attrgetter("_local_tensor")
 
@@ -74,7 +73,7 @@ def version(tensor: Tensor) -> int:
 def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
     """Each parameter's local gradient, if all are dense and placed like their parameters, as they nearly always are.
 
-    On small tensors this is much of a call's cost, so its loops are `map`s, which run no Python for each tensor.
+    On small tensors this is much of a call's cost, so it calls no Python function for each tensor.
     """
     if torch.compiler.is_compiling():
         return None
@@ -82,7 +81,7 @@ def ready_gradients(params: list[Tensor]) -> list[Tensor | None] | None:
     if not kinds <= _ORDINARY | {DTensor}:
         return None
     with quick_attributes():
-        grads: list[Any] = list(map(_GRAD, params))
+        grads: list[Any] = [param.grad for param in params]
         # FSDP2 gives a gradient its parameter's own spec, which spares the comparison.
         are_dtensors = kinds == {DTensor} and set(map(type, grads)) == {DTensor}
         if are_dtensors and all(map(is_, map(_SPEC, params), map(_SPEC, grads))):

@@ -219,7 +219,7 @@ def attributes_of(params: list[Tensor]) -> set[str]:
     if torch.compiler.is_compiling():
         marks = [kind.mark for kind in adapters.ADAPTERS if kind.mark]
         return {mark for mark in marks if any(hasattr(param, mark) for param in params)}
-    return set[str]().union(*filter(None, map(vars, params)))
+    return set[str]().union(*[param.__dict__ for param in params])
 
 
 def _merged(dicts: list[dict[int, _Answer]]) -> dict[int, _Answer]:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import distclip
 from calls import holder
@@ -60,6 +61,18 @@ def excluding(model, layers):
 def test_exclude_lists_cost_linear_work():
     assert_linear(lambda size: excluding(model := trained(stack(size)), model[1:]))
     assert_linear(lambda size: excluding(model := trained(stack(size)), list(model.parameters())[1:]))
+
+
+@on_ranks(2)
+def test_a_clipper_within_a_ddp_model_does_not_walk_it_in_search_of_wrappers():
+    def extra_work(size, part):
+        model = trained(DistributedDataParallel(stack(size)))
+        within = Clipper([], 1.0)
+        within._set_parameters([model], part(model))
+        return work(within.clip) - work(Clipper(part(model), 1.0).clip)
+
+    for part in (lambda model: [model], lambda model: [*model.parameters()]):
+        assert extra_work(50, part) - extra_work(10, part) < 40  # A walk takes several lines for each module.
 
 
 @pytest.mark.long

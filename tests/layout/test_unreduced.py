@@ -183,3 +183,16 @@ def test_fsdp2_refuses_until_a_last_pass_has_waited_for_the_reduction(switch):
         backward(model)
         getattr(model, switch)(False)  # for the next step's first microbatch
         assert distclip.clip_grad_norm_(model, LIMIT).item() == averaged_norm()
+
+
+@on_ranks(2)
+def test_ddp_is_found_anywhere_in_the_model_that_bare_parameters_lie_within():
+    inner = DistributedDataParallel(mlp())
+    outer = nn.ModuleDict({"own": nn.Linear(1, 1), "inner": inner})
+    ignored = [name for name, _ in inner.named_parameters("inner")]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(outer, ignored)
+    for model in (inner, outer, DistributedDataParallel(outer)):
+        clipper = distclip.Clipper([], LIMIT)
+        clipper._set_parameters([model], [*inner.parameters()])
+        with inner.no_sync(), pytest.raises(RuntimeError, match="inside DDP's no_sync"):
+            clipper.clip()

@@ -12,6 +12,7 @@ from itertools import chain
 from typing import cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
@@ -78,7 +79,8 @@ class Ddp(Adapter):
 
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """Measuring a rank's own gradients is a sound thing to want."""
-        if not clips:
+        # Without a job, or where all parameters are DTensors, DDP reduces none of them. That spares the search.
+        if not clips or not dist.is_initialized() or self._found.param_kinds == {DTensor}:
             return None
         for wrapper in self._wrappers():
             if wrapper.process_group.size() == 1:
@@ -106,8 +108,12 @@ class Ddp(Adapter):
 
     def _wrappers(self) -> list[DistributedDataParallel]:
         found = self._found
-        if found.within or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             found = Found([], modules=modules.below([*found.roots, *found.within]))
+        elif found.within:
+            walked = set(map(id, found.roots))
+            around = [module for model in found.within if id(model) not in walked for module in _may_reduce(model)]
+            found = Found([], modules=[*found.modules, *around]) if around else found
         wrappers = found.instances(DistributedDataParallel)
         if _REPLICATE in sys.modules:
             wrappers += filter(None, map(_behind_replicate, found.instances(sys.modules[_REPLICATE].DDP)))
@@ -159,6 +165,12 @@ def _last_pass_of(wrapper: DistributedDataParallel) -> _LastPass:
     if wrapper not in _LAST_PASSES:
         _LAST_PASSES[wrapper] = _LastPass(wrapper)
     return _LAST_PASSES[wrapper]
+
+
+def _may_reduce(model: nn.Module) -> list[nn.Module]:
+    """The modules that may be wrappers. A DDP that ignores no parameter reduces them all, so it needs no walk."""
+    reduces_all = isinstance(model, DistributedDataParallel) and not model.parameters_to_ignore
+    return [model] if reduces_all else modules.below([model])
 
 
 def _behind_view(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, _common_utils
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, _common_utils, _flat_param
 from torch.distributed.tensor import DTensor
 
 from distclip._layout.adapters.adapter import Adapter, Found, Leaf, Original, Spans
@@ -22,6 +22,7 @@ from distclip._torch import modules
 from distclip._torch.hooks import is_in_backward
 
 _USES_ORIGINALS = "_fsdp_use_orig_params"  # on every module inside a wrapper, and on FSDP2's too
+_NO_SHARD = _flat_param.HandleShardingStrategy.NO_SHARD  # It is quicker to compare than `uses_sharded_strategy`.
 _HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
 
 
@@ -119,7 +120,7 @@ class Fsdp1(Adapter):
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """Under NO_SHARD, a rank's own gradient has the size of a reduced one. `shardings` refuses the others."""
         for handle, holders in zip(self._handles, self._holders, strict=True):
-            if not clips or handle.uses_sharded_strategy or handle.world_size == 1:
+            if not clips or handle._sharding_strategy is not _NO_SHARD or handle.world_size == 1:
                 continue
             # Only a backward pass that reduces takes this mark off at its end.
             is_marked = handle.flat_param._post_backward_called and not is_in_backward()
