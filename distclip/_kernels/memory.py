@@ -61,8 +61,8 @@ def overlapping(tensors: list[Tensor], sizes: tuple[int, ...] | None = None) -> 
         return []
     if (sizes or all_ordinary(tensors)) and all(map(Tensor.is_contiguous, tensors)):
         try:
-            lengths = (sizes, tensors[0].element_size()) if sizes else (tuple(map(_NBYTES, tensors)), 1)
-            if _still_disjoint(tuple(map(Tensor.data_ptr, tensors)), *lengths):
+            itemsize = tensors[0].element_size() if sizes else 1
+            if _still_disjoint(tuple(map(Tensor.data_ptr, tensors)), sizes or tuple(map(_NBYTES, tensors)), itemsize):
                 return []
         except RuntimeError:  # Inside `torch.func`, a tensor has no address.
             return []

@@ -218,7 +218,7 @@ def _within(runs: list[range], part: range) -> list[range]:
 
 
 def _share(indices: range, count: int, position: int) -> range:
-    size = -(-len(indices) // count)
+    size = (len(indices) + count - 1) // count
     return indices[position * size : (position + 1) * size]
 
 

@@ -29,9 +29,8 @@ def below(roots: Sequence[nn.Module], stop: type[nn.Module] | None = None) -> li
 
 def _collect_(found: dict[int, nn.Module], modules: Iterable[nn.Module | None], stop: type[nn.Module] | None) -> None:
     for module in modules:
-        key = id(module)
-        if module is None or key in found or (stop and isinstance(module, stop)):
+        if module is None or id(module) in found or (stop and isinstance(module, stop)):
             continue
-        found[key] = module
+        found[id(module)] = module
         if module._modules:
             _collect_(found, module._modules.values(), stop)

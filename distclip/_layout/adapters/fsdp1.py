@@ -56,7 +56,8 @@ class Fsdp1(Adapter):
             views = self._views()
             others = [param for param in others if id(param) not in views]
             listed = {id(views.get(id(param), param)) for param in found.params}
-            left_out = {id(views.get(id(param), param)): views.get(id(param), param) for param in found.unlisted}
+            unlisted = [views.get(id(param), param) for param in found.unlisted]
+            left_out = {id(param): param for param in unlisted}
             found.unlisted = [*left_out.values()]
             holders = [param for param in holders if id(param) in listed or id(param) not in left_out]
         found.replace_(others + holders)
@@ -98,7 +99,8 @@ class Fsdp1(Adapter):
                 sharding = _sharding(wrapper)
             for param in holders:
                 known[id(param)] = sharding
-        if self.mark in marks and any([_is_shard(param) for param in params if id(param) not in known]):  # noqa: C419
+        unwrapped = [param for param in params if id(param) not in known] if self.mark in marks else []
+        if any(map(_is_shard, unwrapped)):
             raise _missing_wrapper()
         return known
 

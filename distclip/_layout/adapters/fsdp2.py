@@ -102,7 +102,8 @@ def _look_up(params: list[Tensor], only_dtensors: bool) -> _Managed:
         if None not in owners:
             return _Managed({}, owners)
     managed, unknown = _by_hints(params)
-    if unknown or (only_dtensors and _Search.newest is not _newest_module() and managed.groups):
+    is_outdated = only_dtensors and _Search.newest is not _newest_module()  # A module was sharded since the search.
+    if unknown or (is_outdated and managed.groups):
         groups = list(_all_groups())
         _Search.newest = _newest_module()
         _Search.has_unsharded_dtensors = any(map(_makes_unsharded_dtensors, groups))
