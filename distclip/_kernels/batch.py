@@ -91,12 +91,10 @@ class Batch:
 
 def wide_norm_of_norms(tensors: list[Tensor], order: float) -> Tensor:
     """torch's formula in float64, for orders of zero and below, which have no partial sums."""
-    norms = [
-        vector_norm(
-            tensor.to(float64_device(tensor.device)), order, dtype=torch.promote_types(tensor.dtype, torch.float64)
-        )
-        for tensor in tensors
-    ]
+    norms = []
+    for tensor in tensors:
+        dtype = torch.promote_types(tensor.dtype, torch.float64)
+        norms.append(vector_norm(tensor.to(float64_device(tensor.device)), order, dtype=dtype))
     return norm_of_norms(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
 
 

@@ -94,8 +94,10 @@ class ExactBatch(Batch):
     def _clamp_(self, back_end: BackEnd, bound: float) -> None:
         if back_end.on_host:
             cpu.clamp_by_size_(back_end.tensors, bound, back_end.foreach)
+            return
+        limits = torch.finfo(back_end.dtype) if back_end.has_fused_writes() else None
         # The signs of zeros under a bound of zero, and errors for one out of range, are torch's to say.
-        elif back_end.has_fused_writes() and _is_normal(bound, back_end.dtype):
+        if limits is not None and limits.tiny <= bound <= limits.max:
             back_end.clamp_(bound, None)
         else:
             foreach.clamp_(back_end.tensors, bound, back_end.foreach)
@@ -108,10 +110,6 @@ def _norms(tensors: list[Tensor], order: float, use_foreach: bool, dtype: torch.
         norms = [vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
     with without_autocast():
         return torch.stack(norms)
-
-
-def _is_normal(bound: float, dtype: torch.dtype) -> bool:
-    return torch.finfo(dtype).tiny <= bound <= torch.finfo(dtype).max
 
 
 def _scale_on_host_(back_end: BackEnd, factor: Tensor) -> None:

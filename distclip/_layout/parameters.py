@@ -118,7 +118,8 @@ class LocalParameters:
 
     def leaves(self, wanted: set[int] | None = None) -> list[Leaf]:
         """The leaves of the parameters that train, or of those with the `wanted` ids, as far as they exist yet."""
-        params = {id(p): p for p in self.params if p.requires_grad and (wanted is None or id(p) in wanted)}
+        # The ids are tested first, since `requires_grad` is slow to read on a DTensor.
+        params = {id(p): p for p in self.params if (wanted is None or id(p) in wanted) and p.requires_grad}
         leaves = [*chain.from_iterable(self.ask_adapters(lambda each: [*each.leaves_(params)]))]
         return leaves + [Leaf(p, [p]) for p in params.values() if not isinstance(p, nn.UninitializedParameter)]
 

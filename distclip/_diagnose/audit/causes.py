@@ -13,6 +13,8 @@ _PIPELINE = "pass Topology(pipeline=group), with the group that joins each rank 
 _TIED = "; list tied weights in duplicates= on all stages but one"
 _SLICES = "add Split(parameters, group, dim={dim}) to the topology's splits"
 _PRIVATE = "add Split(parameters, group), without a dim, to the topology's splits"
+_NOT_SLICES = "They are not slices: drop them from their Split with a dim, or give it the group that cuts them."
+_NOT_STAGES = "If these ranks are replicas, drop Topology(pipeline=...), or give it the stages' group."
 _AVERAGE = (
     "average the gradients over those ranks before you clip. Under DDP, run the last backward pass outside no_sync(); "
     "under sequence parallelism, sum the gradients of replicated weights over its group"
@@ -65,17 +67,13 @@ def counted_again(norm: DeclaredNorm, replica_sets: Iterable[ReplicaSet]) -> Ite
         ranks = {first.stage}
         for other in others:
             if other.tensor in tensors:
-                cures = [
-                    "They are not slices: drop them from their Split with a dim, or give it the group that cuts them."
-                ]
+                cures = [_NOT_SLICES]
             elif other.stage in ranks:
                 cures = ["They are not private: drop them from their Split, or give it the group whose ranks differ."]
             else:
                 cures = ["If they are tied weights, list them in Topology(duplicates=...) on all stages but one."]
                 if are_replicas:
-                    cures.insert(
-                        0, "If these ranks are replicas, drop Topology(pipeline=...), or give it the stages' group."
-                    )
+                    cures.insert(0, _NOT_STAGES)
             tensors.add(other.tensor)
             ranks.add(other.stage)
             labels = [first.full.shard.label, other.full.shard.label]

@@ -54,9 +54,8 @@ def conclude(all_ranks: list[RankShards]) -> Conclusion:
 def _negligible(replica_sets: Sequence[ReplicaSet], norms: Sequence[DeclaredNorm]) -> set[ReplicaSet]:
     """The replica sets whose gradients are so small that they may be all rounding."""
     largest = max(sum(terms[0].full.grad.square for terms in norm.counted.values()) for norm in norms)
-    return {
-        each for each in replica_sets if each.first.grad.square <= (_NOISE * each.first.grad.tolerance) ** 2 * largest
-    }
+    grads = {each: each.first.grad for each in replica_sets}
+    return {each for each, grad in grads.items() if grad.square <= (_NOISE * grad.tolerance) ** 2 * largest}
 
 
 def _true_square(

@@ -114,9 +114,11 @@ class Fsdp1(Adapter):
 
     def leaves_(self, wanted: dict[int, Tensor]) -> Iterator[Leaf]:
         for flat, holders in zip(self._flats, self._holders, strict=True):
+            if wanted.keys().isdisjoint(map(id, holders)):  # Often a single parameter is wanted.
+                continue
             # A frozen original gets a gradient too, as a part of the flat parameter's.
             chosen = [wanted.pop(id(holder), None) is not None for holder in holders]
-            if any(chosen) and flat.requires_grad:
+            if flat.requires_grad:
                 yield Leaf(flat, holders, None if all(chosen) else _spans(flat, chosen))
 
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:

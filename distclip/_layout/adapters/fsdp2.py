@@ -62,7 +62,11 @@ class Fsdp2(Adapter):
         return [axis for mesh in meshes.values() for axis in mesh_facts(mesh).axes]
 
     def leaves_(self, wanted: dict[int, Tensor]) -> Iterator[Leaf]:
-        for group in self._groups:
+        # Often a single parameter is wanted. Its likely owner comes first, which spares a look at all the others.
+        hints = set(map(_OWNERS.get, wanted))
+        for group in sorted(self._groups, key=lambda group: id(group) not in hints):
+            if not wanted:
+                return
             for param in group.fsdp_params:
                 if wanted.pop(id(param.sharded_param), None) is None:
                     continue
