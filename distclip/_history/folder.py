@@ -39,20 +39,27 @@ class Launch(NamedTuple):
 
     def records(self) -> Iterator[Record]:
         """One at a time, since each may be large. What is loaded for them goes when they do."""
+        for files in self.files_by_record():
+            yield self.record_of(files)
+
+    def files_by_record(self) -> Iterator[list[RankFile]]:
+        """Loaded copies of each record's files, in the ranks' order. Their norms have not been read yet."""
         with_steps = [file for file in self.files if file.first_row]
         for of_a_job in grouped(with_steps, lambda file: file.job):
             files = [*map(copy.copy, of_a_job)]
-            with _without_collecting():
+            with without_collecting():
                 for file in files:
                     file.load()
             for members in _sorted_into_records([file for file in files if len(file)]):
-                with _without_collecting():
-                    record = Record(sorted(members, key=lambda file: file.rank), self.absent(members[0].world))
-                yield record
+                yield sorted(members, key=lambda file: file.rank)
+
+    def record_of(self, files: list[RankFile]) -> Record:
+        with without_collecting():
+            return Record(files, self.absent(files[0].world))
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def without_collecting() -> Iterator[None]:
     """Many ranks' columns are millions of small objects, and searching them for cycles takes most of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -70,6 +77,15 @@ def read_records(folder: str | os.PathLike[str]) -> list[History]:
 
     Args:
         folder: What was given to a `Clipper` as `record`, or to `distclip run` as `--record`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> clipper = distclip.Clipper(model, distclip.Norm(1.0), record="record")
+        >>> model(torch.ones(4)).sum().backward()
+        >>> report = clipper.clip()
+        >>> (history,) = distclip.read_records("record")
+        >>> history.norms()
+        {'weight': 2.0}
     """
     with torch.device("cpu"):
         records = [record for launch in launches_in(folder) for record in launch.records()]
