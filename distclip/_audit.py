@@ -1,4 +1,4 @@
-"""`audit`: check a layout against the values that the ranks really hold."""
+"""`audit` checks a layout against the values that the ranks really hold. `_diagnose/audit/` has its steps."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import nn
 
 from distclip._diagnose.audit.agreement import Refusal, agreement
-from distclip._diagnose.audit.shards import LocalAudit, PlannedMessages
-from distclip._diagnose.audit.verdict import Verdict, verdict
-from distclip._layout.groups import Axis, Group, group_axis, user_axis
+from distclip._diagnose.audit.conclusion import Conclusion, conclude
+from distclip._diagnose.audit.local_audit import LocalAudit, PlannedMessages
 from distclip._layout.reach import refuse_unreachable
+from distclip._layout.sharding import Axis, GroupOrMesh, group_axis, user_axis
 from distclip._layout.sources import Parameters, Source, as_sources
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology
 from distclip._reduce.exchange import this_rank
-from distclip._reduce.leader import ask_leader
+from distclip._reduce.unplanned import ask_leader
 from distclip._torch.modes import lasting_tensors
 from distclip._util.warnings import warns_last
 from distclip._util.wording import counted, rank_list
@@ -60,7 +60,7 @@ class Audit:
 
 
 @warns_last
-def audit(parameters: Parameters, *, topology: Topology | None = None, group: Group | None = None) -> Audit:
+def audit(parameters: Parameters, *, topology: Topology | None = None, group: GroupOrMesh | None = None) -> Audit:
     """Check that clipping with this topology counts every gradient once. No value is changed.
 
     All ranks of `group` call it, once, after a backward pass. They send fingerprints of their weights and gradients to
@@ -70,6 +70,14 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
         parameters: What you pass to the clipping call. A module gives the findings its parameters' names.
         topology: What you pass to the clipping call.
         group: A `ProcessGroup` or a 1-D `DeviceMesh` of all the ranks that train this model. By default, all ranks.
+
+    Example:
+        >>> import torch, distclip
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> found = distclip.audit(model)
+        >>> found.ok, found.true_norm
+        (True, 5.0)
     """
     if group is not None:
         axis: Axis | None = user_axis("the audit's group", group)
@@ -87,11 +95,12 @@ def audit(parameters: Parameters, *, topology: Topology | None = None, group: Gr
             raise
         device = _device_of(sources)
         mismatches = ask_leader((this_rank(), messages), agreement, axis, device)
-        norm, found = None, Verdict(math.nan, [], [])
+        norm = None
+        found = Conclusion(math.nan, [], [])
         if not mismatches.gradients:
             local.read_misplaced()
             norm = None if mismatches.norm else local.norm()
-            found = ask_leader(local.shards(norm), verdict, axis, device)
+            found = ask_leader(local.shards(norm), conclude, axis, device)
     local.table.warn_if_spent()
     findings = [*mismatches.gradients, *mismatches.norm, *found.findings]
     return Audit(found.true_norm, math.nan if norm is None else norm, findings, found.remarks)
@@ -109,7 +118,8 @@ def _device_of(sources: list[Source]) -> torch.device | None:
 def _read(sources: list[Source], topology: Topology | None, axis: Axis | None) -> LocalAudit:
     local = LocalAudit(ParameterTable(sources, topology, keep_repeats=True))
     refuse_unreachable(local.table, clips=False)
-    if axis is not None and (beyond := local.spanned() - axis.members):
+    beyond = set() if axis is None else local.spanned() - axis.members
+    if beyond:
         raise ValueError(
             f"A part of this model is on {rank_list(beyond)}, outside the audit's group; "
             "pass a group of all the ranks that train it."
@@ -118,6 +128,6 @@ def _read(sources: list[Source], topology: Topology | None, axis: Axis | None) -
 
 
 def _tell_others(refusal: Refusal, axis: Axis, device: torch.device | None) -> None:
-    """They would wait for this rank. It has an error of its own, which says more than the one that comes back."""
+    """The others would wait for this rank. Its own error says more than the one that comes back, which is dropped."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         ask_leader((this_rank(), refusal), agreement, axis, device)

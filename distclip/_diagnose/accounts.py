@@ -1,4 +1,4 @@
-"""What a rank tells its peers in checking mode, and where the ranks' accounts differ."""
+"""An `Account` is what a rank tells its peers in checking mode, and `compare` finds where the accounts differ."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ import torch
 
 from distclip._diagnose.finding import Finding
 from distclip._layout import dtensor
-from distclip._layout.copies import sets_of_copies
-from distclip._layout.fingerprints import Fingerprint, Fingerprints, fingerprint
-from distclip._layout.gradients import misplaced_parameters
-from distclip._layout.groups import Sharding
+from distclip._layout.fingerprints import Fingerprint, Fingerprints, fingerprint, sets_of_copies
+from distclip._layout.local_tensors import misplaced_parameters
 from distclip._layout.rows import Key, Row
+from distclip._layout.sharding import Sharding
 from distclip._layout.table import ParameterTable
 from distclip._util.graphs import grouped
 
@@ -30,7 +29,7 @@ class ListedTensor(NamedTuple):
     grad: Fingerprint | None  # None: it cannot be compared
 
 
-# By this rank's position in each private group that the tensors belong to.
+# The key is this rank's position in each private group that the tensors belong to.
 Lists: TypeAlias = dict[tuple[tuple[int, int], ...], list[ListedTensor]]
 
 

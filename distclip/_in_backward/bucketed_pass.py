@@ -38,7 +38,7 @@ from distclip._step.optimizers import Held, parameters_of
 from distclip._step.snapshots import gradients_of, with_gradients
 from distclip._step.watchdog import refuse_hooks_that_step
 from distclip._torch import amp, hooks
-from distclip._torch.kernels import without_autocast
+from distclip._torch.operations import without_autocast
 from distclip._util.warnings import warn
 from distclip._util.wording import listed, spoken
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from distclip._layout.parallelisms import refuse_undeclared_pipeline
 from distclip._layout.reach import refuse_frameworks_gradients
-from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._rules.agc import AGC
 from distclip._rules.norm import Norm

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distclip._layout.groups import Sharding
 from distclip._layout.rows import Key
+from distclip._layout.sharding import Sharding
 from distclip._layout.sources import Source
 from distclip._layout.table import ParameterTable
 

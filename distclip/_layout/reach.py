@@ -1,4 +1,4 @@
-"""Gradients that a call knows of and cannot reach are an error, before anything has changed."""
+"""A call raises here, before anything has changed, if some gradients are unreduced or are kept outside `.grad`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ def refuse_unreachable(local: LocalParameters, clips: bool) -> None:
                 raise _kept_elsewhere(name)
         return
     refuse_frameworks_gradients(local)
-    if cause := local.unreduced(clips):
+    cause = local.unreduced(clips)
+    if cause:
         raise RuntimeError(cause)
 
 

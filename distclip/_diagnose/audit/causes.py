@@ -1,11 +1,11 @@
-"""From the replica sets that a norm leaves out, or counts again, to the causes and their cures."""
+"""This file explains why a norm leaves a replica set out or counts it again, and names the cure."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from distclip._diagnose.audit.declared import DeclaredLayout, RankNorm
+from distclip._diagnose.audit.declared_norms import DeclaredLayout, DeclaredNorm
 from distclip._diagnose.audit.full_tensors import FullTensor, ReplicaSet
 from distclip._diagnose.finding import Finding
 
@@ -13,6 +13,8 @@ _PIPELINE = "pass Topology(pipeline=group), with the group that joins each rank 
 _TIED = "; list tied weights in duplicates= on all stages but one"
 _SLICES = "add Split(parameters, group, dim={dim}) to the topology's splits"
 _PRIVATE = "add Split(parameters, group), without a dim, to the topology's splits"
+_NOT_SLICES = "They are not slices: drop them from their Split with a dim, or give it the group that cuts them."
+_NOT_STAGES = "If these ranks are replicas, drop Topology(pipeline=...), or give it the stages' group."
 _AVERAGE = (
     "average the gradients over those ranks before you clip. Under DDP, run the last backward pass outside no_sync(); "
     "under sequence parallelism, sum the gradients of replicated weights over its group"
@@ -27,7 +29,7 @@ class _RankPair(NamedTuple):
     may_be_stages: bool
 
 
-def left_out(layout: DeclaredLayout, norm: RankNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
+def left_out(layout: DeclaredLayout, norm: DeclaredNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
     by_weights = {_weights_key(terms[0].full): terms[0].full for terms in norm.counted.values()}
     stages = {layout.all_ranks[rank].stage: rank for rank in layout.all_ranks[norm.rank].pipeline or ()}
     by_rank: dict[int, list[ReplicaSet]] = {}
@@ -52,32 +54,26 @@ def left_out(layout: DeclaredLayout, norm: RankNorm, replica_sets: Iterable[Repl
     yield from (_undeclared(replica_set, pair, norm.rank, dim) for replica_set, pair in undeclared)
 
 
-def counted_again(norm: RankNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
+def counted_again(norm: DeclaredNorm, replica_sets: Iterable[ReplicaSet]) -> Iterator[Finding]:
     stages = [{term.stage for term in terms} for terms in norm.counted.values()]
     are_replicas = all(len(terms) > 1 for terms in stages)
     for replica_set in replica_sets:
         first, *others = norm.counted[replica_set]
         what = "There are copies of {names} on {ranks}, equal in weights and gradient, and each copy is counted."
-        doubt = (
-            ["If they are different tensors that start equal and get the same gradient, the topology is right."]
-            if first.full.has_trivial_weights()
-            else []
-        )
+        doubt = []
+        if first.full.has_trivial_weights():
+            doubt = ["If they are different tensors that start equal and get the same gradient, the topology is right."]
         tensors = {first.tensor}
         ranks = {first.stage}
         for other in others:
             if other.tensor in tensors:
-                cures = [
-                    "They are not slices: drop them from their Split with a dim, or give it the group that cuts them."
-                ]
+                cures = [_NOT_SLICES]
             elif other.stage in ranks:
                 cures = ["They are not private: drop them from their Split, or give it the group whose ranks differ."]
             else:
                 cures = ["If they are tied weights, list them in Topology(duplicates=...) on all stages but one."]
                 if are_replicas:
-                    cures.insert(
-                        0, "If these ranks are replicas, drop Topology(pipeline=...), or give it the stages' group."
-                    )
+                    cures.insert(0, _NOT_STAGES)
             tensors.add(other.tensor)
             ranks.add(other.stage)
             labels = [first.full.shard.label, other.full.shard.label]

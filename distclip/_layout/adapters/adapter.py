@@ -1,4 +1,4 @@
-"""The protocol between the parameter table and a wrapper."""
+"""An `Adapter` tells the parameter table what one kind of wrapper has done to a model's parameters."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from distclip._layout.groups import Axis, Sharding
+from distclip._layout.sharding import Axis, Sharding
 
 Spans: TypeAlias = tuple[tuple[int, int], ...]  # the starts and ends of some parts of a flat tensor
 
@@ -93,7 +93,7 @@ class Adapter:
 
     @staticmethod
     def hidden_parameters(module: nn.Module) -> dict[str, Tensor]:
-        """Those of the module's own that the wrapper has unregistered."""
+        """The module's own parameters that the wrapper has unregistered."""
         return {}
 
     @staticmethod
@@ -119,7 +119,7 @@ class Adapter:
         return {}
 
     def data_parallel_groups(self) -> list[Axis]:
-        """Those over which the wrapper averages the gradients of DTensors."""
+        """The groups over which the wrapper averages the gradients of DTensors."""
         return []
 
     def leaves_(self, wanted: dict[int, Tensor]) -> Iterator[Leaf]:
@@ -137,3 +137,10 @@ class Adapter:
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """The cause and the cure, if some gradients await their reduction and so are no use to this call."""
         return None
+
+
+def unknown_torch(missing: object) -> RuntimeError:
+    return RuntimeError(
+        f"distclip does not know the insides of torch {torch.__version__} ({missing}), so it cannot tell shards from "
+        "whole tensors. Upgrade distclip, or use a release of torch that it was tested with."
+    )

@@ -1,4 +1,4 @@
-"""What one rank says about its shards, and the norm that distclip's plan makes of them. No value is changed."""
+"""Here one rank describes its shards, and takes the norm that distclip's plan makes of them. No value is changed."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from distclip._engine.messages import Messages
 from distclip._engine.protocol import Needs
 from distclip._layout.dtensor import is_elsewhere
 from distclip._layout.fingerprints import Fingerprint, fingerprint, is_frozen, weight_fingerprint
-from distclip._layout.gradients import misplaced_parameters
-from distclip._layout.groups import Axis, Sharding
+from distclip._layout.local_tensors import misplaced_parameters
 from distclip._layout.rows import Key, Row, holder_of
+from distclip._layout.sharding import Axis, Sharding
 from distclip._layout.table import ParameterTable
 from distclip._layout.walk import unique
 from distclip._reduce import exchange
@@ -36,7 +36,7 @@ class ShardGroups(NamedTuple):
     home: Ranks | None = None
 
 
-class Shard(NamedTuple):
+class AuditedShard(NamedTuple):
     name: str | None
     position: int  # in the rank's list
     shape: tuple[int, ...]
@@ -55,7 +55,7 @@ class RankShards(NamedTuple):
     """What a rank sends to the one that judges."""
 
     rank: int
-    shards: list[Shard]
+    shards: list[AuditedShard]
     norm: float | None  # None: the ranks' messages do not match, so none was sent
     pipeline: Ranks | None = None
     stage: int = 0
@@ -143,9 +143,8 @@ class LocalAudit:
             for params in table.buckets.values()
         ]
         spare = sum(grad.square for key, grad in self._grads.items() if holder_of(key) in table.duplicates)
-        *shares, uncounted = torch.tensor(
-            [*(squares or [0]), spare], dtype=torch.float64, device=table.result_device()
-        ).split(1)
+        local = torch.tensor([*(squares or [0]), spare], dtype=torch.float64, device=table.result_device())
+        *shares, uncounted = local.split(1)
         sums = exchange.reduce(messages.plan, len(messages.shares), exchange.Shares(shares, [uncounted]), "sum")
         return float(sums.total.sqrt())
 
@@ -165,7 +164,7 @@ class LocalAudit:
                 outside.add(groups.home)
                 continue
             for row in table.rows_of([param]):
-                shard = Shard(
+                shard = AuditedShard(
                     name=names.get(row.key),
                     position=index,
                     shape=tuple(row.shape),
