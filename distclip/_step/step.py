@@ -35,6 +35,8 @@ from distclip._step.snapshots import GradientId, gradient_id, with_gradients
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
 
+_requires_grad = operator.attrgetter("requires_grad")
+
 
 class _InterruptedStep(NamedTuple):
     """A step whose gradients were clipped before an exception. A retry must not clip them, or step, a second time."""
@@ -203,11 +205,9 @@ class Step:
 
     @never_compiled
     def _add_skip(self, table: ParameterTable, skipped: Tensor, optimizers: list[Held]) -> PendingSkip:
-        others = set()
-        if not _are_same(table.params, self.params):
-            with dtensor.quick_attributes():
-                others = {id(param) for param in table.params if param.requires_grad or param.grad is not None}
-            others.difference_update(map(id, self.params))
+        others = set() if _are_same(table.params, self.params) else _trained(table)
+        if others and self.params:
+            others = others.difference(map(id, self.params))
         self._loop.is_covered = not others
         return self._loop.add_skip(skipped, [one.inner for one in optimizers], others)
 
@@ -292,6 +292,14 @@ def _refuse_unfit_scaler(scaler: GradScaler, scaled: list[Tensor], has_pipeline:
             "the weights into NaN. Keep the trained weights in float32 and use autocast, or train in bfloat16 "
             "without a scaler."
         )
+
+
+def _trained(table: ParameterTable) -> set[int]:
+    """The ids of the parameters that have a gradient, or may get one."""
+    with dtensor.quick_attributes():
+        if all(map(_requires_grad, table.params)):
+            return table.ids
+        return {id(param) for param in table.params if param.requires_grad or param.grad is not None}
 
 
 def _are_same(some: list[Tensor], others: list[Tensor]) -> bool:

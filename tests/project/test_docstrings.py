@@ -8,7 +8,6 @@ import torch
 import distclip
 
 SHOWN_BY_ITS_FUNCTION = {"Audit"}
-WITHOUT_AN_EXAMPLE = {"Topology", "Split", "audit"}
 
 
 def examples_of(name):
@@ -16,14 +15,7 @@ def examples_of(name):
     return doctest.DocTestFinder().find(getattr(distclip, name), name, globs={"torch": torch, "distclip": distclip})
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(name in WITHOUT_AN_EXAMPLE, reason="no example yet", strict=True))
-        for name in distclip.__all__
-        if name not in SHOWN_BY_ITS_FUNCTION
-    ],
-)
+@pytest.mark.parametrize("name", [name for name in distclip.__all__ if name not in SHOWN_BY_ITS_FUNCTION])
 def test_a_public_name_has_an_example(name):
     assert any(docstring.examples for docstring in examples_of(name))
 
