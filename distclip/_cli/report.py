@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ _SHOWN = 5  # spikes, and steps that were not finite
 _MOST_RECORDS = 10  # of one launch
 
 
-def report(folder: str, step: int | None, plot: str | None, as_json: bool, allowed: list[str]) -> int:
+def report(folder: str, step: int | None, plot: str | None, as_json: bool, allowed: Sequence[str] = ()) -> int:
     """Print the report, and return the status. Bad input raises before anything is printed."""
     for kind in allowed:
         if kind not in KINDS:

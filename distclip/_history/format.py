@@ -23,6 +23,7 @@ VERSION = 3
 PREAMBLE = MAGIC + struct.pack("<I", VERSION)
 NOTE, ROW, FINGERPRINTS, END = b"NRFE"
 DEEPSPEED = "DeepSpeed"  # the function of a call that is an engine's step
+EDIT_TOLERANCE = 0.1  # Noise or decay may change a norm by this share after the call.
 
 
 class Mark(IntFlag):
@@ -42,6 +43,7 @@ class Mark(IntFlag):
     SCALED = auto()  # An optimizer got them with the loss scale.
     MIXED = auto()  # A scaled pass had added to them after they were unscaled.
     MAY_JOIN = auto()  # The model is under DDP's `Join`, so other replicas may take fewer steps.
+    DISCARDED = auto()  # An optimizer got only zeros, where a call had left more.
 
 
 class Fate(IntEnum):

@@ -12,7 +12,7 @@ from distclip._history.format import CALL_FIELDS, Fate, Mark
 from distclip._history.history import History
 from distclip._history.reader import RankFile
 from distclip._history.recording import RankSeries, Recording
-from distclip._history.shards import Tensors, tensors_in
+from distclip._history.shards import Tensors, optimizers_are_disjoint, tensors_in
 from distclip._history.snapshot import ABSENT, FIELDS, Snapshot
 from distclip._pickles import old_names_of
 from distclip._util.norms import norm_of_norms
@@ -77,6 +77,7 @@ class Record:
                 owners.setdefault(number, (column.name, file.rank))
         matrix = self._new_matrix([*owners.values()])
         orders = self.snapshot.field("order")
+        is_partitioned = optimizers_are_disjoint(self.files, tensors)
         for index, (file, indices) in enumerate(zip(self.files, self.indices, strict=True)):
             counted = torch.tensor(tensors.is_counted[index], dtype=torch.bool)
             targets = torch.tensor(tensors.tensor_of[index], dtype=torch.int64)[counted]
@@ -91,7 +92,7 @@ class Record:
                         total = norm_of_norms(parts, orders[cells[0]]).float()
                     matrix[cells] = total
                     share[rows] = 1.0 if is_all_counted else _share(norms, counted, orders[indices[rows]])
-            self._add_received(file, indices, share)
+            self._add_received(file, indices, torch.ones_like(share) if is_partitioned else share)
         self.snapshot.field("norm").copy_(self.norm_of(range(len(owners))))
 
     def _add_received(self, file: RankFile, indices: Tensor, share: Tensor) -> None:

@@ -25,6 +25,7 @@ class Tensors(NamedTuple):
     tensor_of: list[list[int]]
     is_counted: list[list[bool]]  # Of the copies of a shard, the one in the longest file is.
     replicas: list[list[FileColumn]]  # the sets of copies that a wrapper declares
+    lookalikes: list[list[FileColumn]]  # The sets of copies that only their values show.
 
 
 def tensors_in(files: Sequence[RankFile]) -> Tensors:
@@ -51,11 +52,32 @@ def tensors_in(files: Sequence[RankFile]) -> Tensors:
             longest[shard] = item
     tensors = {tensor: number for number, tensor in enumerate(dict.fromkeys(tensor_of))}
     counted = set(longest.values())
-    result = Tensors([[] for _ in files], [[] for _ in files], [same for same in replicas.values() if len(same) > 1])
+    lookalikes = [[columns[item] for item in same] for same in grouped(found, found.__getitem__) if len(same) > 1]
+    declared_sets = [same for same in replicas.values() if len(same) > 1]
+    result = Tensors([[] for _ in files], [[] for _ in files], declared_sets, lookalikes)
     for item, (index, _) in enumerate(columns):
         result.tensor_of[index].append(tensors[tensor_of[item]])
         result.is_counted[index].append(item in counted)
     return result
+
+
+def optimizers_are_disjoint(files: Sequence[RankFile], tensors: Tensors) -> bool:
+    """Whether each rank's optimizers use other tensors among those that it clips, as under a script's own ZeRO."""
+    taken: set[int] = set()
+    for file, tensor_of in zip(files, tensors.tensor_of, strict=True):
+        sites = [site for pattern in file.patterns for site in pattern.sites]
+        if not any(site.unused for site in sites):
+            return False
+        used = set[int]().union(*(in_runs(tensor_of, site.columns) - in_runs(tensor_of, site.unused) for site in sites))
+        if not taken.isdisjoint(used):
+            return False
+        taken |= used
+    return True
+
+
+def in_runs(tensor_of: list[int], runs: Sequence[tuple[int, int]]) -> frozenset[int]:
+    """The tensors in these runs of a file's columns."""
+    return frozenset(tensor for first, end in runs for tensor in tensor_of[first:end])
 
 
 def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, FileColumn]) -> dict[int, int]:

@@ -119,6 +119,15 @@ def working_hooks(tensor: Tensor) -> dict[Any, Any]:
     return cast(dict[Any, Any], tensor._backward_hooks)
 
 
+def after_own_pre_hooks(optimizer: Any, hook: Callable[..., Any]) -> bool:
+    """Make this the last of an optimizer's own step pre-hooks, if it has any. They run after the global ones."""
+    hooks = optimizer._optimizer_step_pre_hooks
+    if hooks:
+        hooks["distclip"] = hook
+        hooks.move_to_end("distclip")
+    return bool(hooks)
+
+
 def has_post_accumulate_hook(param: Tensor) -> bool:
     return bool(param._post_accumulate_grad_hooks)
 

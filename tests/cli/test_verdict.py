@@ -23,6 +23,12 @@ ONE_PROCESS = {
     "receiving edit 0": "no_gradient",
     "receiving scaler second_pass": "still_scaled",
     "receiving opacus": "unseen?",
+    "receiving forgotten": "extra_gradients?",
+    **each("inside_the_step", "hooks first_clips, hooks first_clips last_zeroes, subclass first_clips last_zeroes"),
+    **each("inside_the_step", "hooks last_clips, subclass last_clips", "no_effect"),
+    "inside_the_step hooks before_clips first_triples": "edited?",
+    "inside_the_step subclass first_passes beside": "left_out?",
+    "two_optimizers between": "no_effect",
     "introspecting": "",
     "threaded in_turn": "",
     "threaded": "unseen?",
@@ -34,6 +40,9 @@ TWO_RANKS = {
     "receiving ours split": "",
     "receiving fsdp2 one_skips": "unsynchronised",
     "receiving fsdp2 adapter ours": "unsynchronised",
+    **each("receiving", "ddp one_zeroes, fsdp2 one_zeroes, ddp one_clips_more", "unsynchronised"),
+    **each("", "receiving ddp one_skips last, loop by_hand lapses", "unsynchronised?"),
+    "receiving fsdp2 lopsided": "",
     "joining ddp": "",
 }
 
@@ -49,11 +58,11 @@ def test_each_effect_gets_its_kind_and_its_flag_accepts_it(world, expected, tmp_
     assert not wrong, "\n".join(f"{words}: {text_of(tmp_path / words)}" for words in wrong)
     for words, found in reports.items():
         kind = expected[words].rstrip("?")
-        if kind and words != "threaded":
+        if kind and kind != "no_effect" and words != "threaded":
             (problem,) = found["findings"] + found["undecided"]
             assert problem["text"].endswith(f"--allow {kind}"), words
             assert status_with(tmp_path / words, kind, "nonfinite") == 0 != status_with(tmp_path / words, "nonfinite")
-        if "nested" in words or " zero" in words:
+        if "nested" in words or words.endswith("zero"):
             assert found["records"][0]["largest_received"] == pytest.approx(0.5, rel=1e-3), words
     if world == 1:
         assert "several threads" in text_of(tmp_path / "threaded") and status_with(tmp_path / "threaded", "unseen") == 3
@@ -117,5 +126,9 @@ def test_the_cures_fit_the_frameworks(tmp_path):
 
     lightning, bare = watch(1, ["with_lightning scaler too_soon", "with_accelerate bare"], tmp_path).values()
     text = lightning["findings"][1]["text"]
-    assert kinds(lightning) == "mid_accumulation still_scaled" and "on_before_optimizer_step" in text and "unscale_" not in text
+    assert (
+        kinds(lightning) == "mid_accumulation still_scaled"
+        and "on_before_optimizer_step" in text
+        and "unscale_" not in text
+    )
     assert "no_effect" in kinds(bare) or (accelerate.__version__ != "1.16.0" and kinds(bare) == "left_out")

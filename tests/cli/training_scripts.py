@@ -144,7 +144,7 @@ def loop():
         if "refused" in WORDS and step > 3:
             with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
                 clip_grad_norm_(model.parameters(), math.inf)
-        if "by_hand" in WORDS:
+        if "by_hand" in WORDS and not ("lapses" in WORDS and step == 1):
             average_by_hand(model)
         if "value_first" in WORDS:
             clip_grad_value_(model.parameters(), 0.1)
@@ -402,7 +402,12 @@ def two_optimizers():
             clip_grad_norm_(models[0].parameters(), LIMIT)
             time.sleep(0.7 * ("slow" in WORDS and step == 1))
         for model, optimizer in zip(models, optimizers, strict=True):
-            if "one_pass" not in WORDS:
+            if "between" in WORDS:
+                if optimizer is optimizers[0]:
+                    sum(loss_of(model, step) for model in models).backward()
+                else:
+                    clip_grad_norm_(models.parameters(), LIMIT)
+            elif "one_pass" not in WORDS:
                 loss_of(model, step).backward()
                 clip_grad_norm_(model.parameters(), LIMIT)
             if "interleaved" not in WORDS:
@@ -784,8 +789,11 @@ class Averaging(torch.optim.Optimizer):
 
 
 class Signs(torch.optim.Optimizer):
-    @torch.no_grad()
     def step(self):
+        self.update()
+
+    @torch.no_grad()
+    def update(self):
         for param in self.param_groups[0]["params"]:
             param.sub_(param.grad.sign(), alpha=1e-3)
 
@@ -796,7 +804,7 @@ def receiving():
     if "adapter" in WORDS:
         model.requires_grad_(False).head.requires_grad_(True)
         model.append(nn.Linear(8, 8))
-    params = [param for param in model.parameters() if param.requires_grad]
+    params = [param for param in (model.head if "forgotten" in WORDS else model).parameters() if param.requires_grad]
     optimizer = sgd(params[RANK::WORLD] if "own_zero" in WORDS else params, fused="grad_scale" in WORDS)
     if "nested" in WORDS:
         inner = [param.detach().clone() for param in params] if "masters" in WORDS else params
@@ -815,8 +823,12 @@ def receiving():
         model.zero_grad()
         extra.grad = None
         scaler.scale(loss_of(model, step) + ("extra" in WORDS) * number * extra.sum()).backward()
+        for param in params if "lopsided" in WORDS and RANK else ():
+            param.grad.to_local().mul_(1e-3)
         if "logs" in WORDS:
             clip_grad_norm_([*params, extra], 1e9)
+        if "forgotten" in WORDS:
+            clip_grad_norm_(model.body.parameters(), LIMIT)
         scaler.unscale_(optimizer)
         if "second_pass" in WORDS:
             scaler.scale(loss_of(model, step, 1)).backward()
@@ -834,11 +846,17 @@ def receiving():
             )
         for param in params if "edit" in WORDS else ():
             param.grad = param.grad * number
+        for param in params if "lopsided" in WORDS else ():
+            param.grad.to_local().add_(1e-3)
+        if "one_clips_more" in WORDS and RANK:
+            clip_grad_norm_(params[2:], LIMIT / 2)
+        if "one_zeroes" in WORDS and RANK and step == 2:
+            model.zero_grad()
         if "grad_scale" in WORDS:
             optimizer.grad_scale = torch.tensor(number)
         if "opacus" in WORDS:
             params[0].grad_sample = params[0].summed_grad = None
-        if not ("one_skips" in WORDS and RANK and step == 2):
+        if not ("one_skips" in WORDS and RANK and step == (STEPS - 1 if "last" in WORDS else 2)):
             update() if update else scaler.step(optimizer)
         for other in others:
             other.step()
@@ -846,6 +864,37 @@ def receiving():
             dist.broadcast(param.detach(), place % WORLD)
         scaler.update()
     return model
+
+
+def inside_the_step():
+    """A hook, or a subclass's `step`, acts on the gradients before the update or after it."""
+    model, other = network(), network(1)
+    actions = {"clips": lambda: clip(model), "zeroes": model.zero_grad, "passes": lambda: loss_of(model, 0).backward()}
+    actions["triples"] = lambda: [param.grad.mul_(3) for param in model.parameters()]
+
+    def act(when):
+        for name in [word.removeprefix(when) for word in WORDS if word.startswith(when)]:
+            actions[name]()
+
+    class Subclass(Signs):
+        def step(self):
+            act("first_")
+            Signs.update(self)
+            act("last_")
+
+    # Nesterov's momentum changes the gradients in place.
+    optimizer = sgd(model.parameters(), momentum=0.9, nesterov=True, foreach=True)
+    optimizer = Subclass(model.parameters(), {}) if "subclass" in WORDS else optimizer
+    if "hooks" in WORDS:
+        optimizer.register_step_pre_hook(lambda *_: act("first_"))
+        optimizer.register_step_post_hook(lambda *_: act("last_"))
+    for step in range(STEPS):
+        model.zero_grad()
+        if "first_passes" not in WORDS:
+            loss_of(model, step).backward()
+        act("before_")
+        optimizer.step()
+    return limited(other) if "beside" in WORDS else model
 
 
 def Halving(times):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distclip._history.format import CALL_FIELDS, CallSite, Fate
 from distclip._history.record import Record
+from distclip._history.shards import in_runs
 from distclip._util.graphs import grouped
 
 
@@ -42,11 +43,11 @@ def calls_in(record: Record) -> list[RecordedCall]:
     shared: dict[frozenset[int], frozenset[int]] = {}  # Most ranks have the same sets.
     for index, (file, tensor_of) in enumerate(zip(record.files, record.tensors.tensor_of, strict=True)):
         for sites, rows, values in file.patterns:
-            sets = [frozenset(t for first, end in site.columns for t in tensor_of[first:end]) for site in sites]
+            sets = [in_runs(tensor_of, site.columns) for site in sites]
             *sets, of_step = [shared.setdefault(each, each) for each in (*sets, frozenset[int]().union(*sets))]
             indices = record.indices[index][rows]
             for number, (site, tensors) in enumerate(zip(sites, sets, strict=True)):
-                unused = frozenset(tensor for first, end in site.unused for tensor in tensor_of[first:end])
+                unused = in_runs(tensor_of, site.unused)
                 call = RecordedCall(index, number, site, rows, indices, values[:, number], tensors, of_step, unused)
                 found.append(call)
     return found

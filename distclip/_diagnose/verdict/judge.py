@@ -64,6 +64,8 @@ class Judge:
         self._found: list[Finding] = []
         self._left_out: list[Finding] = []  # They add nothing for a script that never clips.
         self._receipts: set[Receipts] = set()
+        self._never_used: list[tuple[set[str], Finding]] = []  # Each has the models of its record.
+        self._records_of = Counter[str]()  # How many records have each model.
         self._evidence: list[str] = []
         self._logging_lines: set[str] = set()
         self._has_steps = False
@@ -96,6 +98,9 @@ class Judge:
         self._found += receipts.nonfinite(record)
         self._found += receipts.other_code(record)
         self._left_out += receipts.left_out(record, timely, logging)
+        models = {model for file in record.files for model in file.models}
+        self._records_of.update(models)
+        self._never_used += [(models, each) for each in receipts.never_used(record, timely)]
         self._evidence += evidence_in(record, received)
 
     def verdict(self, allowed: Collection[str] = ()) -> Verdict:
@@ -108,6 +113,9 @@ class Judge:
             found += receipts.no_gradient(self._receipts)
         if self._has_limits and ("no_effect" not in causes or "no_effect" in allowed):
             found += self._left_out
+        if self._has_received and not self._may_clip_unseen:
+            # If another record has the same model, an optimizer may have used those gradients there.
+            found += [each for models, each in self._never_used if {self._records_of[one] for one in models} == {1}]
         found = distinct(found)
         if not (self._has_limits or self._may_clip_unseen):  # No flag accepts a script that never clips.
             found = [each._replace(may_be_allowed=each.is_certain) for each in found]
@@ -139,6 +147,7 @@ class Judge:
             yield from findings
             yield from check.mistakes(calls, spared=differing)
         yield from replicas.treated_differently(record, calls)
+        yield from replicas.received_differently(record, calls)
         yield from replicas.clipped_alone(record, calls)
         if not marked(record, Mark.MIXED).any():  # No one scale is in such gradients.
             yield from still_scaled(calls, check)

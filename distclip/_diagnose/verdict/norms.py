@@ -12,7 +12,7 @@ from torch import Tensor
 
 from distclip._diagnose.finding import Finding
 from distclip._diagnose.verdict.calls import RecordedCall
-from distclip._diagnose.verdict.replicas import namesakes
+from distclip._diagnose.verdict.replicas import Namesake, namesakes_in
 from distclip._history.record import Record
 from distclip._util.wording import figure, listed, rank_list, spoken
 
@@ -84,7 +84,7 @@ class NormCheck:
             right = self._norm_at_the_call(call)
             # Where parts are missing, the norm is known to be at least that of the others.
             is_certain = unexplained & ~right.isnan() & (self._is_whole[call.indices] | (used < right))
-            if is_certain.any() and call.site.has_unwrapped and namesakes(self._record, call.file):
+            if is_certain.any() and call.site.has_unwrapped and self._namesakes[call.file]:
                 yield self._about_unshared_tensors(call)._replace(is_certain=True)
             elif is_certain.any():
                 row = int(is_certain.nonzero()[0])
@@ -131,7 +131,7 @@ class NormCheck:
 
     def _about_unshared_tensors(self, call: RecordedCall) -> Finding:
         """Tensors that began with the same weights on two ranks were meant as replicas, and not as stages."""
-        twins = namesakes(self._record, call.file)
+        twins = self._namesakes[call.file]
         fingerprints = [
             (self._record.files[call.file].fingerprints(ours), self._record.files[other].fingerprints(theirs))
             for ours, other, theirs in twins
@@ -197,6 +197,10 @@ class NormCheck:
         norm = call.field("norm")[row]
         same = {other.tensors for other in calls if (other.field("norm")[other.indices == index] == norm).any()}
         return call.tensors.union(*same)
+
+    @functools.cached_property
+    def _namesakes(self) -> list[list[Namesake]]:
+        return namesakes_in(self._record)
 
     @functools.cached_property
     def _tied(self) -> frozenset[int]:

@@ -13,7 +13,7 @@ from distclip._diagnose.finding import Finding
 from distclip._diagnose.verdict.calls import RecordedCall
 from distclip._diagnose.verdict.remarks import finding_for
 from distclip._diagnose.verdict.summary import culprits
-from distclip._history.format import Fate, Mark, Receipts
+from distclip._history.format import EDIT_TOLERANCE, Fate, Mark, Receipts
 from distclip._history.record import Record
 from distclip._util.graphs import grouped
 from distclip._util.wording import counted, figure, listed, rank_list, spoken
@@ -111,13 +111,29 @@ def extra_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
         shares = (norm_of(unused) / norm_of(call.tensors))[call.indices].square()
         shares = shares[call.is_limited & (shares > _EXTRA_SHARE)]
         if len(shares):
-            names = listed([spoken(record.snapshot.names[tensor]) for tensor in sorted(unused)], 3)
+            names = _names(record, unused)
             what = (
                 f"Up to {float(shares.max()):.0%} of the squared norm at {call.site.where} lies in gradients that no "
                 f"optimizer then used, of {names}. So the others are clipped too hard."
             )
             cure = "Freeze those parameters, or clip only the optimizer's. An update written by hand cannot be seen."
             yield Finding(what, (cure,), kind="extra_gradients", is_certain=False, about=call.site.where)
+
+
+def never_used(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
+    """A line clips only gradients that no optimizer uses in any step of the record."""
+    used = frozenset[int]().union(*{call.tensors - call.unused for call in calls})
+    for same in grouped(calls, lambda call: call.site.where):
+        tensors = frozenset[int]().union(*{call.tensors for call in same if call.is_limited.any()})
+        if tensors and tensors.isdisjoint(used) and record.norm_of(sorted(tensors)).any():
+            where = same[0].site.where
+            what = f"No optimizer ever used the gradients that the call at {where} clips, of {_names(record, tensors)}."
+            cure = "Call step() on their optimizer. An update written by hand cannot be seen."
+            yield Finding(what, (cure,), kind="extra_gradients", is_certain=False, about=where)
+
+
+def _names(record: Record, tensors: Collection[int]) -> str:
+    return listed([spoken(record.snapshot.names[tensor]) for tensor in sorted(tensors)], 3)
 
 
 def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
@@ -145,10 +161,14 @@ def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
 def _far_off(record: Record, calls: Sequence[RecordedCall]) -> Tensor:
     """The steps in which an optimizer got much more or much less than a call had left."""
     far_off = marked(record, Mark.FAR_OFF)
-    if record.files[0].version < 3:  # It marked every edit, and the totals must tell how large one was.
-        left = torch.minimum(record.snapshot.field("norm"), record.snapshot.field("threshold"))
-        is_near = (record.received - left).abs() <= 0.1 * left
-        far_off = marked(record, Mark.EDITED | Mark.REPLACED) & ~is_near & (record.received > 0)
+    left = torch.minimum(record.snapshot.field("norm"), record.snapshot.field("threshold"))
+    is_total_near = (record.received - left).abs() <= EDIT_TOLERANCE * left
+    first = record.files[0]
+    if first.version < 3:  # It marked every edit, and the totals must tell how large one was.
+        far_off = marked(record, Mark.EDITED | Mark.REPLACED) & ~is_total_near & (record.received > 0)
+    elif any(column.cuts for column in first.columns) and len({each.names for each in first.receipts}) == 1:
+        # Each rank has judged its own shard, but the norm over all ranks is the one that counts.
+        far_off &= ~is_total_near
     for call in calls:
         if call.site.is_in_backward and call.site.limits == "norm":  # It promises only to keep the limit.
             is_over = record.received[call.indices] > call.field("limit") * (1 + _BUDGET_ROUNDING)
@@ -180,7 +200,7 @@ def left_out(record: Record, clipping: Sequence[RecordedCall], logging: Sequence
     for call in logging:
         only_logged = sorted(call.tensors - call.unused - clipped)
         if call.site.fate in (Fate.RECEIVED, Fate.EARLY) and only_logged and record.norm_of(only_logged).any():
-            names = listed([spoken(record.snapshot.names[tensor]) for tensor in only_logged], 3)
+            names = _names(record, only_logged)
             what = f"Only the call at {call.site.where}, which never changed a gradient, saw those of {names}."
             yield Finding(what, (cure,), kind="left_out", is_certain=False, about=call.site.where)
 

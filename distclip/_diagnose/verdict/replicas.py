@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -12,14 +13,17 @@ from torch import Tensor
 
 from distclip._diagnose.finding import Finding
 from distclip._diagnose.verdict.calls import RecordedCall, steps_of
-from distclip._history.format import Fate, Mark
+from distclip._history.format import Column, Fate, Mark
 from distclip._history.record import Record
+from distclip._history.shards import FileColumn
 from distclip._util.graphs import grouped
 from distclip._util.wording import listed, spoken
 
 _SAME = 1e-4  # the share by which ranks' limits may differ
-_ROUNDING = 1e-3  # the same, for the factors that their gradients got
+_ROUNDING = 1e-3  # The norms that their optimizers receive may differ by this share.
 _NOISE = 0.01  # A gradient that should be zero is all rounding, so one below this share of the norm is not compared.
+
+_Pairs = dict[tuple[tuple[int, int], bool], list[tuple[int, int]]]
 
 
 def clipped_alone(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
@@ -45,23 +49,29 @@ def clipped_alone(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Fin
                 return
 
 
-def namesakes(record: Record, index: int) -> list[tuple[int, int, int]]:
-    """A file's plain columns that another rank has too, with other values: the column, that file and its column."""
+class Namesake(NamedTuple):
+    """A whole tensor that another rank has too, by the same name and shape, but with other gradients."""
+
+    column: int
+    other_file: int
+    other_column: int
+
+
+def namesakes_in(record: Record) -> list[list[Namesake]]:
+    """Those of each file."""
     assert record.tensors is not None
     tensor_of = record.tensors.tensor_of
-    ours = record.files[index]
-    for other, theirs in enumerate(record.files):
-        if other == index:
-            continue
-        numbers = {column: number for number, column in enumerate(theirs.columns) if not column.cuts}
-        found = [
-            (number, other, numbers[column])
-            for number, column in enumerate(ours.columns)
-            if column in numbers and tensor_of[index][number] != tensor_of[other][numbers[column]]
-        ]
-        if found:
-            return found
-    return []
+    holders = defaultdict[Column, dict[int, FileColumn]](dict)  # The first holder of each tensor, by its description.
+    for index, file in enumerate(record.files):
+        for number, column in enumerate(file.columns):
+            if not column.cuts:
+                holders[column].setdefault(tensor_of[index][number], FileColumn(index, number))
+    found: list[list[Namesake]] = [[] for _ in record.files]
+    for index, file in enumerate(record.files):
+        for number, column in enumerate(file.columns):
+            others = (holder for tensor, holder in holders[column].items() if tensor != tensor_of[index][number])
+            found[index] += [Namesake(number, *holder) for holder in islice(others, 1)]
+    return found
 
 
 def averaged_by_the_optimizer(record: Record, calls: Sequence[RecordedCall]) -> Finding | None:
@@ -69,7 +79,7 @@ def averaged_by_the_optimizer(record: Record, calls: Sequence[RecordedCall]) -> 
     assert record.tensors is not None
     clipping = [call for call in calls if call.file == 0 and call.is_limited.any() and call.site.fate != Fate.UNUSED]
     first = record.files[0]
-    for ours, other, theirs in namesakes(record, 0) if first.checksums else ():
+    for ours, other, theirs in namesakes_in(record)[0] if first.checksums else ():
         our_sums = first.checksums.get(ours, {})
         their_sums = record.files[other].checksums.get(theirs, {})
         steps = our_sums.keys() & their_sums.keys()
@@ -87,61 +97,92 @@ def averaged_by_the_optimizer(record: Record, calls: Sequence[RecordedCall]) -> 
 
 def treated_differently(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
     """Ranks that share the tensors of a call must clip by one limit, and all step or all skip."""
-    steps = record.snapshot.field("step")
     for same in grouped(calls, lambda call: call.tensors):
-        by_file = {some[0].file: some for some in grouped(same, lambda call: call.file)}
-        first, *others = by_file
-        ours = _Treatment.of(record, first, by_file[first]) if others else None
+        first, *others = grouped(same, lambda call: call.file)
+        if not others:
+            continue
+        ours = _Treatment.of(record, first)
         for other in others:
-            assert ours is not None
-            theirs = _Treatment.of(record, other, by_file[other])
-            ranks = f"Ranks {record.files[first].rank} and {record.files[other].rank} hold the same model"
-            both = _in_lockstep(record, first, other) & ours.is_called & theirs.is_called
-            other_limit = both & ~torch.isclose(ours.limit, theirs.limit, rtol=_SAME, atol=0, equal_nan=True)
-            one_steps = both & (ours.has_stepped != theirs.has_stepped)
-            one_steps[-1] = False  # The last step may be unfinished.
-            other_factor = both & ((ours.factor - theirs.factor).abs() > _ROUNDING * ours.factor)
-            if other_limit.any():
-                row = int(other_limit.nonzero()[0])
-                limits = f"{float(ours.limit[row]):.4g} and {float(theirs.limit[row]):.4g}"
-                what = f"{ranks}, but in step {int(steps[row]):,} their limits were {limits}."
-                yield _finding(what, "Give all ranks the same limit. An adaptive one must come from the whole norm.")
-            elif one_steps.any():
-                what = f"{ranks}, but in step {int(steps[one_steps][0]):,} only one of them stepped."
-                yield _finding(what, "Agree on a skip across ranks, as distclip.Clipper does.")
-            elif other_factor.any():
-                what = f"{ranks}, but in step {int(steps[other_factor][0]):,} they clipped by different factors."
-                yield _finding(what, "Give all ranks the same rule, with the same state.")
-            else:
-                continue
-            return
+            finding = _first_difference(record, ours, _Treatment.of(record, other))
+            if finding is not None:
+                yield finding
+                return
+
+
+def _first_difference(record: Record, ours: _Treatment, theirs: _Treatment) -> Finding | None:
+    both = _in_lockstep(record, ours.file, theirs.file) & ours.is_called & theirs.is_called
+    other_limit = both & ~torch.isclose(ours.limit, theirs.limit, rtol=_SAME, atol=0, equal_nan=True)
+    one_steps = ours.has_stepped != theirs.has_stepped
+    one_steps |= (ours.has_discarded & theirs.has_gradients) | (theirs.has_discarded & ours.has_gradients)
+    one_steps &= both
+    if other_limit.any():
+        row = int(other_limit.nonzero()[0])
+        limits = f"{float(ours.limit[row]):.4g} and {float(theirs.limit[row]):.4g}"
+        what = f"{_same_model(record, ours.file, theirs.file, other_limit)} their limits were {limits}."
+        return _finding(what, "Give all ranks the same limit. An adaptive one must come from the whole norm.")
+    # The last step may be unfinished. It is passed over if a file lacks its end, and is a doubt otherwise.
+    is_certain = bool(one_steps[:-1].any())
+    have_ended = all(record.files[each.file].files_of_process for each in (ours, theirs))
+    if is_certain or (one_steps[-1] and have_ended):
+        what = f"{_same_model(record, ours.file, theirs.file, one_steps)} only one of them stepped on its gradients."
+        return _finding(what, "Agree on a skip across ranks, as distclip.Clipper does.", is_certain)
+    return None
 
 
 class _Treatment(NamedTuple):
     """What one rank did to some tensors, in each step of the record."""
 
+    file: int
     is_called: Tensor
-    limit: Tensor  # the least one, without a loss scale
+    limit: Tensor  # The least one, without a loss scale.
     has_stepped: Tensor
-    factor: Tensor  # from the call's gradients to the optimizers'. NaN unless both are the same whole tensors
+    has_gradients: Tensor  # Its optimizers got more than zeros.
+    has_discarded: Tensor  # They got only zeros, though a call had left more.
 
     @staticmethod
-    def of(record: Record, index: int, calls: list[RecordedCall]) -> _Treatment:
+    def of(record: Record, calls: list[RecordedCall]) -> _Treatment:
+        index = calls[0].file
         file = record.files[index]
-        is_called = steps_of([], record)
-        has_stepped = steps_of([], record)
+        is_called, has_stepped, has_gradients, has_discarded = torch.zeros(4, len(record.received), dtype=torch.bool)
         limit = torch.full_like(record.received, math.inf)
-        factor = torch.full_like(record.received, math.nan)
-        is_whole = not any(column.cuts for column in file.columns)
-        is_as_left = file.marked(Mark.STEPPED) & ~file.marked(Mark.EDITED | Mark.REPLACED | Mark.UNCLIPPED)
         for call in calls:
             is_called[call.indices] = True
             limit[call.indices] = torch.minimum(limit[call.indices], call.field("limit") / call.field("loss_scale"))
-            if is_whole and call.site.limits == "rule" and not call.site.is_repeat and not call.unused:
-                received = file.field("received").where(is_as_left, math.nan)
-                factor[call.indices] = received[call.rows] / call.field("local")
         has_stepped[record.indices[index]] = file.marked(Mark.STEPPED)
-        return _Treatment(is_called, limit, has_stepped, factor)
+        has_gradients[record.indices[index]] = file.field("received") > 0
+        has_discarded[record.indices[index]] = file.marked(Mark.DISCARDED)
+        return _Treatment(index, is_called, limit, has_stepped, has_gradients, has_discarded & ~has_gradients)
+
+
+def received_differently(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
+    """Whatever calls they make, ranks that hold the same whole tensors must hand their optimizers the same norm."""
+    assert record.tensors is not None
+    tensor_of = record.tensors.tensor_of
+    partial = {call.file for call in calls if call.unused and call.site.fate == Fate.RECEIVED}
+    whole = [index for index, file in enumerate(record.files) if not any(column.cuts for column in file.columns)]
+    tolerance = max([_ROUNDING, *(call.site.rounding for call in calls)])
+
+    def received(index: int) -> Tensor:
+        file = record.files[index]
+        is_as_left = ~file.marked(Mark.EDITED | Mark.REPLACED | Mark.UNCLIPPED | Mark.UNDONE | Mark.DISCARDED)
+        norms = torch.full_like(record.received, math.nan)
+        norms[record.indices[index]] = file.field("received").where(is_as_left, math.nan)
+        return norms
+
+    for first, *others in grouped(sorted(set(whole) - partial), lambda index: tuple(tensor_of[index])):
+        ours = received(first)
+        for other in others:
+            differs = ((ours - received(other)).abs() > tolerance * ours) & _in_lockstep(record, first, other)
+            is_certain = bool(differs[:-1].any())  # Of the last step, one of several optimizers may be missing.
+            if differs.any():
+                what = f"{_same_model(record, first, other, differs)} they clipped by different factors."
+                yield _finding(what, "Give all ranks the same calls, with the same rule and state.", is_certain)
+                return
+
+
+def _same_model(record: Record, one: int, other: int, steps: Tensor) -> str:
+    first = int(record.snapshot.field("step")[steps][0])
+    return f"Ranks {record.files[one].rank} and {record.files[other].rank} hold the same model, but in step {first:,}"
 
 
 def _in_lockstep(record: Record, one: int, other: int) -> Tensor:
@@ -185,7 +226,7 @@ def averaged_afterwards(record: Record, calls: Sequence[RecordedCall]) -> Findin
 
 
 def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[Finding], Tensor]:
-    """Compare a wrapper's replicas by their fingerprints in one step, and by their norms in all.
+    """Compare replicas by their fingerprints in one step, and by their norms in all.
 
     Returns:
         The findings, and for each step whether replicas differ in it.
@@ -196,7 +237,7 @@ def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[
     sums: dict[tuple[int, tuple[int, ...]], Tensor] = {}  # of the first file of each pair, which comes back
     found: dict[bool, Finding] = {}
     may_join = _may_join(record)
-    for pair, columns in _pairs_of_replicas(record, calls).items():
+    for (pair, is_declared), columns in _pairs_of_replicas(record, calls).items():
         one, two = (record.files[file] for file in pair)
         our_columns, their_columns = zip(*columns, strict=True)
         if (pair[0], our_columns) not in sums:
@@ -219,7 +260,7 @@ def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[
         differing |= apart
         index = int(apart.nonzero()[0])
         progress = [record.files[file].field("progress")[record.indices[file] == index] for file in pair]
-        is_certain = torch.equal(*progress)
+        is_certain = is_declared and torch.equal(*progress)
         what = (
             f"Ranks {one.rank} and {two.rank} are replicas, but in step {int(steps[index]):,} they had different "
             f"gradients{f' for {listed(names)}' if names else ''} when the script clipped."
@@ -228,20 +269,24 @@ def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[
             "Clip after the gradients are averaged: run the last backward pass outside no_sync(), and call the "
             "wrapper, not the module inside it."
         )
-        doubt = "So did their weights or their counts of passes, so they may only have numbered their steps apart."
-        found.setdefault(is_certain, _finding(what, cure if is_certain else doubt, is_certain))
+        if not is_declared:
+            cure = "No wrapper averages them, and they agree in most steps. Average the gradients before each call."
+        elif not is_certain:
+            cure = "So did their weights or their counts of passes, so they may only have numbered their steps apart."
+        found.setdefault(is_certain, _finding(what, cure, is_certain))
     return [*found.values()], differing
 
 
-def _pairs_of_replicas(record: Record, calls: Sequence[RecordedCall]) -> dict[tuple[int, int], list[tuple[int, int]]]:
-    """Each pair of files, with the pairs of their columns that a call clips."""
+def _pairs_of_replicas(record: Record, calls: Sequence[RecordedCall]) -> _Pairs:
+    """Each pair of files and whether a wrapper declares it, with the pairs of their columns that a call clips."""
     assert record.tensors is not None
     clipped = frozenset[int]().union(*{call.tensors for call in calls if call.is_limited.any()})
-    pairs: dict[tuple[int, int], list[tuple[int, int]]] = {}
-    for (first, column), *others in record.tensors.replicas:
-        if record.tensors.tensor_of[first][column] in clipped:
-            for other, their_column in others:
-                pairs.setdefault((first, other), []).append((column, their_column))
+    pairs: _Pairs = {}
+    for is_declared, sets in ((True, record.tensors.replicas), (False, record.tensors.lookalikes)):
+        for (first, column), *others in sets:
+            if record.tensors.tensor_of[first][column] in clipped:
+                for other, their_column in others:
+                    pairs.setdefault(((first, other), is_declared), []).append((column, their_column))
     return pairs
 
 

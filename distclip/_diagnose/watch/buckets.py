@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,7 +14,6 @@ from distclip._diagnose.watch.measuring import OpenStep
 from distclip._diagnose.watch.step import Receipt, SeenCall
 from distclip._engine.calls import ClippingCall
 from distclip._history.format import CallSite, Fate
-from distclip._kernels import HostCopy
 from distclip._step.optimizers import parameters_of
 from distclip._step.snapshots import with_gradients
 
@@ -53,15 +51,15 @@ class BucketedStep:
         step.take_own_norms(clipped, zeros)
         step.seen.after_pass.clear()
 
-        before = _joined([*self._before, zeros])
-        received = [_joined(some) for some in self._received.values()]
+        before = looks.joined([*self._before, zeros])
+        received = [looks.joined(some) for some in self._received.values()]
         fate = Fate.RECEIVED if received else Fate.UNUSED
         rounding = looks.rounding_of([], call.norm)
         site = CallSite(
             call.function, self._where, (), 2.0, rounding, limits=call.limits, fate=fate, is_in_backward=True
         )
         limit = math.nan if call.limit is None else call.limit
-        seen = SeenCall(site, [*clipped], limit, before, before, left=_joined([before, *received]))
+        seen = SeenCall(site, [*clipped], limit, before, before, left=looks.joined([before, *received]))
         seen.norm = scalar_copy(call.report.total_norm)
         seen.skipped = scalar_copy(call.report.skipped)
         step.seen.calls.append(seen)
@@ -72,9 +70,3 @@ class BucketedStep:
             calls = [seen] if limit != math.inf and len(unclipped) < len(tensors) else []
             step.seen.receipts.append(Receipt(look, tensors, calls, unclipped if calls else set(tensors), set()))
         step.note_change()
-
-
-def _joined(parts: list[Look]) -> Look:
-    """Of a tensor that several have seen, the last one's norm counts."""
-    norms = torch.cat([look.on_device.to(parts[0].on_device.device) for look in parts])
-    return Look([tensor for look in parts for tensor in look.tensors], 2.0, norms, HostCopy([norms]))

@@ -8,11 +8,10 @@ from collections.abc import Collection, Iterable
 from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._diagnose.watch.looks import Look
 from distclip._diagnose.watch.step import Receipt, SeenCall, WatchedStep
-from distclip._history.format import Fate, Mark, Receipts
+from distclip._history.format import EDIT_TOLERANCE, Fate, Mark, Receipts
 from distclip._kernels import HostCopy
 
 _SAME = 1e-4  # the share by which two readings of the same values may differ
-_NOISE = 0.1  # the share of a norm by which noise or decay may change it after the call
 _NAMES = 4  # of an optimizer's parameters
 _UNIFORM = 0.02  # the same, for the factors by which one scaling has changed several tensors
 
@@ -90,15 +89,17 @@ class Effects:
             self._compare(totals[0], totals[1], totals[2])
 
     def _compare(self, before: list[float], left: list[float], received: list[float]) -> None:
-        is_discarded = not any(received)
-        if is_discarded or not math.isfinite(sum(before) + sum(left)) or _are_same(left, received):
+        if not any(received):
+            self.marks |= Mark.DISCARDED if any(left) else Mark.NONE
+            return
+        if not math.isfinite(sum(before) + sum(left)) or _are_same(left, received):
             return
         if _are_same(before, received):
             self.marks |= Mark.UNDONE
             return
         self.marks |= Mark.EDITED
         expected = total(left, self._step.order)
-        if abs(total(received, self._step.order) - expected) > _NOISE * expected:
+        if abs(total(received, self._step.order) - expected) > EDIT_TOLERANCE * expected:
             self.marks |= Mark.FAR_OFF
 
     def _judge_unclipped(self, receipt: Receipt, got: Norms) -> None:

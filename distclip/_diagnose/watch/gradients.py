@@ -73,9 +73,16 @@ class Gradients:
         """An optimizer has got these. Returns the calls that had clipped them."""
         calls = [call for call, pending in self._pending.items() if not params.isdisjoint(pending.params)]
         for call in calls:
-            is_early = not params.isdisjoint(self._pending[call].overtaken) or call.site.fate == Fate.EARLY
-            call.site = call.site._replace(fate=Fate.EARLY if is_early else Fate.RECEIVED)
+            # What one optimizer has found wrong with a call stays, whatever the next one receives.
+            if call.site.fate not in (Fate.EARLY, Fate.LATE):
+                is_early = not params.isdisjoint(self._pending[call].overtaken)
+                call.site = call.site._replace(fate=Fate.EARLY if is_early else Fate.RECEIVED)
         return calls
+
+    def came_late(self, call: SeenCall) -> None:
+        """The optimizer had updated the weights before this call."""
+        call.site = call.site._replace(fate=Fate.LATE)
+        self._pending.pop(call, None)
 
     def use(self, params: set[int]) -> None:
         self._used |= params & self.made

@@ -51,6 +51,13 @@ def look_at(rows: Rows, order: float) -> Look:
     return Look([*rows], order, norms, HostCopy([norms]))
 
 
+def joined(parts: Sequence[Look]) -> Look:
+    """One look from several. Of a tensor that is in more than one, the last norm counts."""
+    first = parts[0]
+    norms = torch.cat([look.on_device.to(first.on_device.device) for look in parts])
+    return Look([tensor for look in parts for tensor in look.tensors], first.order, norms, HostCopy([norms]))
+
+
 def local_norm(rows: Rows, order: float) -> float:
     """This waits for the device."""
     return float(norm_of_norms(look_at(rows, order).on_device, order))

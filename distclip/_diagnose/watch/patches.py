@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from distclip._diagnose.watch.watcher import Watcher
 from distclip._step.wrapping import StandIn
 from distclip._torch import amp
-from distclip._torch.hooks import never_compiled
+from distclip._torch.hooks import after_own_pre_hooks, never_compiled
 from distclip._torch.modes import compile_time_constant, wants_one_graph
 
 
@@ -56,7 +56,14 @@ def watch_optimizers(watcher: Watcher) -> None:
     def unless_in_one_graph(hook: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *given: None if torch.compiler.is_compiling() and must_stay_out() else hook(*given)
 
-    register_optimizer_step_pre_hook(unless_in_one_graph(before_step))
+    @never_compiled
+    def before_own_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """The optimizer receives the gradients as the script's hooks have left them."""
+        if after_own_pre_hooks(optimizer, unless_in_one_graph(before_step)):
+            return None
+        return before_step(optimizer, args, kwargs)
+
+    register_optimizer_step_pre_hook(unless_in_one_graph(before_own_hooks))
     register_optimizer_step_post_hook(unless_in_one_graph(after_step))
 
 

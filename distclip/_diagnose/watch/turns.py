@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 
 from distclip._diagnose.watch.catalog import Catalog
 from distclip._diagnose.watch.gradients import Gradients, identities
-from distclip._diagnose.watch.looks import Look, Rows, look_at, scalar_copy
+from distclip._diagnose.watch.looks import Look, Rows, joined, look_at, scalar_copy
 from distclip._diagnose.watch.measuring import OpenStep
-from distclip._diagnose.watch.step import Receipt
+from distclip._diagnose.watch.step import Receipt, SeenCall
 from distclip._history.format import Mark
 from distclip._kernels import HostCopy
+from distclip._layout import dtensor
 from distclip._step.optimizers import parameters_of
 from distclip._step.snapshots import any_nonzero
 
@@ -28,6 +29,8 @@ class _Turn(NamedTuple):
     calls: int  # How many the step had by then.
     replaced: set[int]
     marks: Mark
+    versions: dict[int, int]  # How often each weight had been written by then.
+    inner_calls: list[tuple[SeenCall, list[Tensor], dict[int, int]]]  # With their parameters, and those counts.
 
 
 class _IdleCall(NamedTuple):
@@ -58,8 +61,10 @@ class Turns:
     def pass_began(self) -> None:
         self._running = {}
 
-    def is_running(self, optimizer: Optimizer) -> bool:
-        return id(optimizer) in self._running
+    def note_call(self, call: SeenCall, params: list[Tensor]) -> None:
+        """An optimizer may clip inside its own step."""
+        for turn in self._running.values():
+            turn.inner_calls.append((call, params, _versions(params)))
 
     def begin(self, optimizer: Optimizer, step: OpenStep) -> None:
         """A subclass's step calls its base's, which matters only if it has clipped in between."""
@@ -81,22 +86,40 @@ class Turns:
         elif step.scaler is not None:
             look.scaled = step.still_scaled(rows)
             marks |= Mark.SCALED if look.scaled else Mark.NONE
-        self._running[id(optimizer)] = _Turn(rows, look, len(step.seen.calls), self._gradients.replaced(params), marks)
+        replaced = self._gradients.replaced(params)
+        self._running[id(optimizer)] = _Turn(rows, look, len(step.seen.calls), replaced, marks, _versions(params), [])
         if not self._has_copies(optimizer, params, step) and not step.is_covered(optimizer):
             unsettled = {tensor: row for tensor, row in rows.items() if tensor not in step.settled}
             step.take_as_before(unsettled, look)
             step.take_own_norms(unsettled, look)
 
     def end(self, optimizer: Optimizer, step: OpenStep) -> None:
-        if not self.is_running(optimizer):
+        is_unseen = id(optimizer) not in self._running and id(optimizer) not in step.optimizers
+        if is_unseen and any_nonzero(parameters_of(optimizer)):  # It has run a backward pass inside its step.
+            self.begin(optimizer, step)
+        if id(optimizer) not in self._running:
             return
-        self.begin(optimizer, step)  # It may have clipped inside its step.
-        turn = self._running.pop(id(optimizer))
+        turn = self._after_inner_calls(self._running.pop(id(optimizer)))
         had = step.seen.used | step.seen.originals
         rows = {tensor: row for tensor, row in turn.rows.items() if tensor not in had}
         if rows:
             self._note_receipt(optimizer, turn._replace(rows=rows), step)
         self._use_up(optimizer, step)
+
+    def _after_inner_calls(self, turn: _Turn) -> _Turn:
+        """The optimizer has used what these calls left. A new look would show what its update has made of that."""
+        left = []
+        for call, params, at_the_call in turn.inner_calls:
+            was_updated = any(turn.versions.get(key, version) != version for key, version in at_the_call.items())
+            if was_updated and _versions(params) == at_the_call:
+                self._gradients.came_late(call)
+            else:
+                left.append(call.left)
+        if not left:
+            return turn
+        look = joined([turn.look, *left])
+        look.scaled = turn.look.scaled
+        return turn._replace(look=look)
 
     def skip(self, optimizer: Optimizer, step: OpenStep) -> None:
         """After an overflow the scaler does not call the optimizer, and the step still counts."""
@@ -174,6 +197,11 @@ class Turns:
         self._gradients.remember(params)
         self._idle_calls = {where: call for where, call in self._idle_calls.items() if ids.isdisjoint(call.params)}
         step.note_change()
+
+
+def _versions(params: list[Tensor]) -> dict[int, int]:
+    with dtensor.quick_attributes():
+        return {id(param): dtensor.version(param) for param in params}
 
 
 def _given_to_the_kernel(optimizer: Optimizer, name: str) -> Tensor | None:

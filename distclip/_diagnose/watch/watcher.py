@@ -224,8 +224,8 @@ class Watcher(Observer):
             self._remark("bad_limit", where, [f"{call.limit:g}"])
         if is_late:
             seen.site = seen.site._replace(fate=Fate.LATE)
-        else:
-            self._gradients.clip(seen, present - step.stepped)
+        self._gradients.clip(seen, present - step.stepped)
+        self._turns.note_call(seen, params)
         step.settle(rows)
 
     def _is_in_vain(self, call: ClippingCall, where: str) -> bool:
