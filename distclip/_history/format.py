@@ -121,6 +121,7 @@ class Receipts(NamedTuple):
     names: tuple[str, ...]  # of its first parameters, which stand for it
     size: int  # the count of all its parameters
     what: str  # "gradients", "unclipped" gradients, "nothing", or gradients that were "zeroed" after their pass
+    model: str = ""  # The name of its first parameter's model. Two models may have the same names inside.
 
 
 class RecordError(ValueError):

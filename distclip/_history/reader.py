@@ -136,8 +136,8 @@ class RankFile:
                 elif "models" in note:
                     self.models = [*map(str, note["models"])]
                 elif "receipts" in note:
-                    names, size, what = note["receipts"]
-                    self.receipts.add(Receipts(tuple(map(str, names)), int(size), str(what)))
+                    names, size, what, model = note["receipts"]
+                    self.receipts.add(Receipts(tuple(map(str, names)), int(size), str(what), str(model)))
                 elif "checksums" in note:
                     for column, checksum in note["checksums"]:
                         self.checksums.setdefault(int(column), {})[int(note["step"])] = int(checksum)

@@ -29,6 +29,9 @@ ONE_PROCESS = {
     "inside_the_step hooks before_clips first_triples": "edited?",
     "inside_the_step subclass first_passes beside": "left_out?",
     "two_optimizers between": "no_effect",
+    "two_optimizers one_zeroes": "no_gradient",
+    **each("", "one_line, receiving shared"),
+    **each("", "one_line part, receiving shared then_edits", "left_out?"),
     "introspecting": "",
     "threaded in_turn": "",
     "threaded": "unseen?",
@@ -43,6 +46,8 @@ TWO_RANKS = {
     **each("receiving", "ddp one_zeroes, fsdp2 one_zeroes, ddp one_clips_more", "unsynchronised"),
     **each("", "receiving ddp one_skips last, loop by_hand lapses", "unsynchronised?"),
     "receiving fsdp2 lopsided": "",
+    "receiving averaging edit 2": "unsynchronised edited?",
+    **each("loop logs", "ddp accumulate, by_hand"),
     "joining ddp": "",
 }
 
@@ -58,7 +63,7 @@ def test_each_effect_gets_its_kind_and_its_flag_accepts_it(world, expected, tmp_
     assert not wrong, "\n".join(f"{words}: {text_of(tmp_path / words)}" for words in wrong)
     for words, found in reports.items():
         kind = expected[words].rstrip("?")
-        if kind and kind != "no_effect" and words != "threaded":
+        if kind not in ("", "no_effect", "unsynchronised edited") and words != "threaded":
             (problem,) = found["findings"] + found["undecided"]
             assert problem["text"].endswith(f"--allow {kind}"), words
             assert status_with(tmp_path / words, kind, "nonfinite") == 0 != status_with(tmp_path / words, "nonfinite")
@@ -69,6 +74,7 @@ def test_each_effect_gets_its_kind_and_its_flag_accepts_it(world, expected, tmp_
     else:
         text = text_of(tmp_path / "receiving fsdp2 adapter ours")
         assert "Nothing averages the gradients of 3.weight and 3.bias" in text and "Topology" not in text
+        assert status_with(tmp_path / "receiving averaging edit 2", "unsynchronised") == 3
 
 
 def test_an_allowed_kind_is_still_printed_and_some_things_cannot_be_allowed(tmp_path):

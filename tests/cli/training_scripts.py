@@ -141,6 +141,8 @@ def loop():
                 model.set_requires_gradient_sync(not skips_sync)
             with model.no_sync() if skips_sync and hasattr(model, "no_sync") else contextlib.nullcontext():
                 loss_of(model, step, part).backward()
+            if "logs" in WORDS:
+                clip_grad_norm_(model.parameters(), math.inf)
         if "refused" in WORDS and step > 3:
             with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
                 clip_grad_norm_(model.parameters(), math.inf)
@@ -410,6 +412,8 @@ def two_optimizers():
             elif "one_pass" not in WORDS:
                 loss_of(model, step).backward()
                 clip_grad_norm_(model.parameters(), LIMIT)
+            if "one_zeroes" in WORDS and model is models[1]:
+                model.zero_grad()
             if "interleaved" not in WORDS:
                 optimizer.step()
         for optimizer in optimizers if "interleaved" in WORDS else ():
@@ -815,7 +819,7 @@ def receiving():
         optimizer = ZeroRedundancyOptimizer(params, torch.optim.SGD, lr=1e-3)
     if "averaging" in WORDS or "one_graph" in WORDS:
         optimizer = (Averaging if "averaging" in WORDS else Signs)(params, {})
-    others = [sgd([extra])] if "second" in WORDS else []
+    others = [sgd([extra])] if "second" in WORDS else [sgd(params)] if "shared" in WORDS else []
     update = torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True) if "one_graph" in WORDS else None
     scaler = torch.amp.GradScaler("cpu", enabled="scaler" in WORDS)
     number = next((float(word) for word in WORDS if word[0].isdigit()), 1.0)
@@ -859,6 +863,7 @@ def receiving():
         if not ("one_skips" in WORDS and RANK and step == (STEPS - 1 if "last" in WORDS else 2)):
             update() if update else scaler.step(optimizer)
         for other in others:
+            params[0].grad.mul_(9) if "then_edits" in WORDS else None
             other.step()
         for place, param in enumerate(params) if "own_zero" in WORDS else ():
             dist.broadcast(param.detach(), place % WORLD)
@@ -895,6 +900,20 @@ def inside_the_step():
         act("before_")
         optimizer.step()
     return limited(other) if "beside" in WORDS else model
+
+
+def one_line():
+    """A helper both logs and clips."""
+    model = network()
+    optimizer = sgd(model.parameters())
+    for step in range(STEPS):
+        model.zero_grad()
+        for part, (module, limit) in enumerate([(model, 1e9), (model.head if "part" in WORDS else model, LIMIT)]):
+            if not (part and "part" in WORDS):
+                loss_of(model, step, part).backward()
+            clip_grad_norm_(module.parameters(), limit)
+        optimizer.step()
+    return model
 
 
 def Halving(times):

@@ -81,11 +81,11 @@ class Judge:
             return
         every_call = calls_in(record)
         lines = logging_lines(every_call)
-        logging = [call for call in every_call if call.site.where in lines]
-        calls = [call for call in every_call if call.site.where not in lines]
+        logging = [call for call in every_call if call.line in lines]
+        calls = [call for call in every_call if call.line not in lines]
         timely = [call for call in calls if call.site.fate != Fate.LATE]
         received = [call for call in timely if call.site.fate == Fate.RECEIVED and call.is_limited.any()]
-        self._logging_lines |= lines
+        self._logging_lines |= {where for where, is_looser in lines if not is_looser}
         self._has_steps = True
         self._has_limits |= any(call.is_limited.any() for call in timely)
         self._has_received |= any(call.site.fate != Fate.UNUSED and call.is_limited.any() for call in timely)
@@ -139,16 +139,17 @@ class Judge:
     def _about_calls(self, record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
         check = NormCheck(record)
         averaged = replicas.averaged_afterwards(record, calls) or replicas.averaged_by_the_optimizer(record, calls)
-        if averaged is not None:
+        if averaged is not None:  # It explains why the ranks' gradients and norms differ.
             yield averaged
-            return
-        if self._can_add_up:
-            findings, differing = replicas.unsynchronised(record, calls)
-            yield from findings
-            yield from check.mistakes(calls, spared=differing)
-        yield from replicas.treated_differently(record, calls)
-        yield from replicas.received_differently(record, calls)
-        yield from replicas.clipped_alone(record, calls)
+        else:
+            if self._can_add_up:
+                findings, differing = replicas.unsynchronised(record, calls)
+                yield from findings
+                yield from check.mistakes(calls, spared=differing)
+            yield from replicas.treated_differently(record, calls)
+            if self._can_add_up:
+                yield from replicas.received_differently(record, calls)
+            yield from replicas.clipped_alone(record, calls)
         if not marked(record, Mark.MIXED).any():  # No one scale is in such gradients.
             yield from still_scaled(calls, check)
         yield from receipts.extra_gradients(record, calls)

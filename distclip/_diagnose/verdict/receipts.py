@@ -16,7 +16,7 @@ from distclip._diagnose.verdict.summary import culprits
 from distclip._history.format import EDIT_TOLERANCE, Fate, Mark, Receipts
 from distclip._history.record import Record
 from distclip._util.graphs import grouped
-from distclip._util.wording import counted, figure, listed, rank_list, spoken
+from distclip._util.wording import counted, figure, listed, printable, rank_list, spoken
 
 _IN_A_ROW = 20  # skipped steps that are no routine
 _EXTRA_SHARE = 0.01  # of a call's squared norm
@@ -61,7 +61,7 @@ def not_zeroed(record: Record) -> Iterator[Finding]:
 
 def no_gradient(receipts: Collection[Receipts]) -> Iterator[Finding]:
     """`receipts` are those of all ranks and records."""
-    for same in grouped(sorted(receipts), lambda each: (each.names, each.size)):
+    for same in grouped(sorted(receipts), lambda each: (each.model, each.names, each.size)):
         kinds = {each.what for each in same}
         if "gradients" in kinds:
             continue
@@ -92,7 +92,9 @@ def receipts_in(record: Record) -> set[Receipts]:
 
 def _parameters_of(receipts: Receipts) -> str:
     names = [*map(spoken, receipts.names[:2])]
-    return listed(names if receipts.size <= 2 else [*names, f"{receipts.size - 2:,} more"])
+    if receipts.size > 2:
+        names.append(f"{receipts.size - 2:,} more")
+    return f"{printable(receipts.model)}'s {listed(names)}" if receipts.model else listed(names)
 
 
 def extra_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
@@ -121,12 +123,10 @@ def extra_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[F
 
 
 def never_used(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
-    """A line clips only gradients that no optimizer uses in any step of the record."""
+    """A call clips only gradients that no optimizer uses in any step of the record."""
     used = frozenset[int]().union(*{call.tensors - call.unused for call in calls})
-    for same in grouped(calls, lambda call: call.site.where):
-        tensors = frozenset[int]().union(*{call.tensors for call in same if call.is_limited.any()})
-        if tensors and tensors.isdisjoint(used) and record.norm_of(sorted(tensors)).any():
-            where = same[0].site.where
+    for tensors, where in {call.tensors: call.site.where for call in calls if call.is_limited.any()}.items():
+        if tensors.isdisjoint(used) and record.norm_of(sorted(tensors)).any():
             what = f"No optimizer ever used the gradients that the call at {where} clips, of {_names(record, tensors)}."
             cure = "Call step() on their optimizer. An update written by hand cannot be seen."
             yield Finding(what, (cure,), kind="extra_gradients", is_certain=False, about=where)
@@ -164,9 +164,10 @@ def _far_off(record: Record, calls: Sequence[RecordedCall]) -> Tensor:
     left = torch.minimum(record.snapshot.field("norm"), record.snapshot.field("threshold"))
     is_total_near = (record.received - left).abs() <= EDIT_TOLERANCE * left
     first = record.files[0]
+    optimizers = {(each.model, each.names) for each in first.receipts}
     if first.version < 3:  # It marked every edit, and the totals must tell how large one was.
         far_off = marked(record, Mark.EDITED | Mark.REPLACED) & ~is_total_near & (record.received > 0)
-    elif any(column.cuts for column in first.columns) and len({each.names for each in first.receipts}) == 1:
+    elif any(column.cuts for column in first.columns) and len(optimizers) == 1:
         # Each rank has judged its own shard, but the norm over all ranks is the one that counts.
         far_off &= ~is_total_near
     for call in calls:

@@ -134,7 +134,9 @@ class Effects:
 
     def _note(self, receipt: Receipt, what: str) -> None:
         tensors = receipt.tensors
-        self.receipts.append(Receipts(tuple(tensor.name for tensor in tensors[:_NAMES]), len(tensors), what))
+        names = tuple(tensor.name for tensor in tensors[:_NAMES])
+        model = tensors[0].model
+        self.receipts.append(Receipts(names, len(tensors), what, model.name if model else ""))
 
     def _may_be_averaged(self, earlier: Norms, got: Norms) -> bool:
         """A script that averages by hand does so after the pass. Unlike clipping, that is no scaling."""

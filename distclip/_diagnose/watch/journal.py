@@ -122,7 +122,7 @@ class _Rows:
         self.file = file
         self.count = 0
         self._remark = remark
-        self._has_fingerprints = False
+        self._fingerprint_step: int | None = None  # The first step that the file has fingerprints with.
         self._receipts: set[Receipts] = set()  # Those that the file has.
         self._hold(tensors)
         self._patterns: dict[tuple[CallSite, ...], int] = {(): 0}
@@ -169,11 +169,13 @@ class _Rows:
 
     def append(self, step: WatchedStep) -> None:
         index = self.count - 1
-        if step.has_fingerprints or (not self._has_fingerprints and any(each.fingerprints for each in self._tensors)):
-            is_of_this_step = step.has_fingerprints and not self._has_fingerprints
+        are_missing = self._fingerprint_step is None and any(each.fingerprints for each in self._tensors)
+        if step.has_fingerprints or are_missing:
+            if self._fingerprint_step is None:
+                self._fingerprint_step = index
+            is_of_this_step = step.has_fingerprints and self._fingerprint_step == index
             frame = format.fingerprints(index if is_of_this_step else -1, [each.fingerprints for each in self._tensors])
             self.file.append(lambda: frame)
-            self._has_fingerprints = True
             step.has_fingerprints = False
         frozen = step.frozen()
         self.file.append(lambda: self._row(frozen, index), frozen.copies())

@@ -78,10 +78,12 @@ def _local_gradient(row: Row) -> Tensor | None:
     return row.part_of(dtensor.local(grad))
 
 
+def lack_fingerprints(rows: Rows) -> bool:
+    return any(tensor.fingerprints is None and not is_frozen(row.param) for tensor, row in rows.items())
+
+
 def take_fingerprints(rows: Rows, look: Look) -> bool:
-    """If some tensors that train lack them, and the gradients are finite and not zero. This waits for the device."""
-    if all(tensor.fingerprints is not None or is_frozen(row.param) for tensor, row in rows.items()):
-        return False
+    """Returns whether they were taken, which needs finite gradients that are not zero. This waits for the device."""
     if not 0 < float(look.on_device.sum()) < math.inf:
         return False
     for tensor, row in rows.items():

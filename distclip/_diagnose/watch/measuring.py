@@ -47,6 +47,7 @@ class OpenStep:
         self._gradients = gradients
         self._remark = remark
         self._covered: set[int] = set()  # the optimizers whose gradients have been looked at since the last pass
+        self._fingerprinted: set[WatchedTensor] = set()
         self._holders: dict[int, list[int]] | None = None
 
     def job(self) -> JobRank:
@@ -134,7 +135,11 @@ class OpenStep:
             if any(tensor.may_join for tensor in rows):
                 seen.marks |= Mark.MAY_JOIN
         seen.before |= dict.fromkeys(rows, look)
-        seen.has_fingerprints |= looks.take_fingerprints(rows, look)
+        # A logger may have looked before the gradients were averaged, so the step's last look replaces its first.
+        needs_fingerprints = not self._fingerprinted.isdisjoint(rows) or looks.lack_fingerprints(rows)
+        if needs_fingerprints and looks.take_fingerprints(rows, look):
+            seen.has_fingerprints = True
+            self._fingerprinted.update(rows)
         self.note_change()
 
     def take_own_norms(self, rows: Rows, look: Look) -> None:

@@ -99,20 +99,21 @@ class Turns:
             self.begin(optimizer, step)
         if id(optimizer) not in self._running:
             return
-        turn = self._after_inner_calls(self._running.pop(id(optimizer)))
+        turn = self._after_inner_calls(self._running.pop(id(optimizer)), step)
         had = step.seen.used | step.seen.originals
         rows = {tensor: row for tensor, row in turn.rows.items() if tensor not in had}
         if rows:
             self._note_receipt(optimizer, turn._replace(rows=rows), step)
         self._use_up(optimizer, step)
 
-    def _after_inner_calls(self, turn: _Turn) -> _Turn:
+    def _after_inner_calls(self, turn: _Turn, step: OpenStep) -> _Turn:
         """The optimizer has used what these calls left. A new look would show what its update has made of that."""
         left = []
         for call, params, at_the_call in turn.inner_calls:
             was_updated = any(turn.versions.get(key, version) != version for key, version in at_the_call.items())
             if was_updated and _versions(params) == at_the_call:
                 self._gradients.came_late(call)
+                step.seen.before |= dict.fromkeys(turn.rows.keys() & call.tensors, turn.look)
             else:
                 left.append(call.left)
         if not left:

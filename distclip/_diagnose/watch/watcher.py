@@ -198,7 +198,7 @@ class Watcher(Observer):
             return
         step = self._step
         stepped = [param for param in params if id(param) in step.stepped]
-        if stepped and (not step.seen.follows_a_pass or any_nonzero(self._gradients.changed(stepped))):
+        if stepped and (not step.seen.follows_a_pass or self._have_new_gradients(stepped)):
             step = self._close_step()  # The script gets its gradients without a backward pass.
 
         ids = set(map(id, params))
@@ -227,6 +227,10 @@ class Watcher(Observer):
         self._gradients.clip(seen, present - step.stepped)
         self._turns.note_call(seen, params)
         step.settle(rows)
+
+    def _have_new_gradients(self, stepped: list[Tensor]) -> bool:
+        """Whether the script has written more than zeros into these since their optimizer's step."""
+        return bool(stepped) and any_nonzero(self._gradients.changed(stepped))
 
     def _is_in_vain(self, call: ClippingCall, where: str) -> bool:
         """Whether the call cannot reach the gradients, wherever it stands."""
@@ -321,6 +325,8 @@ class Watcher(Observer):
                 if call.site.fate == Fate.LATE:
                     call.site = call.site._replace(fate=Fate.UNUSED)
             self._close_step()
+        elif self._have_new_gradients([param for param in parameters_of(optimizer) if id(param) in self._step.stepped]):
+            self._close_step()  # It shares these with an earlier optimizer, which has got other gradients.
         self._turns.begin(optimizer, self._step)
 
     @_harmless
