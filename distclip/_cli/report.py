@@ -1,4 +1,4 @@
-"""`distclip report`: the verdict first, and then what happened in each record."""
+"""`distclip report` prints the verdict, and then what happened in each record."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from distclip._cli.output import show, wrapped
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict.judge import KINDS, Judge, Verdict
+from distclip._diagnose.verdict.judge import KINDS, Judge, LaunchVerdict
 from distclip._diagnose.verdict.summary import largest_module, summary_of
 from distclip._history.folder import Launch, launches_in
 from distclip._history.format import DEEPSPEED, CallSite, Fate
@@ -21,8 +21,8 @@ from distclip._history.record import Record
 from distclip._history.spikes import WARMUP_STEPS
 from distclip._util.wording import counted, figure, listed, printable, rank_list, spoken
 
-_SHOWN = 5  # spikes, and steps that were not finite
-_MOST_RECORDS = 10  # of one launch
+_SHOWN = 5  # The text lists so many steps that were not finite, or that dropped a pass.
+_MOST_RECORDS = 10  # It describes so many records of one launch.
 
 
 def report(folder: str, step: int | None, plot: str | None, as_json: bool, allowed: Sequence[str] = ()) -> int:
@@ -36,14 +36,14 @@ def report(folder: str, step: int | None, plot: str | None, as_json: bool, allow
     latest = launches[-1]
     judge = Judge(latest)
     summaries: list[dict[str, Any]] = []
-    details: list[str] = []  # the latest launch first
+    details: list[str] = []  # The latest launch comes first.
     explained: list[str] = []
     pictures: list[Any] = []
     spans: list[str] = []
     is_judged = any(file.kind == "run" for file in latest.files)
     # An earlier launch's figures must not stand below this one's verdict.
     for launch in [latest] if is_judged and not as_json else launches:
-        told: list[tuple[int, list[str]]] = []  # each record's count of steps, and its lines
+        told: list[tuple[int, list[str]]] = []  # Each record has its count of steps and its lines.
         for record in launch.records():
             summary = summary_of(record)
             summaries.append(summary)
@@ -88,7 +88,7 @@ def _as_json(finding: Finding) -> dict[str, str]:
     return {"kind": finding.kind, "text": finding.text()}
 
 
-def _about_verdict(verdict: Verdict, launches: list[Launch]) -> Iterator[str]:
+def _about_verdict(verdict: LaunchVerdict, launches: list[Launch]) -> Iterator[str]:
     script = launches[-1].script or "the script"
     if verdict.name is None:
         yield "Not checked: this is a Clipper's record, and only `distclip run` checks a script's clipping."
@@ -98,7 +98,8 @@ def _about_verdict(verdict: Verdict, launches: list[Launch]) -> Iterator[str]:
         yield f"{counted(len(verdict.findings), 'finding')} in {script}."
     else:
         yield f"not_verified: nothing is certainly wrong in {script}, but its clipping is not proven right."
-    if earlier := launches[:-1]:
+    earlier = launches[:-1]
+    if earlier:
         scripts = dict.fromkeys(launch.script for launch in earlier if launch.script)
         of = f", of {listed(scripts)}" if scripts else ""
         yield from wrapped(
@@ -114,7 +115,7 @@ def _about_verdict(verdict: Verdict, launches: list[Launch]) -> Iterator[str]:
         yield from ["", *wrapped(printable(paragraph), "")]
 
 
-def _standing(finding: Finding, verdict: Verdict) -> str:
+def _standing(finding: Finding, verdict: LaunchVerdict) -> str:
     if verdict.is_allowed(finding):
         return " (allowed)"
     return "" if finding.is_certain else " (undecided)"
@@ -124,11 +125,10 @@ def _longest(told: list[tuple[int, list[str]]]) -> Iterator[str]:
     """A script that makes an optimizer for each batch has a record for each."""
     for index in sorted(sorted(range(len(told)), key=lambda index: -told[index][0])[:_MOST_RECORDS]):
         yield from ["", *told[index][1]]
-    if (rest := len(told) - _MOST_RECORDS) > 0:
-        yield from [
-            "",
-            f"This launch has {counted(rest, 'more record')} of no more steps than these. --json lists all.",
-        ]
+    rest = len(told) - _MOST_RECORDS
+    if rest > 0:
+        yield ""
+        yield f"This launch has {counted(rest, 'more record')} of no more steps than these. --json lists all."
 
 
 def _about_record(record: Record, summary: dict[str, Any], launch: Launch, is_latest: bool) -> Iterator[str]:
@@ -151,7 +151,8 @@ def _about_record(record: Record, summary: dict[str, Any], launch: Launch, is_la
         head = f"Step {spike['step']:,}: norm {figure(spike['norm'])}, {figure(spike['ratio'])} times the usual"
         yield from wrapped(f"{head}{_blame(spike, 3)}", "    ")
     yield from _about_nonfinite(summary["nonfinite"], summary["last_step"])
-    if drops := summary.get("dropped"):
+    drops = summary.get("dropped")
+    if drops:
         steps = dict.fromkeys(f"{drop['step']:,} (rank {drop['rank']})" for drop in drops)
         rest = " --json lists all." if len(steps) > _SHOWN else ""
         passes = counted(sum(drop["passes"] for drop in drops), "backward pass")
@@ -183,7 +184,8 @@ def _about_norms(record: Record, summary: dict[str, Any]) -> Iterator[str]:
         one_percent = f", and {highest} would clip 1%" if count >= 100 else ""
         line += f" A limit of {high} would clip 10%{one_percent}."
     yield line
-    if is_by_norm and share > 0.5 and (module := largest_module(record)):
+    module = largest_module(record) if is_by_norm and share > 0.5 else None
+    if module is not None:
         yield from wrapped(
             f"Most of the norm is in {printable(module.name)}: a median of {figure(module.norm)}, beside "
             f"{figure(module.next_norm)} in {printable(module.next_name)}."
@@ -197,18 +199,21 @@ def _only_kind_of_call(record: Record, is_of_kind: Callable[[CallSite], bool]) -
 
 
 def _about_nonfinite(steps: list[dict[str, Any]], last_step: int) -> Iterator[str]:
-    if broken := [each for each in steps if not each["scaled"]]:
+    broken = [each for each in steps if not each["scaled"]]
+    if broken:
         yield f"  Not finite, in {counted(len(broken), 'step')}:"
         for each in broken[:_SHOWN]:
             yield from wrapped(f"Step {each['step']:,}{_blame(each, 3)}", "    ")
-    if overflows := [f"{each['step']:,}" for each in steps if each["scaled"]]:
+    overflows = [each for each in steps if each["scaled"]]
+    if overflows:
         end = " The last step is among them." if steps[-1]["step"] == last_step and steps[-1]["scaled"] else ""
         yield f"  Under a loss scaler, {counted(len(overflows), 'step')} overflowed, which may be routine.{end}"
 
 
 def _blame(step: dict[str, Any], most: int) -> str:
     where = f", in {listed([*map(spoken, step['parameters'])], most)}" if step["parameters"] else ""
-    return f"{where}{f', from {rank_list(ranks)}' if (ranks := step['ranks']) else ''}."
+    origin = f", from {rank_list(step['ranks'])}" if step["ranks"] else ""
+    return f"{where}{origin}."
 
 
 def _explained(record: Record, step: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""`distclip run`: run a script as Python would, and watch it."""
+"""`distclip run` runs a script as Python would, and watches it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What checking mode, `audit` and `distclip report` say about something that is wrong."""
+"""Checking mode, `audit` and `distclip report` describe each thing that is wrong as a `Finding`."""
 
 from __future__ import annotations
 

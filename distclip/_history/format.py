@@ -1,4 +1,4 @@
-"""The file that one rank writes for one record. docs/reference.md describes it for other readers.
+"""This is the format of the file that one rank writes for one record. docs/reference.md describes it too.
 
 After `MAGIC` and the version come frames. A note is a JSON object, and a row is one step.
 """
@@ -22,7 +22,7 @@ MAGIC = b"distclip record\n"
 VERSION = 3
 PREAMBLE = MAGIC + struct.pack("<I", VERSION)
 NOTE, ROW, FINGERPRINTS, END = b"NRFE"
-DEEPSPEED = "DeepSpeed"  # the function of a call that is an engine's step
+DEEPSPEED = "DeepSpeed"  # An engine's step is a call of this function.
 EDIT_TOLERANCE = 0.1  # Noise or decay may change a norm by this share after the call.
 
 
@@ -49,9 +49,9 @@ class Mark(IntFlag):
 class Fate(IntEnum):
     """What became of the gradients that a call left."""
 
-    UNKNOWN = 0  # in format 1
+    UNKNOWN = 0  # Format 1 does not say.
     UNUSED = 1
-    RECEIVED = 2  # by an optimizer
+    RECEIVED = 2  # An optimizer got them.
     EARLY = 3  # A pass added to them first.
     LATE = 4  # The optimizer had stepped already.
 
@@ -59,17 +59,17 @@ class Fate(IntEnum):
 class RunFields(NamedTuple):
     """What a row has beside its `StepRow`. In a `Clipper`'s record they keep these values."""
 
-    pattern: int = 0  # numbers the list of the step's calls
-    progress: float = 0  # a checksum that shows whether replicas are at the same step
-    received: float = math.nan  # the norm of what this rank's optimizers got
+    pattern: int = 0  # It numbers the list of the step's calls.
+    progress: float = 0  # This checksum shows whether replicas are at the same step.
+    received: float = math.nan  # This rank's optimizers got this norm.
     marks: int = 0
 
 
 class CallValues(NamedTuple):
     limit: float
-    norm: float  # that the call clipped by
-    local: float  # the norm of its gradients on this rank
-    loss_scale: float  # that they still had
+    norm: float  # The call clipped by this.
+    local: float  # Its gradients had this norm on this rank.
+    loss_scale: float  # They still had this scale.
     clipped: bool
 
 
@@ -78,7 +78,7 @@ class CallValues(NamedTuple):
 ROW_FIELDS = (*StepRow._fields, *RunFields._fields)
 CALL_FIELDS = CallValues._fields
 WIDE = struct.Struct("<dd")
-FINGERPRINT_LENGTH = 10  # the norm, the tolerance, and 8 projections
+FINGERPRINT_LENGTH = 10  # It has the norm, the tolerance, and 8 projections.
 
 _HEAD = struct.Struct("<BI")
 _CHECK = struct.Struct("<I")
@@ -89,39 +89,53 @@ class Column(NamedTuple):
     """What a rank holds of one of the model's tensors. A group is given by its index in the file's list of groups."""
 
     name: str
-    shape: tuple[int, ...] = ()  # of the whole tensor
-    cuts: tuple[int, ...] = ()  # the groups whose ranks hold its other shards
-    copies: tuple[int, ...] = ()  # the groups in which a wrapper keeps replicas of this shard
-    shard_index: tuple[int, ...] = ()  # In a Clipper's record, which stage's or expert's tensor
+    shape: tuple[int, ...] = ()  # It is that of the whole tensor.
+    cuts: tuple[int, ...] = ()  # These groups' ranks hold its other shards.
+    copies: tuple[int, ...] = ()  # A wrapper keeps replicas of this shard in these groups.
+    shard_index: tuple[int, ...] = ()  # In a Clipper's record, it tells stages and experts apart.
 
 
 class CallSite(NamedTuple):
-    """One of the clipping calls of a watched script's step."""
+    """One of the clipping calls of a watched script's step.
+
+    Attributes:
+        where: The file and the line.
+        columns: The starts and ends of the runs of columns that it was given.
+        rounding: The relative error that its dtypes allow.
+        partial: The ranks whose parts add up to its norm, if that is a partial DTensor.
+        is_repeat: Whether its gradients are no longer those that the row's norms describe.
+        was_changed: Nothing reads this now. It keeps the place of the fields after it.
+        limits: What it limits, as in a `ClippingCall`.
+        is_of_a_stage: Whether its tensors lie in a stage of one of torch's pipelines.
+        unused: The runs among its columns that no optimizer on this rank then used.
+        has_unwrapped: Whether some of its tensors lie in a wrapped model, and are unknown to the wrapper.
+        is_in_backward: Whether it is `backward_and_step`.
+    """
 
     function: str
-    where: str  # the file and the line
-    columns: tuple[tuple[int, int], ...]  # the starts and ends of the runs of columns that it was given
+    where: str
+    columns: tuple[tuple[int, int], ...]
     order: float
-    rounding: float  # the relative error that its dtypes allow
-    partial: tuple[int, ...] = ()  # the ranks whose parts add up to its norm, if that is a partial DTensor
-    is_repeat: bool = False  # whether its gradients are no longer those that the row's norms describe
-    was_changed: bool = False  # No longer written or read. It keeps the place of the fields after it.
-    limits: str = "norm"  # as in a `ClippingCall`
+    rounding: float
+    partial: tuple[int, ...] = ()
+    is_repeat: bool = False
+    was_changed: bool = False
+    limits: str = "norm"
     fate: int = Fate.UNKNOWN
-    is_of_a_stage: bool = False  # of one of torch's pipelines
-    unused: tuple[tuple[int, int], ...] = ()  # the runs among its columns that no optimizer on this rank then used
+    is_of_a_stage: bool = False
+    unused: tuple[tuple[int, int], ...] = ()
     is_in_lightning: bool = False
-    has_unwrapped: bool = False  # whether some of its tensors lie in a wrapped model, and are unknown to the wrapper
-    is_in_backward: bool = False  # whether it is `backward_and_step`
+    has_unwrapped: bool = False
+    is_in_backward: bool = False
 
 
-class Receipts(NamedTuple):
-    """What one optimizer on one rank has received, in any step so far."""
+class OptimizerSummary(NamedTuple):
+    """One kind of gradients that one optimizer on one rank has received, in any step so far."""
 
-    names: tuple[str, ...]  # of its first parameters, which stand for it
-    size: int  # the count of all its parameters
-    what: str  # "gradients", "unclipped" gradients, "nothing", or gradients that were "zeroed" after their pass
-    model: str = ""  # The name of its first parameter's model. Two models may have the same names inside.
+    names: tuple[str, ...]  # The names of its first parameters stand for it.
+    size: int  # It has so many parameters in all.
+    what: str  # It got "gradients", "unclipped" ones, "nothing", or ones that were "zeroed" after their pass.
+    model: str = ""  # Its first parameter lies in this model. Two models may have the same names inside.
 
 
 class RecordError(ValueError):
@@ -218,7 +232,8 @@ def frames(file: BinaryIO, size: int) -> Iterator[tuple[int, int, bytes]]:
         kind, length = _HEAD.unpack_from(head)
         if zlib.crc32(head[: _HEAD.size]) != _CHECK.unpack_from(head, _HEAD.size)[0]:
             break
-        if (end := offset + head_size + length + _CHECK.size) > size:
+        end = offset + head_size + length + _CHECK.size
+        if end > size:
             return
         payload = file.read(length)
         if zlib.crc32(payload) != _CHECK.unpack(file.read(_CHECK.size))[0]:

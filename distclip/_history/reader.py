@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from distclip._history import format
-from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, Receipts, RecordError, RunFields
+from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, OptimizerSummary, RecordError, RunFields
 from distclip._layout.fingerprints import Fingerprints
 from distclip._util.wording import printable
 
@@ -100,7 +100,7 @@ class RankFile:
         self.fingerprint_step = -1
         self._fingerprints = array("f")
         self.models: list[str] = []
-        self.receipts: set[Receipts] = set()
+        self.receipts: set[OptimizerSummary] = set()
         self.checksums: dict[int, dict[int, int]] = {}  # of the weights, by column and by step
         lacking = _NEW_IN_2 if self.version == 1 else b""
         calls_at = _FIXED - len(lacking)
@@ -137,7 +137,7 @@ class RankFile:
                     self.models = [*map(str, note["models"])]
                 elif "receipts" in note:
                     names, size, what, model = note["receipts"]
-                    self.receipts.add(Receipts(tuple(map(str, names)), int(size), str(what), str(model)))
+                    self.receipts.add(OptimizerSummary(tuple(map(str, names)), int(size), str(what), str(model)))
                 elif "checksums" in note:
                     for column, checksum in note["checksums"]:
                         self.checksums.setdefault(int(column), {})[int(note["step"])] = int(checksum)

@@ -1,4 +1,4 @@
-"""Which columns of a watched script's files are shards of one tensor, and which are copies of each other."""
+"""This finds which columns of a watched script's files are shards of one tensor, and which are copies."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class Tensors(NamedTuple):
     """The model's tensors, numbered from 0. The lists of lists go by file and by column."""
 
     tensor_of: list[list[int]]
-    is_counted: list[list[bool]]  # Of the copies of a shard, the one in the longest file is.
-    replicas: list[list[FileColumn]]  # the sets of copies that a wrapper declares
-    lookalikes: list[list[FileColumn]]  # The sets of copies that only their values show.
+    is_counted: list[list[bool]]  # Of the copies of a shard, only the one in the longest file counts.
+    replicas: list[list[FileColumn]]  # A wrapper declares these sets of copies.
+    lookalikes: Sequence[list[FileColumn]] = ()  # Only their values show that these are sets of copies.
 
 
 def tensors_in(files: Sequence[RankFile]) -> Tensors:

@@ -29,7 +29,7 @@ ONE_PROCESS = {
     "inside_the_step hooks before_clips first_triples": "edited?",
     "inside_the_step subclass first_passes beside": "left_out?",
     "two_optimizers between": "no_effect",
-    "two_optimizers one_zeroes": "no_gradient",
+    "inside_the_step before_clips before_zeroes beside": "no_gradient",
     **each("", "one_line, receiving shared"),
     **each("", "one_line part, receiving shared then_edits", "left_out?"),
     "introspecting": "",

@@ -412,8 +412,6 @@ def two_optimizers():
             elif "one_pass" not in WORDS:
                 loss_of(model, step).backward()
                 clip_grad_norm_(model.parameters(), LIMIT)
-            if "one_zeroes" in WORDS and model is models[1]:
-                model.zero_grad()
             if "interleaved" not in WORDS:
                 optimizer.step()
         for optimizer in optimizers if "interleaved" in WORDS else ():
@@ -863,7 +861,8 @@ def receiving():
         if not ("one_skips" in WORDS and RANK and step == (STEPS - 1 if "last" in WORDS else 2)):
             update() if update else scaler.step(optimizer)
         for other in others:
-            params[0].grad.mul_(9) if "then_edits" in WORDS else None
+            if "then_edits" in WORDS:
+                params[0].grad.mul_(9)
             other.step()
         for place, param in enumerate(params) if "own_zero" in WORDS else ():
             dist.broadcast(param.detach(), place % WORLD)

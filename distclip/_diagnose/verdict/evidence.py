@@ -1,4 +1,4 @@
-"""The sentences below a verdict, which say what each call did."""
+"""This writes the sentences below a verdict, which say what each call did."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from distclip._diagnose.verdict.calls import RecordedCall, steps_of
-from distclip._diagnose.verdict.receipts import marked
+from distclip._diagnose.verdict.received import marked
+from distclip._diagnose.verdict.recorded_calls import RecordedCall, steps_of
 from distclip._diagnose.verdict.summary import largest_received
 from distclip._history.format import DEEPSPEED, Mark
 from distclip._history.record import Record

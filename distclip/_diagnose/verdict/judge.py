@@ -1,5 +1,7 @@
-"""The verdict on a launch. `verified` says one thing: every optimizer, on every rank, received what a call with the
-right norm left. Anything else that was measured is a finding, or a doubt where the user may mean it.
+"""The judge gives the verdict on a launch.
+
+`verified` says one thing: every optimizer, on every rank, received what a call with the right norm left.
+Anything else that was measured is a finding, or a doubt where the user may mean it.
 """
 
 from __future__ import annotations
@@ -9,15 +11,15 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from distclip._diagnose.finding import Finding, distinct
-from distclip._diagnose.verdict import deepspeed, receipts, replicas
-from distclip._diagnose.verdict.calls import RecordedCall, calls_in, logging_lines
+from distclip._diagnose.verdict import deepspeed_findings, received, replicas
 from distclip._diagnose.verdict.evidence import evidence_in
-from distclip._diagnose.verdict.norms import NormCheck
-from distclip._diagnose.verdict.receipts import marked
-from distclip._diagnose.verdict.remarks import HIDING, cut_short, from_remarks
-from distclip._diagnose.verdict.scaling import received_scaled, still_scaled
+from distclip._diagnose.verdict.received import marked
+from distclip._diagnose.verdict.recorded_calls import RecordedCall, calls_in, logging_lines
+from distclip._diagnose.verdict.remarks import HIDE_CLIPPING, cut_short, from_remarks
+from distclip._diagnose.verdict.still_scaled import received_scaled, still_scaled
+from distclip._diagnose.verdict.wrong_norm import NormCheck
 from distclip._history.folder import Launch
-from distclip._history.format import Fate, Mark, Receipts
+from distclip._history.format import Fate, Mark, OptimizerSummary
 from distclip._history.record import Record
 from distclip._util.wording import rank_list
 
@@ -39,12 +41,12 @@ KINDS = (
 _NEVER_MEANT = ("bad_limit", "no_effect", "nonfinite")  # Their findings do not offer the flag.
 
 
-class Verdict(NamedTuple):
-    name: str | None  # "verified", "findings" or "not_verified". None: these are a `Clipper`'s own records
+class LaunchVerdict(NamedTuple):
+    name: str | None  # It is "verified", "findings" or "not_verified", and None for a `Clipper`'s own records.
     findings: list[Finding]
     doubts: list[Finding]
-    evidence: list[str]  # what was measured
-    allowed: Collection[str] = ()  # the kinds that the user accepts
+    evidence: list[str]  # These sentences say what was measured.
+    allowed: Collection[str] = ()  # The user accepts these kinds.
 
     def is_allowed(self, finding: Finding) -> bool:
         return finding.may_be_allowed and finding.kind in self.allowed
@@ -63,17 +65,17 @@ class Judge:
         self._files = [file for file in launch.files if file.kind == "run"]
         self._found: list[Finding] = []
         self._left_out: list[Finding] = []  # They add nothing for a script that never clips.
-        self._receipts: set[Receipts] = set()
+        self._summaries: set[OptimizerSummary] = set()
         self._never_used: list[tuple[set[str], Finding]] = []  # Each has the models of its record.
         self._records_of = Counter[str]()  # How many records have each model.
         self._evidence: list[str] = []
         self._logging_lines: set[str] = set()
         self._has_steps = False
-        self._has_limits = False
-        self._has_received = False
+        self._has_limits = False  # Whether a call before an optimizer's step had a limit.
+        self._has_received = False  # Whether an optimizer received what such a call left.
         remarks = {each.name for file in self._files for each in file.remarks}
-        self._may_clip_unseen = not remarks.isdisjoint(HIDING)
-        # Otherwise the ranks' local norms are not those of shards or copies.
+        self._may_clip_unseen = not remarks.isdisjoint(HIDE_CLIPPING)
+        # The local norms of Partial gradients are those of neither shards nor copies.
         self._can_add_up = "partial_gradients" not in remarks
 
     def see(self, record: Record) -> None:
@@ -84,33 +86,33 @@ class Judge:
         logging = [call for call in every_call if call.line in lines]
         calls = [call for call in every_call if call.line not in lines]
         timely = [call for call in calls if call.site.fate != Fate.LATE]
-        received = [call for call in timely if call.site.fate == Fate.RECEIVED and call.is_limited.any()]
+        effective = [call for call in timely if call.site.fate == Fate.RECEIVED and call.is_limited.any()]
         self._logging_lines |= {where for where, is_looser in lines if not is_looser}
         self._has_steps = True
         self._has_limits |= any(call.is_limited.any() for call in timely)
         self._has_received |= any(call.site.fate != Fate.UNUSED and call.is_limited.any() for call in timely)
         self._may_clip_unseen |= bool((marked(record, Mark.OTHER_CODE) & (record.snapshot.field("clipped") > 0)).any())
-        self._receipts |= receipts.receipts_in(record)
-        self._found += receipts.misplaced_calls(calls)
+        self._summaries |= received.summaries_in(record)
+        self._found += received.misplaced_calls(calls)
         self._found += self._about_calls(record, timely)
         self._found += received_scaled(record)
-        self._found += receipts.not_zeroed(record)
-        self._found += receipts.nonfinite(record)
-        self._found += receipts.other_code(record)
-        self._left_out += receipts.left_out(record, timely, logging)
+        self._found += received.not_zeroed(record)
+        self._found += received.nonfinite(record)
+        self._found += received.other_code(record)
+        self._left_out += received.left_out(record, timely, logging)
         models = {model for file in record.files for model in file.models}
         self._records_of.update(models)
-        self._never_used += [(models, each) for each in receipts.never_used(record, timely)]
-        self._evidence += evidence_in(record, received)
+        self._never_used += [(models, each) for each in received.never_used(record, timely)]
+        self._evidence += evidence_in(record, effective)
 
-    def verdict(self, allowed: Collection[str] = ()) -> Verdict:
+    def verdict(self, allowed: Collection[str] = ()) -> LaunchVerdict:
         if not self._files:
-            return Verdict(None, [], [], [], allowed)
+            return LaunchVerdict(None, [], [], [], allowed)
         found = [*map(self._weighed, from_remarks(self._files)), *self._found]
         # The cause is enough, without its consequences.
         causes = {each.kind for each in found if each.is_certain}
         if "bad_limit" not in causes:
-            found += receipts.no_gradient(self._receipts)
+            found += received.no_gradient(self._summaries)
         if self._has_limits and ("no_effect" not in causes or "no_effect" in allowed):
             found += self._left_out
         if self._has_received and not self._may_clip_unseen:
@@ -123,13 +125,13 @@ class Judge:
         doubts = [each for each in found if not each.is_certain]
 
         # What is missing matters only if nothing else is wrong.
-        so_far = Verdict(None, findings, doubts, [], allowed)
+        so_far = LaunchVerdict(None, findings, doubts, [], allowed)
         if so_far.status != 1:
             doubts += self._about_missing_ends()
         if so_far.status == 0 and not self._may_clip_unseen:
             doubts += self._about_silence()
         name = "findings" if findings else "not_verified" if doubts else "verified"
-        return Verdict(name, [*map(_with_flag, findings)], [*map(_with_flag, doubts)], self._evidence, allowed)
+        return LaunchVerdict(name, [*map(_with_flag, findings)], [*map(_with_flag, doubts)], self._evidence, allowed)
 
     def _weighed(self, remark: Finding) -> Finding:
         """Beside gradients that were only logged, unclipped ones are no certain slip."""
@@ -152,9 +154,9 @@ class Judge:
             yield from replicas.clipped_alone(record, calls)
         if not marked(record, Mark.MIXED).any():  # No one scale is in such gradients.
             yield from still_scaled(calls, check)
-        yield from receipts.extra_gradients(record, calls)
-        yield from receipts.other_gradients(record, calls)
-        yield from deepspeed.unconfirmed_steps(record, calls)
+        yield from received.extra_gradients(record, calls)
+        yield from received.other_gradients(record, calls)
+        yield from deepspeed_findings.unconfirmed_steps(record, calls)
         if record.missing:
             what = f"There is no file of {rank_list(record.missing)}, so the clipping could be checked only in part."
             yield cut_short(what, "Copy all machines' files into one folder.")._replace(kind="wrong_norm")

@@ -1,11 +1,11 @@
-"""The words for what a rank could tell by itself."""
+"""A remark is something that one rank could tell by itself. This turns each into a finding or a doubt."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict import deepspeed
+from distclip._diagnose.verdict import deepspeed_findings
 from distclip._history.reader import RankFile
 
 _CLIP_IN_BETWEEN = "Clip between backward() and step()."
@@ -25,7 +25,7 @@ def cut_short(what: str, *cures: str) -> Finding:
 
 
 REMARKS = {
-    **deepspeed.REMARKS,
+    **deepspeed_findings.REMARKS,
     "spent": _certain(
         "no_effect",
         "The call at {where} gets a generator that has been read before, so it clips nothing.",
@@ -105,7 +105,7 @@ REMARKS = {
     "never_unscaled": _doubt("still_scaled", "The call at {where} seems to get gradients that have the loss scale."),
 }
 # After these, the script may well clip where no call can be seen.
-HIDING = {"captured", "compiled", "opacus", *deepspeed.UNCHECKED}
+HIDE_CLIPPING = {"captured", "compiled", "opacus", *deepspeed_findings.UNCHECKED}
 
 
 def finding_for(remark: str, where: str) -> Finding:

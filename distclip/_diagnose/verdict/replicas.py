@@ -1,4 +1,4 @@
-"""Did the ranks that hold the same tensors have the same gradients at a watched script's call, and treat them alike?"""
+"""This checks that ranks which hold the same tensors had the same gradients at a call, and treated them alike."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict.calls import RecordedCall, steps_of
+from distclip._diagnose.verdict.recorded_calls import RecordedCall, steps_of
 from distclip._history.format import Column, Fate, Mark
 from distclip._history.record import Record
 from distclip._history.shards import FileColumn
 from distclip._util.graphs import grouped
 from distclip._util.wording import listed, spoken
 
-_SAME = 1e-4  # the share by which ranks' limits may differ
+_SAME = 1e-4  # The ranks' limits may differ by this share.
 _ROUNDING = 1e-3  # The norms that their optimizers receive may differ by this share.
 _NOISE = 0.01  # A gradient that should be zero is all rounding, so one below this share of the norm is not compared.
 
@@ -30,17 +30,19 @@ def clipped_alone(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Fin
     """A rank clips a tensor, and another that holds a copy or a shard of it makes no call in that step."""
     assert record.tensors is not None
     steps = record.snapshot.field("step")
-    called = defaultdict[int, Tensor](lambda: steps_of([], record))  # for each file, the steps with a limited call
-    clipped = defaultdict[frozenset[int], Tensor](lambda: steps_of([], record))  # for each set of tensors
+    called = defaultdict[int, Tensor](lambda: steps_of([], record))  # Each file has a limited call in these steps.
+    clipped = defaultdict[frozenset[int], Tensor](lambda: steps_of([], record))  # Each set was clipped in these steps.
     for call in calls:
         called[call.file][call.indices[call.is_limited]] = True
         clipped[call.tensors_of_step][call.indices[call.field("clipped") > 0]] = True
     for index, (file, held) in enumerate(zip(record.files, record.tensors.tensor_of, strict=True)):
         indices = record.indices[index][:-1]  # The last step may be unfinished.
-        if not len(idle := indices[~called[index][indices]]):
+        idle = indices[~called[index][indices]]
+        if not len(idle):
             continue
         for tensors, acted in clipped.items():
-            if len(missed := idle[acted[idle]]) and not tensors.isdisjoint(held):
+            missed = idle[acted[idle]]
+            if len(missed) and not tensors.isdisjoint(held):
                 what = (
                     f"In step {int(steps[missed[0]]):,} rank {file.rank} made no clipping call, while another rank "
                     "clipped the same tensors. Unless its own code clips alike, they drift apart."
@@ -58,10 +60,10 @@ class Namesake(NamedTuple):
 
 
 def namesakes_in(record: Record) -> list[list[Namesake]]:
-    """Those of each file."""
+    """The namesakes of each file's columns."""
     assert record.tensors is not None
     tensor_of = record.tensors.tensor_of
-    holders = defaultdict[Column, dict[int, FileColumn]](dict)  # The first holder of each tensor, by its description.
+    holders = defaultdict[Column, dict[int, FileColumn]](dict)  # It has the first holder of each tensor.
     for index, file in enumerate(record.files):
         for number, column in enumerate(file.columns):
             if not column.cuts:
@@ -79,7 +81,9 @@ def averaged_by_the_optimizer(record: Record, calls: Sequence[RecordedCall]) -> 
     assert record.tensors is not None
     clipping = [call for call in calls if call.file == 0 and call.is_limited.any() and call.site.fate != Fate.UNUSED]
     first = record.files[0]
-    for ours, other, theirs in namesakes_in(record)[0] if first.checksums else ():
+    if not first.checksums:
+        return None
+    for ours, other, theirs in namesakes_in(record)[0]:
         our_sums = first.checksums.get(ours, {})
         their_sums = record.files[other].checksums.get(theirs, {})
         steps = our_sums.keys() & their_sums.keys()
@@ -134,7 +138,7 @@ class _Treatment(NamedTuple):
 
     file: int
     is_called: Tensor
-    limit: Tensor  # The least one, without a loss scale.
+    limit: Tensor  # It is the least one, without a loss scale.
     has_stepped: Tensor
     has_gradients: Tensor  # Its optimizers got more than zeros.
     has_discarded: Tensor  # They got only zeros, though a call had left more.
@@ -193,10 +197,6 @@ def _in_lockstep(record: Record, one: int, other: int) -> Tensor:
     return progress[0] == progress[1]
 
 
-def _may_join(record: Record) -> bool:
-    return any(file.marked(Mark.MAY_JOIN).any() for file in record.files)
-
-
 def averaged_afterwards(record: Record, calls: Sequence[RecordedCall]) -> Finding | None:
     """Replicas that no wrapper declares: equal weights, different gradients at the call, equal ones in the step."""
     first = record.files[0]
@@ -234,9 +234,9 @@ def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[
     clips = steps_of(calls, record)
     steps = record.snapshot.field("step")
     differing = torch.zeros_like(clips)
-    sums: dict[tuple[int, tuple[int, ...]], Tensor] = {}  # of the first file of each pair, which comes back
+    sums: dict[tuple[int, tuple[int, ...]], Tensor] = {}  # The first file of a pair comes back in other pairs.
     found: dict[bool, Finding] = {}
-    may_join = _may_join(record)
+    may_join = any(file.marked(Mark.MAY_JOIN).any() for file in record.files)
     for (pair, is_declared), columns in _pairs_of_replicas(record, calls).items():
         one, two = (record.files[file] for file in pair)
         our_columns, their_columns = zip(*columns, strict=True)
@@ -251,10 +251,12 @@ def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[
         if may_join:
             apart &= _in_lockstep(record, *pair)
         names = []
-        if one.fingerprint_step == two.fingerprint_step and (at := (steps == one.fingerprint_step) & clips).any():
+        fingerprinted = (steps == one.fingerprint_step) & clips
+        if one.fingerprint_step == two.fingerprint_step and fingerprinted.any():
             floor = _NOISE * math.hypot(*[a.norm for a, _, _ in grads])
-            if names := [name for a, b, name in grads if a != b and not a.is_near(b, floor)]:
-                apart |= at
+            names = [name for a, b, name in grads if a != b and not a.is_near(b, floor)]
+            if names:
+                apart |= fingerprinted
         if not apart.any():
             continue
         differing |= apart

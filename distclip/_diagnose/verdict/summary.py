@@ -1,4 +1,4 @@
-"""A record in numbers, as `distclip report --json` gives them."""
+"""This sums up a record in the numbers that `distclip report --json` gives."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from distclip._history.record import Record
 from distclip._history.snapshot import medians, merged
 from distclip._history.spikes import standing_out
 
-_DETAILED = 100  # steps that are not finite and get their parameters and ranks, the last among them
-_SAMPLE = 200  # steps, for a module's median norm
+_DETAILED = 100  # So many steps that are not finite get their parameters and ranks. The last is among them.
+_SAMPLE = 200  # A module's median norm comes from about so many steps.
 
 
 class LargestModule(NamedTuple):
     name: str
-    norm: float  # the median
+    norm: float  # Both norms are medians.
     next_name: str
     next_norm: float
 
@@ -44,7 +44,8 @@ def summary_of(record: Record) -> dict[str, Any]:
     }
     if record.missing:
         summary["missing_ranks"] = record.missing
-    if drops := _drops(record):
+    drops = _drops(record)
+    if drops:
         summary["dropped"] = drops
     return summary
 

@@ -1,4 +1,4 @@
-"""A step of `Clipper.backward_and_step`, whose gradients are seen a bucket at a time and never all at once."""
+"""This watches `Clipper.backward_and_step`, whose gradients exist a bucket at a time and never all at once."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from distclip._diagnose.watch import looks
 from distclip._diagnose.watch.catalog import Catalog
 from distclip._diagnose.watch.looks import Look, look_at, scalar_copy
-from distclip._diagnose.watch.measuring import OpenStep
-from distclip._diagnose.watch.step import Receipt, SeenCall
+from distclip._diagnose.watch.observations import OptimizerInput, SeenCall
+from distclip._diagnose.watch.open_step import OpenStep
 from distclip._engine.calls import ClippingCall
 from distclip._history.format import CallSite, Fate
 from distclip._step.optimizers import parameters_of
@@ -68,5 +68,5 @@ class BucketedStep:
             tensors = [*dict.fromkeys(look.tensors)]
             unclipped = set(tensors) - clipped.keys()
             calls = [seen] if limit != math.inf and len(unclipped) < len(tensors) else []
-            step.seen.receipts.append(Receipt(look, tensors, calls, unclipped if calls else set(tensors), set()))
+            step.seen.inputs.append(OptimizerInput(look, tensors, calls, unclipped if calls else set(tensors), set()))
         step.note_change()

@@ -1,4 +1,4 @@
-"""Where in a watched script a clipping call stands."""
+"""This finds the line of a watched script that makes a clipping call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The modules and optimizers of a watched script, and what each parameter is a part of. None of them is kept alive."""
+"""The catalog knows a watched script's modules, optimizers and parameters, and keeps none of them alive."""
 
 from __future__ import annotations
 
@@ -36,11 +36,12 @@ class WatchedModel:
 
     root: weakref.ref[nn.Module]
     name: str
-    own_norm: GradientNorms | None = None  # from the first pass that finds the model
+    own_norm: GradientNorms | None = None  # The first pass that finds the model sets it.
     number: int = field(default_factory=_NUMBERS.__next__)
 
     def parameters(self) -> LocalParameters:
-        return LocalParameters([] if (root := self.root()) is None else [root])
+        root = self.root()
+        return LocalParameters([] if root is None else [root])
 
 
 @dataclass(eq=False)
@@ -56,7 +57,7 @@ class WatchedTensor:
     original: Original | None = None
     number: int = field(default_factory=_NUMBERS.__next__)
     fingerprints: Fingerprints | None = None
-    steps: int = 0  # How many have had it.
+    steps: int = 0  # So many steps have covered it.
     may_join: bool = False  # Whether its model is under DDP's `Join`.
     is_unwrapped: bool = False  # Whether it is plain, in a model that a wrapper shards or replicates.
 
@@ -70,21 +71,21 @@ class WatchedTensor:
 
 class _Holder(NamedTuple):
     model: WatchedModel | None
-    numel: int  # on this rank
-    tensors: list[WatchedTensor]  # several, in a flat parameter
+    numel: int  # This counts only the local elements.
+    tensors: list[WatchedTensor]  # A flat parameter has several.
 
 
 class Catalog:
     def __init__(self) -> None:
         self._modules: Members[nn.Module] = Members()
         self._optimizers: Members[Optimizer] = Members()
-        self._models: dict[int, WatchedModel] = {}  # by the id of the root
+        self._models: dict[int, WatchedModel] = {}  # The keys are the ids of the roots.
         self._model_of: dict[int, WatchedModel] = {}  # These three go by the id of a parameter.
         self._bare: set[int] = set()
         self._holders: dict[int, _Holder] = {}
         self._class_names = Counter[str]()
         self._unnamed = itertools.count()
-        self._stage_calls: dict[str, bool] = {}  # by the line of a call
+        self._stage_calls: dict[str, bool] = {}  # The keys are the lines of the calls.
 
     def add_module(self, module: nn.Module) -> None:
         self._modules.add(module)
@@ -144,7 +145,8 @@ class Catalog:
         return grad is None or type(grad) is not Tensor or grad.numel() == holder.numel
 
     def _describe(self, model: WatchedModel | None, params: list[Tensor]) -> None:
-        roots = [root] if model is not None and (root := model.root()) is not None else []
+        root = None if model is None else model.root()
+        roots = [] if root is None else [root]
         table = ParameterTable([*roots] or [*params])
         found: dict[int, _Holder] = {}
         shards = shards_of(table)
@@ -159,7 +161,8 @@ class Catalog:
             tensor.is_unwrapped = is_wrapped and not sharding.cuts and not copies
             found.setdefault(id(row.param), _Holder(model, numel, [])).tensors.append(tensor)
         for key, holder in found.items():
-            if (old := self._holders.get(key)) is None or old[:2] != holder[:2]:
+            old = self._holders.get(key)
+            if old is None or (old.model, old.numel) != (holder.model, holder.numel):
                 self._holders[key] = holder
 
     def _name_for(self, root: nn.Module) -> str:
@@ -169,7 +172,8 @@ class Catalog:
 
     def _forget_dead_models(self) -> None:
         """Their parameters' ids may be used again."""
-        if dead := {model for model in self._models.values() if model.root() is None}:
+        dead = {model for model in self._models.values() if model.root() is None}
+        if dead:
             self._models = {key: model for key, model in self._models.items() if model not in dead}
             self._model_of = {key: model for key, model in self._model_of.items() if model not in dead}
             self._holders = {key: holder for key, holder in self._holders.items() if holder.model not in dead}
@@ -178,14 +182,16 @@ class Catalog:
 
     def _find_models(self, params: Iterable[Tensor]) -> None:
         self._forget_dead_models()
-        if not (wanted := {key for key in map(id, params) if key not in self._model_of and key not in self._bare}):
+        wanted = {key for key in map(id, params) if key not in self._model_of and key not in self._bare}
+        if not wanted:
             return
         modules = self.modules()
         inner = {id(child) for module in modules for child in module.children()}
         tables = []
-        for module in modules:
+        for root in [module for module in modules if id(module) not in inner]:
             with contextlib.suppress(Exception):  # Any module of the process is here, half-built ones too.
-                if id(module) not in inner and wanted & (table := LocalParameters([module])).ids:
+                table = LocalParameters([root])
+                if wanted & table.ids:
                     tables.append(table)
         # A script may hold a module both in its wrapper and in a container of its own.
         tables.sort(key=lambda table: (table.joins_parameters or bool(table.replica_groups()), len(wanted & table.ids)))

@@ -1,4 +1,4 @@
-"""Checksums of weights, which show ranks that keep the same weights although no wrapper says so."""
+"""Checksums of the weights show which ranks keep the same weights although no wrapper says so."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from distclip._diagnose.watch.looks import Rows
 from distclip._kernels import HostCopy
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHUNK = 2**20  # elements that are widened at once
+_CHUNK = 2**20  # So many elements are widened at once.
 
 
 def checksums_of(rows: Rows) -> list[tuple[list[WatchedTensor], HostCopy]]:

@@ -1,4 +1,4 @@
-"""A step's numbers, once they are on the host: did the optimizers receive what the calls had left?"""
+"""Once a step's numbers are on the host, this compares what the optimizers received with what the calls left."""
 
 from __future__ import annotations
 
@@ -7,25 +7,25 @@ from collections.abc import Collection, Iterable
 
 from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._diagnose.watch.looks import Look
-from distclip._diagnose.watch.step import Receipt, SeenCall, WatchedStep
-from distclip._history.format import EDIT_TOLERANCE, Fate, Mark, Receipts
+from distclip._diagnose.watch.observations import OptimizerInput, SeenCall, WatchedStep
+from distclip._history.format import EDIT_TOLERANCE, Fate, Mark, OptimizerSummary
 from distclip._kernels import HostCopy
 
-_SAME = 1e-4  # the share by which two readings of the same values may differ
-_NAMES = 4  # of an optimizer's parameters
-_UNIFORM = 0.02  # the same, for the factors by which one scaling has changed several tensors
+_SAME = 1e-4  # Two readings of the same values may differ by this share.
+_UNIFORM = 0.02  # The factors by which one scaling has changed several tensors may differ by this share.
+_NAMES = 4  # The names of so many parameters stand for an optimizer.
 
 Norms = dict[WatchedTensor, float]
 
 
 class Effects:
-    """All norms but those of `as_read` are without the loss scale.
+    """What became of one step's gradients on this rank. Only the norms of `as_read` may have the loss scale.
 
     Attributes:
         before: Each tensor's norm before any clipping.
         received: The norm of all that the optimizers got on this rank, or NaN.
         left_out: For a call's line, the tensors that went into its optimizer's step beside those that it clipped.
-        receipts: What kind of gradients each optimizer got.
+        summaries: What kind of gradients each optimizer got.
         has_shrunk: Whether code that is not known has made gradients smaller.
     """
 
@@ -36,20 +36,20 @@ class Effects:
         self.before = {tensor: self._norm(look, tensor) for tensor, look in step.before.items()}
         self.marks = step.marks
         self.left_out: dict[str, list[str]] = {}
-        self.receipts: list[Receipts] = []
+        self.summaries: list[OptimizerSummary] = []
         self.has_shrunk = False
 
-        receipts = [receipt for receipt in step.receipts if not number(receipt.overflow, 0.0)]
-        got = {tensor: norm for receipt in receipts for tensor, norm in self._received(receipt).items()}
+        inputs = [given for given in step.inputs if not number(given.overflow, 0.0)]
+        got = {tensor: norm for given in inputs for tensor, norm in self._received(given).items()}
         parts = [*got.values(), *(norm for copy in step.partitions for norm in copy.lists()[0])]
         self.received = total(parts, step.order) if parts else math.nan
         if parts:
             self.marks |= Mark.STEPPED
-        for receipt in receipts:
-            self._judge_clipped(receipt, got)
-            self._judge_unclipped(receipt, got)
-            self._judge_zeros(receipt, got)
-        self._judge_copies(receipts, got)
+        for given in inputs:
+            self._judge_clipped(given, got)
+            self._judge_unclipped(given, got)
+            self._judge_zeros(given, got)
+        self._judge_copies(inputs, got)
 
     def has_clipped(self, call: SeenCall) -> bool:
         before = self.as_read[call.before]
@@ -58,11 +58,11 @@ class Effects:
     def _norm(self, look: Look, tensor: WatchedTensor) -> float:
         return float(self.as_read[look][tensor] / (self.loss_scale if tensor in look.scaled else 1))
 
-    def _received(self, receipt: Receipt) -> Norms:
-        if receipt.grad_scale is None:
-            return {tensor: self._norm(receipt.look, tensor) for tensor in receipt.tensors}
-        divisor = abs(number(receipt.grad_scale)) or math.nan
-        return {tensor: self.as_read[receipt.look][tensor] / divisor for tensor in receipt.tensors}
+    def _received(self, given: OptimizerInput) -> Norms:
+        if given.grad_scale is None:
+            return {tensor: self._norm(given.look, tensor) for tensor in given.tensors}
+        divisor = abs(number(given.grad_scale)) or math.nan
+        return {tensor: self.as_read[given.look][tensor] / divisor for tensor in given.tensors}
 
     def _around(self, calls: Iterable[SeenCall], tensors: Collection[WatchedTensor]) -> tuple[Norms, Norms]:
         """These tensors' norms before the first of the calls, and after the last."""
@@ -74,16 +74,17 @@ class Effects:
                 left[tensor] = self._norm(call.left, tensor)
         return before, left
 
-    def _judge_clipped(self, receipt: Receipt, got: Norms) -> None:
-        if receipt.calls and receipt.calls[-1].site.fate == Fate.EARLY:  # A later pass explains any difference.
+    def _judge_clipped(self, given: OptimizerInput, got: Norms) -> None:
+        if given.calls and given.calls[-1].site.fate == Fate.EARLY:  # A later pass explains any difference.
             return
-        before, left = self._around(receipt.calls, set(receipt.tensors) - receipt.unclipped)
+        before, left = self._around(given.calls, set(given.tensors) - given.unclipped)
         self._compare([*before.values()], [*left.values()], [got[tensor] for tensor in left])
 
-    def _judge_copies(self, receipts: list[Receipt], got: Norms) -> None:
+    def _judge_copies(self, inputs: list[OptimizerInput], got: Norms) -> None:
         """Master weights may be joined or listed in any order, so only the totals can be compared."""
-        if copies := [got[tensor] for receipt in receipts for tensor in receipt.copies]:
-            calls = dict.fromkeys(call for receipt in receipts for call in receipt.calls)
+        copies = [got[tensor] for given in inputs for tensor in given.copies]
+        if copies:
+            calls = dict.fromkeys(call for given in inputs for call in given.calls)
             before, left = self._around(calls, self._step.originals)
             totals = [[total(norms, self._step.order)] for norms in (before.values(), left.values(), copies)]
             self._compare(totals[0], totals[1], totals[2])
@@ -102,15 +103,16 @@ class Effects:
         if abs(total(received, self._step.order) - expected) > EDIT_TOLERANCE * expected:
             self.marks |= Mark.FAR_OFF
 
-    def _judge_unclipped(self, receipt: Receipt, got: Norms) -> None:
-        tensors = [tensor for tensor in receipt.tensors if tensor in receipt.unclipped]
-        if receipt.calls:
-            if names := [tensor.name for tensor in tensors if got[tensor]]:
-                self.left_out[receipt.calls[-1].site.where] = names
+    def _judge_unclipped(self, given: OptimizerInput, got: Norms) -> None:
+        tensors = [tensor for tensor in given.tensors if tensor in given.unclipped]
+        if given.calls:
+            names = [tensor.name for tensor in tensors if got[tensor]]
+            if names:
+                self.left_out[given.calls[-1].site.where] = names
             return
         if any(got[tensor] for tensor in tensors):
             self.marks |= Mark.UNCLIPPED
-            self._note(receipt, "unclipped")
+            self._note(given, "unclipped")
         looks = self._step.after_pass
         earlier = {tensor: self._norm(looks[tensor], tensor) for tensor in tensors if tensor in looks}
         if not self._may_be_averaged(earlier, got):
@@ -123,20 +125,20 @@ class Effects:
             self.marks |= Mark.OTHER_CODE
             self.has_shrunk |= sum(received) < sum(before)
 
-    def _judge_zeros(self, receipt: Receipt, got: Norms) -> None:
-        tensors = receipt.tensors
+    def _judge_zeros(self, given: OptimizerInput, got: Norms) -> None:
+        tensors = given.tensors
         if any(got[tensor] for tensor in tensors):
-            self._note(receipt, "gradients")
-            self.marks |= receipt.marks if self.loss_scale != 1 else Mark.NONE
+            self._note(given, "gradients")
+            self.marks |= given.marks if self.loss_scale != 1 else Mark.NONE
         elif tensors:
             had_some = any(norms.get(tensor) for norms in self.as_read.values() for tensor in tensors)
-            self._note(receipt, "zeroed" if had_some else "nothing")
+            self._note(given, "zeroed" if had_some else "nothing")
 
-    def _note(self, receipt: Receipt, what: str) -> None:
-        tensors = receipt.tensors
+    def _note(self, given: OptimizerInput, what: str) -> None:
+        tensors = given.tensors
         names = tuple(tensor.name for tensor in tensors[:_NAMES])
         model = tensors[0].model
-        self.receipts.append(Receipts(names, len(tensors), what, model.name if model else ""))
+        self.summaries.append(OptimizerSummary(names, len(tensors), what, model.name if model else ""))
 
     def _may_be_averaged(self, earlier: Norms, got: Norms) -> bool:
         """A script that averages by hand does so after the pass. Unlike clipping, that is no scaling."""
@@ -154,12 +156,15 @@ def number(value: float | HostCopy | None, otherwise: float = math.nan) -> float
 
 def total(norms: Collection[float], order: float) -> float:
     """The norm of a whole, from its parts' norms."""
-    if not math.isfinite(plain_sum := sum(norms)) or not plain_sum:
+    plain_sum = sum(norms)
+    if not math.isfinite(plain_sum) or not plain_sum:
         return plain_sum
     if order == 2:
         return math.hypot(*norms)
     largest = max(norms)
-    return largest if order == math.inf else largest * float(sum((x / largest) ** order for x in norms) ** (1 / order))
+    if order == math.inf:
+        return largest
+    return largest * float(sum((x / largest) ** order for x in norms) ** (1 / order))
 
 
 def _are_same(norms: list[float], others: list[float]) -> bool:

@@ -1,4 +1,4 @@
-"""How a watched script's steps become the rows of this process's files."""
+"""The journal writes a watched script's steps and remarks into this process's files."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._diagnose.watch.effects import Effects, number, total
-from distclip._diagnose.watch.step import SeenCall, WatchedStep
+from distclip._diagnose.watch.observations import SeenCall, WatchedStep
 from distclip._history import format
-from distclip._history.format import CallSite, CallValues, Column, Fate, Receipts, RunFields
+from distclip._history.format import CallSite, CallValues, Column, Fate, OptimizerSummary, RunFields
 from distclip._history.recorder import columns_note, group_numbers
 from distclip._history.snapshot import ABSENT, StepRow
 from distclip._history.writer import JobRank, RecordFile, writer
@@ -47,10 +47,10 @@ class Journal:
             "process": uuid.uuid4().hex[:8],
         }
         self._began = time.time()
-        self._records: dict[tuple[JobRank, frozenset[WatchedTensor]], _Rows] = {}
+        self._records: dict[tuple[JobRank, frozenset[WatchedTensor]], _RecordRows] = {}
         self._remarks: dict[JobRank, RecordFile] = {}
         self._said: set[tuple[JobRank, str, str]] = set()
-        self._last: tuple[WatchedStep, _Rows] | None = None
+        self._last: tuple[WatchedStep, _RecordRows] | None = None
         self._has_ended = True
 
     @property
@@ -80,12 +80,13 @@ class Journal:
             return
         tensors = frozenset(step.before)
         if (job, tensors) not in self._records:
-            if (rows := self._continued(job, tensors)) is None:
+            rows = self._continued(job, tensors)
+            if rows is None:
                 if len(self._records) >= _MOST_RECORDS:
                     self.remark(job, "too_many_records")
                     return
                 file = RecordFile(self._folder, job, **self._header)
-                rows = _Rows(file, tensors, lambda *remark: self.remark(job, *remark))
+                rows = _RecordRows(file, tensors, lambda *remark: self.remark(job, *remark))
             self._records[job, tensors] = rows
         rows = self._records[job, tensors]
         if self._last != (step, rows):
@@ -96,9 +97,10 @@ class Journal:
         rows.append(step)
         self._has_ended = False
 
-    def _continued(self, job: JobRank, tensors: frozenset[WatchedTensor]) -> _Rows | None:
+    def _continued(self, job: JobRank, tensors: frozenset[WatchedTensor]) -> _RecordRows | None:
         for key, rows in self._records.items():
-            if key[0] == job and (continued := rows.continued_by(tensors)) is not None:
+            continued = rows.continued_by(tensors) if key[0] == job else None
+            if continued is not None:
                 del self._records[key]
                 return continued
         return None
@@ -117,13 +119,15 @@ class Journal:
         self._has_ended = True
 
 
-class _Rows:
+class _RecordRows:
+    """The steps that cover one set of tensors, and the file that they go to."""
+
     def __init__(self, file: RecordFile, tensors: Iterable[WatchedTensor], remark: Callable[..., None]) -> None:
         self.file = file
         self.count = 0
         self._remark = remark
         self._fingerprint_step: int | None = None  # The first step that the file has fingerprints with.
-        self._receipts: set[Receipts] = set()  # Those that the file has.
+        self._summaries: set[OptimizerSummary] = set()  # The file has these already.
         self._hold(tensors)
         self._patterns: dict[tuple[CallSite, ...], int] = {(): 0}
         file.append(self._columns)
@@ -133,7 +137,7 @@ class _Rows:
         self._indices = {tensor: index for index, tensor in enumerate(self._tensors)}
         self._first = self.count
 
-    def continued_by(self, tensors: Iterable[WatchedTensor]) -> _Rows | None:
+    def continued_by(self, tensors: Iterable[WatchedTensor]) -> _RecordRows | None:
         """The same file for another copy of the model. This object still serves the rows that wait to be written."""
         if self.count - self._first > _FEW_STEPS or not all(each.is_gone for each in self._tensors):
             return None
@@ -181,7 +185,7 @@ class _Rows:
         self.file.append(lambda: self._row(frozen, index), frozen.copies())
 
     def _row(self, step: WatchedStep, index: int) -> bytes:
-        """In the writer's thread."""
+        """This runs in the writer's thread."""
         effects = Effects(step)
         for where, names in effects.left_out.items():
             self._remark("left_out", where, names)
@@ -203,8 +207,8 @@ class _Rows:
         return call.site._replace(columns=_runs(columns), unused=_runs({self._indices[each] for each in unused}))
 
     def _notes_on(self, step: WatchedStep, index: int, effects: Effects) -> bytes:
-        new = [each for each in dict.fromkeys(effects.receipts) if each not in self._receipts]
-        self._receipts.update(new)
+        new = [each for each in dict.fromkeys(effects.summaries) if each not in self._summaries]
+        self._summaries.update(new)
         notes = [format.note(receipts=each) for each in new]
         for tensors, checksums in step.checksums:
             columns = map(self._indices.__getitem__, tensors)

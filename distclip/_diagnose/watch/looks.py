@@ -1,4 +1,4 @@
-"""Reading a watched script's local gradients. Nothing here sends a message or writes a gradient."""
+"""These functions read a watched script's local gradients. None sends a message or writes a gradient."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from distclip._layout.gradients import dense_values
 from distclip._layout.rows import Row
 from distclip._util.norms import norm_of_norms
 
-_SAMPLE = 256  # weights, for a checksum
+_SAMPLE = 256  # So many weights go into a checksum.
 
 Rows = dict[WatchedTensor, Row]
 
@@ -37,16 +37,15 @@ class Look:
     order: float
     on_device: Tensor
     norms: HostCopy
-    scaled: frozenset[WatchedTensor] = field(default_factory=frozenset)  # those that still had the loss scale
-    is_unscaled: bool = False  # by a Clipper, whatever the scaler does later
+    scaled: frozenset[WatchedTensor] = field(default_factory=frozenset)  # These still had the loss scale.
+    is_unscaled: bool = False  # A Clipper has unscaled them, whatever the scaler does later.
 
 
 def look_at(rows: Rows, order: float) -> Look:
     with dtensor.quick_attributes():
         grads = [_local_gradient(row) for row in rows.values()]
-    powers = Units(grads).sums_of_powers(
-        order, float64_device(next((g.device for g in grads if g is not None), torch.device("cpu")))
-    )
+    device = next((grad.device for grad in grads if grad is not None), torch.device("cpu"))
+    powers = Units(grads).sums_of_powers(order, float64_device(device))
     norms = powers if order == math.inf else powers.pow(1 / order)
     return Look([*rows], order, norms, HostCopy([norms]))
 

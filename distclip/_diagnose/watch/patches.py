@@ -1,4 +1,4 @@
-"""The sources of what `run` learns of a loop: the scaler classes' methods and torch's global optimizer hooks.
+"""These patches tell the watcher what a script's loss scalers and optimizers do.
 
 Only `run` puts these on, and they stay until the process ends. They pass every argument and result on as it is.
 """

@@ -16,7 +16,7 @@ from distclip._diagnose.watch.journal import Settings
 from distclip._diagnose.watch.watcher import Watcher
 from distclip._history.writer import writer
 
-_VARIABLE = "DISTCLIP_RUN"  # the settings, for children
+_VARIABLE = "DISTCLIP_RUN"  # It passes the settings to children.
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
@@ -34,7 +34,8 @@ def watch_children(settings: Settings) -> None:
 
 
 def watch_as_a_child() -> None:
-    if text := os.environ.get(_VARIABLE):
+    text = os.environ.get(_VARIABLE)
+    if text:
         settings = Settings(*json.loads(text))
         writer().own_job = settings.launch
         watch(settings)

@@ -16,17 +16,17 @@ from torch.amp.grad_scaler import GradScaler
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from distclip._diagnose.watch import deepspeed, looks
+from distclip._diagnose.watch import deepspeed_engine, looks
 from distclip._diagnose.watch.buckets import BucketedStep
 from distclip._diagnose.watch.call_sites import call_site, is_in_lightning
 from distclip._diagnose.watch.catalog import Catalog
-from distclip._diagnose.watch.gradients import Gradients, identities
+from distclip._diagnose.watch.gradient_states import GradientStates, identities
 from distclip._diagnose.watch.journal import Journal, Settings
 from distclip._diagnose.watch.looks import Rows, look_at, scalar_copy
-from distclip._diagnose.watch.loss_scale import mark_losses, scaler_of
-from distclip._diagnose.watch.measuring import OpenStep
-from distclip._diagnose.watch.step import SeenCall
-from distclip._diagnose.watch.turns import Turns
+from distclip._diagnose.watch.observations import SeenCall
+from distclip._diagnose.watch.open_step import OpenStep
+from distclip._diagnose.watch.optimizer_steps import OptimizerSteps
+from distclip._diagnose.watch.scaled_gradients import mark_losses, scaler_of
 from distclip._engine.calls import ClippingCall, Observer
 from distclip._history.format import CallSite, Fate
 from distclip._history.writer import JobRank, this_job, writer
@@ -44,9 +44,9 @@ from distclip._torch.modes import lasting_tensors
 from distclip._torch.partial_norms import ranks_of_partial_norm
 from distclip._util.warnings import warn_without_raising
 
-_QUIET = 0.4  # seconds without news, after which an open step is written as it stands
-_MOST_FAILURES = 100  # since the last step that was recorded
-_MOST_CALLS = 10_000  # in one step, for a loop that neither steps nor zeroes
+_QUIET_SECONDS = 0.4  # An open step that has not changed for so long is written as it stands.
+_MOST_FAILURES = 100  # So many without a recorded step end the watching.
+_MOST_CALLS = 10_000  # So many end a step, in a loop that neither steps nor zeroes.
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -82,7 +82,7 @@ def _harmless(
 
 
 class Watcher(Observer):
-    """It knows parameters by their ids, and keeps none alive."""
+    """It gets each event of the script's loop. It knows parameters by their ids, and keeps none alive."""
 
     settings: Settings
 
@@ -95,22 +95,23 @@ class Watcher(Observer):
         self.settings = settings
         self._lock = threading.RLock()
         self._journal = Journal(settings)
-        self._gradients = Gradients()
+        self._gradients = GradientStates()
         self._step = OpenStep(self.catalog, self._gradients, self._remark)
         self._passes = 0
         self._failures = 0
         self._has_warned = False
         self._guessed_order = 2.0
-        self._job: JobRank | None = None  # at the last call
-        self._scaler: GradScaler | None = None  # that has scaled a loss since the last pass
+        self._job: JobRank | None = None  # This is the job that the last call was made in.
+        self._scaler: GradScaler | None = None  # It has scaled a loss since the last pass.
         self._scaler_of_pass: GradScaler | None = None
         self._has_seen_a_scaler = False
         self._call: _RunningCall | None = None
-        self._turns = Turns(self.catalog, self._gradients, self._remark)
-        self._engine_step: deepspeed.EngineStep | None = None
+        self._optimizer_steps = OptimizerSteps(self.catalog, self._gradients, self._remark)
+        self._engine_step: deepspeed_engine.EngineStep | None = None
         self._buckets: BucketedStep | None = None
-        self._unheld: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # clipped by a call
-        self._thread: threading.Thread | None = None  # The one that trains.
+        # A call has clipped these parameters, and no optimizer holds them.
+        self._unheld: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._thread: threading.Thread | None = None  # This one trains.
         self.is_stopped = False
         writer().collect = self._collect
 
@@ -120,7 +121,8 @@ class Watcher(Observer):
         if self._thread is None or not self._thread.is_alive():
             self._thread = thread
         backward = current_pass()  # On an accelerator, hooks run in autograd's threads.
-        if (thread.ident if backward is None else backward.thread) != self._thread.ident:
+        caller = thread.ident if backward is None else backward.thread
+        if caller != self._thread.ident:
             self.is_stopped = True
             self.catalog.stop_watching_passes()
             self._step.seen.changed_at = None
@@ -134,7 +136,8 @@ class Watcher(Observer):
         params = self._followed()
         step = self._step
         called = [param for param in params if id(param) in step.called]
-        if step.stepped or (step.called and not any_nonzero(called)) or len(step.seen.calls) > _MOST_CALLS:
+        was_discarded = not step.stepped and bool(step.called) and not any_nonzero(called)
+        if step.stepped or was_discarded or len(step.seen.calls) > _MOST_CALLS:
             step = self._close_step()
         self._passes += 1
         self._scaler_of_pass = scaler_of(backward.outputs) if self._has_seen_a_scaler else None
@@ -142,7 +145,7 @@ class Watcher(Observer):
         step.seen.follows_a_pass = True
         step.scaler = self._scaler or step.scaler
         self._scaler = None
-        self._turns.pass_began()
+        self._optimizer_steps.pass_began()
         if self._buckets is not None and self._buckets.has_begun_its_pass:  # That call has raised.
             self._buckets = None
         if self._buckets is not None:
@@ -160,10 +163,10 @@ class Watcher(Observer):
             self._gradients.scaled.pass_ended([param for param in followed if id(param) in reached], is_scaled)
         if failed or not reached or self._buckets is not None:
             return
-        self._step.grow(reached)
-        optimizers = [each for each in self.catalog.optimizers() if not self._turns.was_clipped(each)]
+        self._step.pass_added_to(reached)
+        optimizers = [each for each in self.catalog.optimizers() if not self._optimizer_steps.was_clipped(each)]
         params = [param for each in optimizers for param in parameters_of(each) if id(param) in reached]
-        if params and not deepspeed.is_in_use():
+        if params and not deepspeed_engine.is_in_use():
             self._step.look_after_pass(params, is_scaled)
 
     def _scale_of_pass(self) -> Tensor | None:
@@ -184,7 +187,8 @@ class Watcher(Observer):
         self._call = None
         self._buckets = None
         self._job = this_job()
-        if isinstance(rule := getattr(call.caller, "rule", None), Rule) and limits_nothing(rule):
+        rule = getattr(call.caller, "rule", None)
+        if isinstance(rule, Rule) and limits_nothing(rule):
             call.limit = math.inf
         params = call.parameters.params
         where = call_site()
@@ -194,7 +198,7 @@ class Watcher(Observer):
             step = self._close_step() if self._step.seen.before else self._step
             self._buckets = BucketedStep(call, where, step, self.catalog)
             return
-        if self._engine_step is not None or self._is_in_vain(call, where):
+        if self._engine_step is not None or self._cannot_reach_gradients(call, where):
             return
         step = self._step
         stepped = [param for param in params if id(param) in step.stepped]
@@ -204,14 +208,17 @@ class Watcher(Observer):
         ids = set(map(id, params))
         present = set(identities(params))
         held = ids & step.holders().keys()
+        # The call stands between a pass and its optimizer's step.
         is_due = bool(held) and step.seen.follows_a_pass and ids.isdisjoint(step.stepped)
+        # All gradients have been zeroed since their step, or there are none.
         is_cleared = bool(stepped) and len(self._gradients.changed(stepped)) == len(params)
         is_idle = not present or (is_cleared and step.stepped >= ids)
+        # An optimizer has already stepped on some of them, unclipped.
         is_late = not is_idle and not present.isdisjoint(step.unclipped)
         if call.limit != math.inf and is_idle and ids:
-            self._turns.note_idle_call(where, ids, step)
+            self._optimizer_steps.note_idle_call(where, ids, step)
         if not is_due and not is_late and (is_idle or present <= step.stepped):
-            return
+            return  # The call has no bearing on any step.
 
         seen, rows = self._look_before_call(call, where)
         self._call = _RunningCall(call, seen, rows)
@@ -225,17 +232,17 @@ class Watcher(Observer):
         if is_late:
             seen.site = seen.site._replace(fate=Fate.LATE)
         self._gradients.clip(seen, present - step.stepped)
-        self._turns.note_call(seen, params)
+        self._optimizer_steps.note_call(seen, params)
         step.settle(rows)
 
     def _have_new_gradients(self, stepped: list[Tensor]) -> bool:
         """Whether the script has written more than zeros into these since their optimizer's step."""
         return bool(stepped) and any_nonzero(self._gradients.changed(stepped))
 
-    def _is_in_vain(self, call: ClippingCall, where: str) -> bool:
-        """Whether the call cannot reach the gradients, wherever it stands."""
+    def _cannot_reach_gradients(self, call: ClippingCall, where: str) -> bool:
+        """Whether the call would clip nothing wherever it stood. If so, this remarks on the reason."""
         params = call.parameters.params
-        if deepspeed.holds(params):
+        if deepspeed_engine.holds(params):
             remark = "beside_deepspeed" if identities(params) else "deepspeed"
         elif isinstance(call.parameters.sources, Spent) and self.catalog.has_parameters():
             remark = "spent"
@@ -320,18 +327,18 @@ class Watcher(Observer):
         if self._buckets is not None:
             self._buckets.receive(optimizer)
             return
-        if id(optimizer) in self._step.optimizers:  # No pass has come since its last turn.
+        if id(optimizer) in self._step.optimizers:  # No pass has come since it last stepped.
             for call in self._step.seen.calls:
                 if call.site.fate == Fate.LATE:
                     call.site = call.site._replace(fate=Fate.UNUSED)
             self._close_step()
         elif self._have_new_gradients([param for param in parameters_of(optimizer) if id(param) in self._step.stepped]):
             self._close_step()  # It shares these with an earlier optimizer, which has got other gradients.
-        self._turns.begin(optimizer, self._step)
+        self._optimizer_steps.begin(optimizer, self._step)
 
     @_harmless
     def stepped(self, optimizer: Optimizer) -> None:
-        self._turns.end(optimizer, self._step)
+        self._optimizer_steps.end(optimizer, self._step)
 
     def step_compiled(self) -> None:
         """The compiler is putting an optimizer's step into one graph, where no hook of ours may run."""
@@ -359,13 +366,13 @@ class Watcher(Observer):
     @_harmless
     def scaler_stepped(self, optimizer: Optimizer) -> None:
         if self._engine_step is None:
-            self._turns.skip(optimizer, self._step)
+            self._optimizer_steps.skip(optimizer, self._step)
 
     # DeepSpeed
 
     @_harmless
     def engine_stepping(self, engine: object) -> None:
-        self._engine_step = deepspeed.EngineStep(engine, call_site(), self._remark)
+        self._engine_step = deepspeed_engine.EngineStep(engine, call_site(), self._remark)
 
     @_harmless
     def engine_stepped(self, failed: bool) -> None:
@@ -376,7 +383,7 @@ class Watcher(Observer):
 
     @_harmless
     def call_discarded(self, accelerator: object, /, *args: Any, **kwargs: Any) -> None:
-        deepspeed.note_discarded_call(self._remark, call_site(), accelerator, *args, **kwargs)
+        deepspeed_engine.note_discarded_call(self._remark, call_site(), accelerator, *args, **kwargs)
 
     # Writing
 
@@ -401,11 +408,11 @@ class Watcher(Observer):
             self._journal.end()
 
     def _collect(self, is_last: bool) -> None:
-        """In the writer's thread. The next pass, which ends a step, may be far off or may never come."""
+        """This runs in the writer's thread. The next pass, which ends a step, may be far off or may never come."""
         if self._lock.acquire(timeout=0.05):
             try:
                 since = self._step.seen.changed_at
-                if since is not None and (is_last or time.monotonic() - since > _QUIET):
+                if since is not None and (is_last or time.monotonic() - since > _QUIET_SECONDS):
                     self._journal.write(self._step.seen)
             finally:
                 self._lock.release()

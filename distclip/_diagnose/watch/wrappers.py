@@ -1,4 +1,4 @@
-"""Wrappers that find a script's modules and optimizers, and tell the watcher of other libraries' clipping calls.
+"""These wrappers find a script's modules and optimizers, and tell the watcher of other libraries' clipping calls.
 
 Each passes on its arguments and its result as they are. While the compiler traces one it adds nothing to the graph,
 since a break could fail a script or change its bits.
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distclip._diagnose.watch import deepspeed, patches
+from distclip._diagnose.watch import deepspeed_engine, patches
 from distclip._diagnose.watch.watcher import Watcher
 from distclip._engine.calls import OBSERVERS, ClippingCall
 from distclip._layout.adapters import ADAPTERS
@@ -69,12 +69,14 @@ class _Frameworks:
         self._wrapped: set[type] = set()
 
     def pass_began(self, backward: Pass) -> None:
-        if kind := self._new("accelerate.accelerator", "Accelerator"):
-            _replace(kind, "unscale_gradients", _unscale_in_accelerate)
+        accelerator = self._new("accelerate.accelerator", "Accelerator")
+        if accelerator is not None:
+            _replace(accelerator, "unscale_gradients", _unscale_in_accelerate)
             for name in ("clip_grad_norm_", "clip_grad_value_"):
-                _replace(kind, name, functools.partial(_clip_in_accelerate, self.watcher))
-        if kind := self._new(deepspeed.MODULE, "DeepSpeedEngine"):
-            _replace(kind, "_take_model_step", functools.partial(_step_in_deepspeed, self.watcher))
+                _replace(accelerator, name, functools.partial(_clip_in_accelerate, self.watcher))
+        engine = self._new(deepspeed_engine.MODULE, "DeepSpeedEngine")
+        if engine is not None:
+            _replace(engine, "_take_model_step", functools.partial(_step_in_deepspeed, self.watcher))
 
     def pass_ended(self, backward: Pass, failed: bool) -> None:
         pass
@@ -218,6 +220,7 @@ def _read_once(given: Any) -> tuple[list[Any], Any]:
     if not isinstance(given, Iterator):
         return [*given], given
     was_spent = has_ended(given)
-    if entries := [*given]:
+    entries = [*given]
+    if entries:
         return entries, entries
     return Spent() if was_spent else [], given  # torch warns of an empty generator.

@@ -1,4 +1,4 @@
-"""DeepSpeed keeps gradients out of `.grad`, and clips inside its engine's step.
+"""This watches a DeepSpeed engine, which keeps gradients out of `.grad` and clips inside its own step.
 
 So the record gets the engine's own norm, and the norm of the partitions that its optimizer receives, which must
 agree with it. Where the two cannot be compared, the record gets a remark and no step.
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from distclip._diagnose.watch.catalog import WatchedTensor
 from distclip._diagnose.watch.looks import Look, scalar_copy
-from distclip._diagnose.watch.step import SeenCall, WatchedStep
+from distclip._diagnose.watch.observations import SeenCall, WatchedStep
 from distclip._history.format import DEEPSPEED, CallSite, Fate, Mark
 from distclip._history.writer import this_job
 from distclip._kernels import HostCopy, Units, float64_device
@@ -28,7 +28,7 @@ _ROUNDING = 1e-4
 # One for each engine that has stepped. Making an engine fires none of torch's hooks.
 _TENSORS: weakref.WeakKeyDictionary[Any, WatchedTensor] = weakref.WeakKeyDictionary()
 
-_Remark = Callable[[str, str, Iterable[str]], None]  # takes a remark's name, its line and its details
+_Remark = Callable[[str, str, Iterable[str]], None]  # It takes a remark's name, its line and its details.
 
 
 def is_in_use() -> bool:

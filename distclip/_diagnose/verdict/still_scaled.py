@@ -1,4 +1,4 @@
-"""Did a watched script clip, or step on, gradients that still had the loss scale?"""
+"""This finds calls and optimizers that got gradients which still had the loss scale."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict.calls import RecordedCall
-from distclip._diagnose.verdict.norms import NormCheck
-from distclip._diagnose.verdict.receipts import marked, which_steps
+from distclip._diagnose.verdict.received import marked, which_steps
+from distclip._diagnose.verdict.recorded_calls import RecordedCall
+from distclip._diagnose.verdict.wrong_norm import NormCheck
 from distclip._history.format import Mark
 from distclip._history.record import Record
 from distclip._util.wording import figure

@@ -1,4 +1,4 @@
-"""What can be said of a script that leaves its clipping to a DeepSpeed engine."""
+"""This judges a script that leaves its clipping to a DeepSpeed engine, and words what cannot be checked."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict.calls import RecordedCall
+from distclip._diagnose.verdict.recorded_calls import RecordedCall
 from distclip._history.format import DEEPSPEED
 from distclip._history.record import Record
 from distclip._util.wording import figure

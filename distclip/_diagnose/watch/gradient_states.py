@@ -1,4 +1,4 @@
-"""What has happened to each gradient since it was last zero. Parameters are known by their ids.
+"""This tracks what has happened to each gradient since it was last zero, by the id of its parameter.
 
 a pass reaches it           ->  made. If a call had clipped it, that call is overtaken. If a step had used it: stale.
 a call clips it             ->  pending
@@ -13,23 +13,23 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from distclip._diagnose.watch.loss_scale import ScaledGradients
-from distclip._diagnose.watch.step import SeenCall
+from distclip._diagnose.watch.observations import SeenCall
+from distclip._diagnose.watch.scaled_gradients import ScaledGradients
 from distclip._history.format import Fate
 from distclip._kernels import HostCopy
 from distclip._step.snapshots import GradientId, are_equal, gradient_ids, gradients_of, peaks
 
 
 class _Pending(NamedTuple):
-    params: set[int]  # whose gradients no optimizer has had yet
-    overtaken: set[int]  # those that a later pass has added to
+    params: set[int]  # No optimizer has had their gradients yet.
+    overtaken: set[int]  # A later pass has added to these.
 
 
-class Gradients:
+class GradientStates:
     """Values decide whether a gradient has been zeroed, since a write through `.data` leaves no other trace."""
 
     def __init__(self) -> None:
-        self.made: set[int] = set()  # by a pass
+        self.made: set[int] = set()  # A backward pass has made them.
         self.stale: set[int] = set()  # They hold what an earlier step has used.
         self.scaled = ScaledGradients()
         self._used: set[int] = set()
@@ -63,7 +63,7 @@ class Gradients:
         return reached
 
     def remember(self, params: list[Tensor]) -> None:
-        """As an event has left them."""
+        """Note these gradients as an event has left them, for `changed` and `replaced`."""
         self._last_seen.update(identities(params))
 
     def clip(self, call: SeenCall, params: Iterable[int]) -> None:
@@ -112,7 +112,7 @@ class Gradients:
         return set[int]().union(*(pending.params for pending in self._pending.values()))
 
     def changed(self, params: Collection[Tensor]) -> list[Tensor]:
-        """Since the last event, as far as torch has counted the writes. Gradients that are gone are among them."""
+        """Those whose gradients are gone since the last event, or were written as far as torch has counted."""
         now = identities([*params])
         return [param for param in params if not are_equal(now.get(id(param)), self._last_seen.get(id(param)))]
 

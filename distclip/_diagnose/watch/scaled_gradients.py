@@ -1,4 +1,4 @@
-"""Which of a watched script's gradients certainly have a loss scale."""
+"""This tracks which of a watched script's gradients certainly still have a loss scale."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def mark_losses(scaler: GradScaler, scaled: Any) -> None:
 
 
 def scaler_of(outputs: Sequence[object]) -> GradScaler | None:
-    """That of a scaled loss among the outputs of a pass, or just behind them."""
+    """The scaler of a scaled loss that is among the outputs of a pass, or just behind them."""
     nodes = hooks.first_nodes(outputs)
     for node in islice(nodes, _MOST_NODES):
         if _MARK in node.metadata:
@@ -40,8 +40,8 @@ class ScaledGradients:
 
     Attributes:
         ids: The pass of a scaled loss has made their gradients, and no scaler or clipper has unscaled them since.
-        unscaled_ids: One has.
-        mixed_ids: One has, and then such a pass has added to them.
+        unscaled_ids: A scaler or a clipper has unscaled them.
+        mixed_ids: They were unscaled, and then a scaled pass has added to them.
     """
 
     def __init__(self) -> None:
@@ -49,7 +49,8 @@ class ScaledGradients:
         self.unscaled_ids: set[int] = set()
         self.mixed_ids: set[int] = set()
         self._may_be_unscaled_by_hand = True  # This holds until a scaler or a clipper is seen to unscale.
-        self._peaks: dict[int, tuple[Tensor, int]] = {}  # As our last look found them, with the index in that vector.
+        # Each scaled gradient's largest value at our last look lies in this vector, at this index.
+        self._peaks: dict[int, tuple[Tensor, int]] = {}
 
     def pass_ended(self, reached: list[Tensor], is_scaled: bool) -> None:
         if is_scaled:
@@ -82,7 +83,6 @@ class ScaledGradients:
         if not params or not all(id(param) in self._peaks for param in params):
             return bool(params)
         now = peaks(params)
-        then = torch.stack(
-            [values[index].to(now.device) for values, index in map(self._peaks.__getitem__, map(id, params))]
-        )
+        remembered = [self._peaks[id(param)] for param in params]
+        then = torch.stack([values[index].to(now.device) for values, index in remembered])
         return not has_values(now) or bool(((now == then) & (now > 0) & (now < math.inf)).any())

@@ -1,4 +1,4 @@
-"""What each of a watched script's optimizers receives when its turn comes."""
+"""This follows each optimizer's `step()`, and notes which gradients it receives and which calls had clipped them."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distclip._diagnose.watch.catalog import Catalog
-from distclip._diagnose.watch.gradients import Gradients, identities
+from distclip._diagnose.watch.gradient_states import GradientStates, identities
 from distclip._diagnose.watch.looks import Look, Rows, joined, look_at, scalar_copy
-from distclip._diagnose.watch.measuring import OpenStep
-from distclip._diagnose.watch.step import Receipt, SeenCall
+from distclip._diagnose.watch.observations import OptimizerInput, SeenCall
+from distclip._diagnose.watch.open_step import OpenStep
 from distclip._history.format import Mark
 from distclip._kernels import HostCopy
 from distclip._layout import dtensor
@@ -21,38 +21,47 @@ from distclip._step.optimizers import parameters_of
 from distclip._step.snapshots import any_nonzero
 
 
-class _Turn(NamedTuple):
-    """An optimizer's, while its `step` runs."""
+class _InnerCall(NamedTuple):
+    """A clipping call inside an optimizer's `step()`."""
+
+    call: SeenCall
+    params: list[Tensor]
+    versions: dict[int, int]  # Each weight had been written so often before the call.
+
+
+class _RunningStep(NamedTuple):
+    """What was known when an optimizer's `step()` began."""
 
     rows: Rows
     look: Look
-    calls: int  # How many the step had by then.
+    calls: int  # The step had so many clipping calls.
     replaced: set[int]
     marks: Mark
-    versions: dict[int, int]  # How often each weight had been written by then.
-    inner_calls: list[tuple[SeenCall, list[Tensor], dict[int, int]]]  # With their parameters, and those counts.
+    versions: dict[int, int]  # Each weight had been written so often.
+    inner_calls: list[_InnerCall]  # This list grows while it runs.
 
 
 class _IdleCall(NamedTuple):
     """A call that found no gradient."""
 
     params: set[int]
-    passes: int  # How many there had been by then.
+    passes: int  # The run had had so many backward passes.
 
 
-class Turns:
+class OptimizerSteps:
     """One optimizer's step may call another's. Each parameter then counts once, as the innermost received it."""
 
-    def __init__(self, catalog: Catalog, gradients: Gradients, remark: Callable[[str, str], None]) -> None:
+    def __init__(self, catalog: Catalog, gradients: GradientStates, remark: Callable[[str, str], None]) -> None:
         self._catalog = catalog
         self._gradients = gradients
         self._remark = remark
-        self._running: dict[int, _Turn] = {}  # By the optimizer's id.
+        self._running: dict[int, _RunningStep] = {}  # The keys are the optimizers' ids.
         self._idle_calls: dict[str, _IdleCall] = {}
-        self._was_clipped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # In its last step.
+        self._was_clipped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._ever_clipped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def was_clipped(self, optimizer: Optimizer) -> bool:
+        """Whether a call had clipped its gradients in its last step."""
         return self._was_clipped.get(optimizer, False)
 
     def note_idle_call(self, where: str, params: set[int], step: OpenStep) -> None:
@@ -63,8 +72,8 @@ class Turns:
 
     def note_call(self, call: SeenCall, params: list[Tensor]) -> None:
         """An optimizer may clip inside its own step."""
-        for turn in self._running.values():
-            turn.inner_calls.append((call, params, _versions(params)))
+        for running in self._running.values():
+            running.inner_calls.append(_InnerCall(call, params, _versions(params)))
 
     def begin(self, optimizer: Optimizer, step: OpenStep) -> None:
         """A subclass's step calls its base's, which matters only if it has clipped in between."""
@@ -87,7 +96,9 @@ class Turns:
             look.scaled = step.still_scaled(rows)
             marks |= Mark.SCALED if look.scaled else Mark.NONE
         replaced = self._gradients.replaced(params)
-        self._running[id(optimizer)] = _Turn(rows, look, len(step.seen.calls), replaced, marks, _versions(params), [])
+        self._running[id(optimizer)] = _RunningStep(
+            rows, look, len(step.seen.calls), replaced, marks, _versions(params), []
+        )
         if not self._has_copies(optimizer, params, step) and not step.is_covered(optimizer):
             unsettled = {tensor: row for tensor, row in rows.items() if tensor not in step.settled}
             step.take_as_before(unsettled, look)
@@ -99,28 +110,28 @@ class Turns:
             self.begin(optimizer, step)
         if id(optimizer) not in self._running:
             return
-        turn = self._after_inner_calls(self._running.pop(id(optimizer)), step)
-        had = step.seen.used | step.seen.originals
-        rows = {tensor: row for tensor, row in turn.rows.items() if tensor not in had}
+        running = self._after_inner_calls(self._running.pop(id(optimizer)), step)
+        counted = step.seen.used | step.seen.originals
+        rows = {tensor: row for tensor, row in running.rows.items() if tensor not in counted}
         if rows:
-            self._note_receipt(optimizer, turn._replace(rows=rows), step)
+            self._note_input(optimizer, running._replace(rows=rows), step)
         self._use_up(optimizer, step)
 
-    def _after_inner_calls(self, turn: _Turn, step: OpenStep) -> _Turn:
+    def _after_inner_calls(self, running: _RunningStep, step: OpenStep) -> _RunningStep:
         """The optimizer has used what these calls left. A new look would show what its update has made of that."""
         left = []
-        for call, params, at_the_call in turn.inner_calls:
-            was_updated = any(turn.versions.get(key, version) != version for key, version in at_the_call.items())
+        for call, params, at_the_call in running.inner_calls:
+            was_updated = any(running.versions.get(key, version) != version for key, version in at_the_call.items())
             if was_updated and _versions(params) == at_the_call:
                 self._gradients.came_late(call)
-                step.seen.before |= dict.fromkeys(turn.rows.keys() & call.tensors, turn.look)
+                step.seen.before |= dict.fromkeys(running.rows.keys() & call.tensors, running.look)
             else:
                 left.append(call.left)
         if not left:
-            return turn
-        look = joined([turn.look, *left])
-        look.scaled = turn.look.scaled
-        return turn._replace(look=look)
+            return running
+        look = joined([running.look, *left])
+        look.scaled = running.look.scaled
+        return running._replace(look=look)
 
     def skip(self, optimizer: Optimizer, step: OpenStep) -> None:
         """After an overflow the scaler does not call the optimizer, and the step still counts."""
@@ -142,10 +153,10 @@ class Turns:
         outer = self._running.keys() - {id(optimizer)}
         return {key for key in self._gradients.clipped() if outer.issuperset(holders.get(key, ()))}
 
-    def _note_receipt(self, optimizer: Optimizer, turn: _Turn, step: OpenStep) -> None:
+    def _note_input(self, optimizer: Optimizer, running: _RunningStep, step: OpenStep) -> None:
         gradients = self._gradients
         originals = self._originals(optimizer, step)
-        ids = {id(row.param) for row in turn.rows.values()}
+        ids = {id(row.param) for row in running.rows.values()}
         clipped = gradients.clipped()
         # Beside unclipped gradients of a pass, those that no pass has made are only parameters that it did not reach.
         has_copies = bool(originals) and ids.isdisjoint(gradients.made - clipped)
@@ -154,20 +165,20 @@ class Turns:
         calls = gradients.receive(taken)
         if copies:
             step.seen.originals |= self._catalog.known_tensors(originals)
-        if not gradients.stale.isdisjoint(taken - turn.replaced):
+        if not gradients.stale.isdisjoint(taken - running.replaced):
             step.seen.marks |= Mark.NOT_ZEROED
         unclipped = ids - clipped - copies
-        receipt = Receipt(
-            look=turn.look,
-            tensors=[*turn.rows],
+        given = OptimizerInput(
+            look=running.look,
+            tensors=[*running.rows],
             calls=calls,
             unclipped=self._catalog.known_tensors(unclipped),
             copies=self._catalog.known_tensors(copies),
             overflow=_copy_of(_given_to_the_kernel(optimizer, "found_inf")),
             grad_scale=_copy_of(_given_to_the_kernel(optimizer, "grad_scale")),
-            marks=turn.marks,
+            marks=running.marks,
         )
-        step.seen.receipts.append(receipt)
+        step.seen.inputs.append(given)
         step.unclipped |= unclipped
         if calls:
             self._was_clipped[optimizer] = True
@@ -177,7 +188,7 @@ class Turns:
             self._blame_idle_calls(optimizer, step)
 
     def _blame_idle_calls(self, optimizer: Optimizer, step: OpenStep) -> None:
-        """For an optimizer that has stepped unclipped."""
+        """This optimizer has stepped unclipped, so the calls that found no gradient may have been meant for it."""
         params = parameters_of(optimizer)
         for where, call in self._idle_calls.items():
             missed = [param for param in params if id(param) in call.params]
@@ -187,6 +198,7 @@ class Turns:
                 self._remark("no_gradients", where)
 
     def _use_up(self, optimizer: Optimizer, step: OpenStep) -> None:
+        """From now on, this optimizer's gradients belong to a step that is over."""
         params = parameters_of(optimizer)
         ids = set(map(id, params))
         tensors = self._catalog.known_tensors(ids)

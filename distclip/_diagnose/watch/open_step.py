@@ -1,4 +1,4 @@
-"""Fill one step with looks, at the moments that the watcher chooses."""
+"""The open step collects the looks at the gradients, at the moments that the watcher chooses."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from distclip._diagnose.watch import looks
 from distclip._diagnose.watch.catalog import Catalog, WatchedTensor
 from distclip._diagnose.watch.checksums import checksums_of
-from distclip._diagnose.watch.gradients import Gradients
+from distclip._diagnose.watch.gradient_states import GradientStates
 from distclip._diagnose.watch.looks import Look, Rows, look_at, scalar_copy
-from distclip._diagnose.watch.step import WatchedStep
+from distclip._diagnose.watch.observations import WatchedStep
 from distclip._history.format import Mark
 from distclip._history.writer import JobRank, this_job, writer
 from distclip._layout import dtensor
@@ -28,25 +28,26 @@ class OpenStep:
 
     Attributes:
         called: The parameters whose gradients a call has seen.
-        stepped: Those whose optimizer has had its turn, and `unclipped` those among them that no call had clipped.
+        stepped: Those whose optimizer has stepped or was skipped.
+        unclipped: Those among them that no call had clipped.
         settled: The tensors whose norm from before clipping is known, and may have changed since.
         last_order: That of the last norm that the script has taken with a function that we know.
     """
 
-    def __init__(self, catalog: Catalog, gradients: Gradients, remark: Callable[[str], None]) -> None:
+    def __init__(self, catalog: Catalog, gradients: GradientStates, remark: Callable[[str], None]) -> None:
         self.seen = WatchedStep()
         self.scaler: GradScaler | None = None
-        self.passes = 0  # of the whole run
+        self.passes = 0  # This counts from the start of the run.
         self.called: set[int] = set()
         self.stepped: set[int] = set()
         self.unclipped: set[int] = set()
-        self.optimizers: set[int] = set()  # that have had their turn
+        self.optimizers: set[int] = set()  # They have stepped, or were skipped.
         self.settled: set[WatchedTensor] = set()
         self.last_order: float | None = None
         self._catalog = catalog
         self._gradients = gradients
         self._remark = remark
-        self._covered: set[int] = set()  # the optimizers whose gradients have been looked at since the last pass
+        self._covered: set[int] = set()  # These optimizers' gradients have had a look since the last pass.
         self._fingerprinted: set[WatchedTensor] = set()
         self._holders: dict[int, list[int]] | None = None
 
@@ -65,7 +66,7 @@ class OpenStep:
                     self._holders.setdefault(id(param), []).append(id(optimizer))
         return self._holders
 
-    def grow(self, reached: set[int]) -> None:
+    def pass_added_to(self, reached: set[int]) -> None:
         """A pass has added to these gradients, so the earlier looks do not give the step's norms."""
         self._covered.clear()
         self._holders = None
@@ -84,7 +85,7 @@ class OpenStep:
             self.seen.after_pass.pop(tensor, None)
 
     def look_after_pass(self, params: list[Tensor], is_scaled: bool) -> None:
-        """In case that code which we do not know clips them."""
+        """Look at these gradients now, in case code that we do not know clips them."""
         try:
             rows = self._catalog.rows(params)
         except (ValueError, RuntimeError):  # A wrapper has yet to reduce them.
@@ -96,7 +97,7 @@ class OpenStep:
         self.seen.last_pass = look
 
     def look_before(self, params: list[Tensor], order: float | None = None) -> tuple[Rows, Look]:
-        """At these parameters and at their optimizers' others, so that the steps cover the same tensors."""
+        """Look at these parameters and at their optimizers' others, so that all steps cover the same tensors."""
         ids = set(map(id, params))
         keys = {key for param in ids for key in self.holders().get(param, ())} - self._covered
         optimizers = [optimizer for optimizer in self._catalog.optimizers() if id(optimizer) in keys] if keys else []
@@ -119,7 +120,7 @@ class OpenStep:
         return given, look
 
     def still_scaled(self, rows: Rows) -> frozenset[WatchedTensor]:
-        """As far as that is certain before the scaler unscales."""
+        """The tensors that certainly have the loss scale, as far as that is known before the scaler unscales."""
         scaled = self._gradients.still_scaled([*{id(row.param): row.param for row in rows.values()}.values()])
         return frozenset(tensor for tensor, row in rows.items() if id(row.param) in scaled)
 
@@ -127,6 +128,7 @@ class OpenStep:
         return id(optimizer) in self._covered
 
     def take_as_before(self, rows: Rows, look: Look) -> None:
+        """Let this look give these tensors' norms from before clipping."""
         seen = self.seen
         if self.job().world > 1:
             seen.checksums += checksums_of({tensor: row for tensor, row in rows.items() if tensor not in seen.before})
@@ -143,7 +145,7 @@ class OpenStep:
         self.note_change()
 
     def take_own_norms(self, rows: Rows, look: Look) -> None:
-        """What this rank's passes have computed for these tensors' models."""
+        """Note the norms that this rank's own passes have computed for these tensors' models."""
         seen = self.seen
         models = {tensor.model for tensor in rows} if seen.follows_a_pass else set()
         for model in models:
@@ -167,7 +169,7 @@ class OpenStep:
             writer().wake()
 
     def guess_order(self, params: list[Tensor], norm: Tensor) -> float:
-        """Of a norm that the script has taken by its own means. This waits for the device."""
+        """The order of a norm that the script has taken by its own means. This waits for the device."""
         rows = self._catalog.rows(params)
         given = float(dtensor.local(norm))
         found = {order: looks.local_norm(rows, order) for order in (2.0, math.inf, 1.0)}

@@ -1,4 +1,4 @@
-"""Did a watched script clip by the right norm?"""
+"""This checks that each of a watched script's calls has clipped by the right norm."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict.calls import RecordedCall
+from distclip._diagnose.verdict.recorded_calls import RecordedCall
 from distclip._diagnose.verdict.replicas import Namesake, namesakes_in
 from distclip._history.record import Record
 from distclip._util.wording import figure, listed, rank_list, spoken
@@ -35,6 +35,8 @@ class _Wrong(NamedTuple):
 
 
 class NormCheck:
+    """It compares the norm that each call used with those that the ranks' local norms add up to."""
+
     def __init__(self, record: Record) -> None:
         assert record.tensors is not None
         self._record = record
@@ -43,10 +45,10 @@ class NormCheck:
         self._held = [*map(frozenset, self._tensor_of)]
         self._all = frozenset(range(len(record.snapshot.names)))
         counts = torch.bincount(torch.cat(record.indices))
-        self._is_whole = (counts == len(record.files)) & (not record.missing)  # whether all ranks have the step
+        self._is_whole = (counts == len(record.files)) & (not record.missing)  # All ranks have these steps.
 
     def norm_of_call(self, call: RecordedCall) -> Tensor:
-        """Of its tensors, as they were before any clipping, and without a loss scale."""
+        """The norm of its tensors, as they were before any clipping, and without a loss scale."""
         return self._norm_of(call.tensors)[call.indices]
 
     def has_unscaled_norm(self, call: RecordedCall, rows: Tensor) -> bool:
@@ -54,7 +56,7 @@ class NormCheck:
         return is_given and bool(self._near(call, self._used(call), self.norm_of_call(call))[rows].all())
 
     def mistakes(self, calls: Sequence[RecordedCall], spared: Tensor) -> Iterator[Finding]:
-        """`spared` steps are not judged."""
+        """The findings on wrong norms, in all but the `spared` steps."""
         clipped = frozenset[int]().union(*{call.tensors_of_step for call in calls})
         steps = self._record.snapshot.field("step")
         lacks_tensors = [not clipped <= held for held in self._held]
@@ -75,7 +77,8 @@ class NormCheck:
                 continue
             unexplained = judged
             for norms in self._right_norms(call, calls, clipped):
-                if not (unexplained := unexplained & ~self._near(call, used, norms)).any():
+                unexplained = unexplained & ~self._near(call, used, norms)
+                if not unexplained.any():
                     break
             if lacks_tensors[call.file] and not call.site.is_repeat:
                 yield from self._clipped_separately(call, clipped, judged & ~unexplained)
@@ -116,11 +119,14 @@ class NormCheck:
         """For a rank that lacks some of the tensors, and has used a norm that is right for its own in these rows."""
         used = self._used(call)
         together = [self._near(call, used, norms) for norms in self._norms_of_all_ranks(call, clipped)]
-        if not (rows := rows & ~torch.stack(together).any(0)).any():
+        rows = rows & ~torch.stack(together).any(0)
+        if not rows.any():
             return
         # distclip's own calls refuse a stage unless their topology says what is meant.
-        is_meant = call.site.function in ("distclip.clip_grad_norm_", "distclip.Clipper") or len(call.tensors) == 1
-        is_meant &= call.site.function.startswith("distclip") or len(self._held[call.file]) > 1
+        function = call.site.function
+        is_meant = function in ("distclip.clip_grad_norm_", "distclip.Clipper")
+        if len(call.tensors) == 1:  # A call on one of several tensors does not aim at the model's norm.
+            is_meant = function.startswith("distclip") or len(self._held[call.file]) > 1
         own = self._near(call, used, self._norm_at_the_call(call))
         if call.site.is_of_a_stage and not is_meant and (rows & own & self._is_whole[call.indices]).any():
             what = f"The call at {call.site.where} clips each stage of a pipeline by its own norm, not by the model's."
@@ -140,7 +146,7 @@ class NormCheck:
         if not (twins and (call.site.has_unwrapped or (began_alike and all(began_alike)))):
             return _doubt(_SEPARATE_MODELS, "separately")
         names = listed([spoken(self._record.files[call.file].columns[ours].name) for ours, _, _ in twins], 3)
-        what = f"Nothing averages the gradients of {names}, so the ranks' copies drift apart and are clipped apart."
+        what = f"Nothing averages the gradients of {names}, so each rank clips its own, and the copies drift apart."
         cures = (
             "Add such layers, as an adapter's, before you wrap the model, or average their gradients before the call.",
             "If they are private experts, declare a distclip.Split of them.",
@@ -158,14 +164,15 @@ class NormCheck:
         return (used - norms).abs() <= call.site.rounding * norms + _EPSILON
 
     def _norm_at_the_call(self, call: RecordedCall) -> Tensor:
-        """Of its gradients as it found them. NaN where the files do not tell."""
+        """The norm of its gradients as it found them. It is NaN where the files do not tell."""
         file = self._record.files[call.file]
         cuts = {column.cuts for first, end in call.site.columns for column in file.columns[first:end]}
         if cuts <= {()}:
             return call.field("local")
         if not call.site.is_repeat and (call.field("loss_scale") == 1).all():
             return self.norm_of_call(call)
-        if len(cuts) == 1 and len(groups := cuts.pop()) == 1:
+        groups, *other_cuts = cuts
+        if len(groups) == 1 and not other_cuts:
             return self._record.call_sum(file.groups[groups[0]], call.number, "local", call.site.order)[call.indices]
         return self.norm_of_call(call) * (math.nan if call.site.is_repeat else call.field("loss_scale"))
 
@@ -185,7 +192,8 @@ class NormCheck:
             yield from self._either_scale(call, tensors)
 
     def _either_scale(self, call: RecordedCall, tensors: frozenset[int]) -> Iterator[Tensor]:
-        yield (norms := self._norm_of(tensors)[call.indices])
+        norms = self._norm_of(tensors)[call.indices]
+        yield norms
         yield norms * call.field("loss_scale")
 
     def _tensors_with_the_same_norm(self, call: RecordedCall, calls: Sequence[RecordedCall]) -> frozenset[int]:
@@ -209,7 +217,8 @@ class NormCheck:
         tied = set()
         for index, (file, tensor_of) in enumerate(zip(self._record.files, self._tensor_of, strict=True)):
             for column, tensor in enumerate(tensor_of):
-                if (prints := file.fingerprints(column)) and prints.grad.square:
+                prints = file.fingerprints(column)
+                if prints and prints.grad.square:
                     digits = [f"{each.norm:.5g} {each.projections[0]:.5g}" for each in prints]
                     holder, first = firsts.setdefault((file.columns[column].shape, *digits), (index, tensor))
                     if holder != index and first != tensor:

@@ -1,4 +1,4 @@
-"""Did a watched script's optimizers receive what its calls had left?"""
+"""This checks that a watched script's optimizers received what its calls had left."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from distclip._diagnose.finding import Finding
-from distclip._diagnose.verdict.calls import RecordedCall
+from distclip._diagnose.verdict.recorded_calls import RecordedCall
 from distclip._diagnose.verdict.remarks import finding_for
 from distclip._diagnose.verdict.summary import culprits
-from distclip._history.format import EDIT_TOLERANCE, Fate, Mark, Receipts
+from distclip._history.format import EDIT_TOLERANCE, Fate, Mark, OptimizerSummary
 from distclip._history.record import Record
 from distclip._util.graphs import grouped
 from distclip._util.wording import counted, figure, listed, printable, rank_list, spoken
 
-_IN_A_ROW = 20  # skipped steps that are no routine
-_EXTRA_SHARE = 0.01  # of a call's squared norm
+_IN_A_ROW = 20  # So many skipped steps in a row are no routine.
+_EXTRA_SHARE = 0.01  # This share of a call's squared norm may lie in gradients that are not used.
 _BUDGET_ROUNDING = 0.01  # bfloat16 rounds each bucket's factor and each product.
 
 
@@ -59,9 +59,9 @@ def not_zeroed(record: Record) -> Iterator[Finding]:
         yield Finding(what, (cure,), kind="not_zeroed", is_certain=is_the_rule, about="all")
 
 
-def no_gradient(receipts: Collection[Receipts]) -> Iterator[Finding]:
-    """`receipts` are those of all ranks and records."""
-    for same in grouped(sorted(receipts), lambda each: (each.model, each.names, each.size)):
+def no_gradient(summaries: Collection[OptimizerSummary]) -> Iterator[Finding]:
+    """An optimizer has received only zeros. `summaries` must be those of all ranks and records."""
+    for same in grouped(sorted(summaries), lambda each: (each.model, each.names, each.size)):
         kinds = {each.what for each in same}
         if "gradients" in kinds:
             continue
@@ -78,36 +78,38 @@ def no_gradient(receipts: Collection[Receipts]) -> Iterator[Finding]:
         yield Finding(what, (cure,), kind="no_gradient")
 
 
-def receipts_in(record: Record) -> set[Receipts]:
+def summaries_in(record: Record) -> set[OptimizerSummary]:
     """Formats 1 and 2 tell only what all of a record's optimizers received together."""
     if record.files[0].version >= 3:
-        return set[Receipts]().union(*(file.receipts for file in record.files))
+        return set[OptimizerSummary]().union(*(file.receipts for file in record.files))
     received = record.received[~record.received.isnan()]
     if not len(received):
         return set()
     had_some = any((file.field("own") > 0).any() for file in record.files) or record.snapshot.field("norm").any()
     what = "gradients" if received.any() else "zeroed" if had_some else "nothing"
-    return {Receipts(tuple(record.snapshot.names[:4]), len(record.snapshot.names), what)}
+    return {OptimizerSummary(tuple(record.snapshot.names[:4]), len(record.snapshot.names), what)}
 
 
-def _parameters_of(receipts: Receipts) -> str:
-    names = [*map(spoken, receipts.names[:2])]
-    if receipts.size > 2:
-        names.append(f"{receipts.size - 2:,} more")
-    return f"{printable(receipts.model)}'s {listed(names)}" if receipts.model else listed(names)
+def _parameters_of(summary: OptimizerSummary) -> str:
+    names = [*map(spoken, summary.names[:2])]
+    if summary.size > 2:
+        names.append(f"{summary.size - 2:,} more")
+    return f"{printable(summary.model)}'s {listed(names)}" if summary.model else listed(names)
 
 
 def extra_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
     """A call's norm counts gradients that no optimizer then uses."""
     received = [call for call in calls if call.site.fate == Fate.RECEIVED and call.site.limits in ("norm", "rule")]
+    if not any(call.unused for call in received):
+        return
     used_here: dict[int, frozenset[int]] = {}
-    for call in received if any(call.unused for call in received) else ():
+    for call in received:
         used_here[call.file] = used_here.get(call.file, frozenset()) | (call.tensors - call.unused)
     used_anywhere = frozenset[int]().union(*used_here.values())
     norm_of = functools.lru_cache(16)(lambda tensors: record.norm_of(sorted(tensors)))
     for call in received:
         # Under a ZeRO of the script's own, each rank's optimizer has a part of the replicas.
-        unused = call.unused and call.unused - (used_anywhere - used_here[call.file])
+        unused = call.unused - (used_anywhere - used_here[call.file])
         if not unused:
             continue
         shares = (norm_of(unused) / norm_of(call.tensors))[call.indices].square()
@@ -138,7 +140,8 @@ def _names(record: Record, tensors: Collection[int]) -> str:
 
 def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
     """The optimizers' gradients are not those that the calls left."""
-    if (undone := marked(record, Mark.UNDONE)).any():
+    undone = marked(record, Mark.UNDONE)
+    if undone.any():
         where = _line_of(calls, undone)
         what = (
             f"The optimizer got the gradients as they were before the call at {where}, in "
@@ -193,7 +196,7 @@ def left_out(record: Record, clipping: Sequence[RecordedCall], logging: Sequence
     cure = "Clip them before each of that optimizer's steps."
     unclipped = marked(record, Mark.UNCLIPPED) & ~marked(record, Mark.OTHER_CODE)
     if unclipped.any():
-        known = sorted(each for each in receipts_in(record) if each.what == "unclipped")
+        known = sorted(each for each in summaries_in(record) if each.what == "unclipped")
         which = "The optimizer of {names}" if known else "An optimizer"
         what = f"{which} stepped on gradients that no call had clipped, in {which_steps(record, unclipped)}."
         yield Finding(what, (cure,), [*map(_parameters_of, known)], kind="left_out", is_certain=False)
@@ -220,7 +223,8 @@ def nonfinite(record: Record) -> Iterator[Finding]:
     elif record.files[0].version != 1:
         skipped = ~stepped & (is_broken | (record.snapshot.field("skipped") > 0))
         values, lengths = skipped.unique_consecutive(return_counts=True)
-        if len(long := (values & (lengths >= _IN_A_ROW)).nonzero()):
+        long = (values & (lengths >= _IN_A_ROW)).nonzero()
+        if len(long):
             streak = int(long[0])
             index = int(lengths[:streak].sum())
             step = int(record.snapshot.field("step")[index])

@@ -1,4 +1,4 @@
-"""The clipping calls in a record."""
+"""This reads the clipping calls out of a record, and tells those that clip from those that only log."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class RecordedCall(NamedTuple):
     """One rank's call, in all the steps that have the same calls."""
 
     file: int
-    number: int  # among the calls of a step
+    number: int  # It is this one among the calls of a step.
     site: CallSite
-    indices: Tensor  # of those steps in the record
+    indices: Tensor  # The record has those steps at these indices.
     values: Tensor
     tensors: frozenset[int]
-    tensors_of_step: frozenset[int]  # of all the step's calls on this rank
-    unused: frozenset[int]  # those of its tensors that no optimizer on this rank then used
+    tensors_of_step: frozenset[int]  # All the step's calls on this rank were given these.
+    unused: frozenset[int]  # No optimizer on this rank then used these of its tensors.
     is_looser: bool  # Whether its line also clips by a lower limit in the same step, as a helper function may.
 
     def field(self, name: str) -> Tensor:
