@@ -293,7 +293,10 @@ def test_clipping_another_network_than_the_one_that_steps_is_not_passed(tmp_path
     assert {words: kinds(found) for words, found in reports.items()} == expected
     (history,) = distclip.read_records(tmp_path / "head_only wrong_network")
     assert history.norms(0) == pytest.approx(reference_norms([0]), rel=1e-5)  # The head, which steps, is there too.
-    assert "The optimizer of 0.body.weight" in reports["adversarial wrong_network"]["undecided"][0]["text"]
+    assert (
+        "'s 0.body.weight, 0.body.bias and 2 more stepped"
+        in reports["adversarial wrong_network"]["undecided"][0]["text"]
+    )
 
 
 def test_of_many_records_the_text_shows_the_longest_and_the_json_all(tmp_path):
