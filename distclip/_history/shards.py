@@ -77,7 +77,7 @@ def optimizers_are_disjoint(files: Sequence[RankFile], tensors: Tensors) -> bool
 
 def in_runs(tensor_of: list[int], runs: Sequence[tuple[int, int]]) -> frozenset[int]:
     """The tensors in these runs of a file's columns."""
-    return frozenset(tensor for first, end in runs for tensor in tensor_of[first:end])
+    return frozenset[int]().union(*(tensor_of[first:end] for first, end in runs))
 
 
 def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, FileColumn]) -> dict[int, int]:

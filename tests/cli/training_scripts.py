@@ -901,6 +901,25 @@ def inside_the_step():
     return limited(other) if "beside" in WORDS else model
 
 
+def reevaluating():
+    """L-BFGS evaluates its closure several times in a step."""
+    model = network()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2, max_eval=3)
+
+    def closure():
+        model.zero_grad()
+        losses.append(loss_of(model, 0))
+        losses[-1].backward()
+        if len(losses) > 1 or "spares_first" not in WORDS:
+            clip(model)
+        return losses[-1]
+
+    for _ in range(2):
+        losses = []
+        optimizer.step(closure)
+    return model
+
+
 def one_line():
     """A helper both logs and clips."""
     model = network()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -234,18 +235,20 @@ def unsynchronised(record: Record, calls: Sequence[RecordedCall]) -> tuple[list[
     clips = steps_of(calls, record)
     steps = record.snapshot.field("step")
     differing = torch.zeros_like(clips)
-    sums: dict[tuple[int, tuple[int, ...]], Tensor] = {}  # The first file of a pair comes back in other pairs.
+    # The first file of a pair comes back in the next pairs.
+    sum_of_norms = functools.lru_cache(2)(functools.partial(_sum_of_norms, record))
+    fingerprints_of = functools.lru_cache(2)(lambda index, columns: [*map(record.files[index].fingerprints, columns)])
     found: dict[bool, Finding] = {}
     may_join = any(file.marked(Mark.MAY_JOIN).any() for file in record.files)
     for (pair, is_declared), columns in _pairs_of_replicas(record, calls).items():
         one, two = (record.files[file] for file in pair)
         our_columns, their_columns = zip(*columns, strict=True)
-        if (pair[0], our_columns) not in sums:
-            sums[pair[0], our_columns] = _sum_of_norms(record, pair[0], our_columns)
-        ours = sums[pair[0], our_columns]
-        theirs = _sum_of_norms(record, pair[1], their_columns)
-        prints = [(one.fingerprints(a), two.fingerprints(b), one.columns[a].name) for a, b in columns]
-        grads = [(a.grad, b.grad, name) for a, b, name in prints if a and b]
+        ours = sum_of_norms(pair[0], our_columns)
+        theirs = sum_of_norms(pair[1], their_columns)
+        prints = zip(fingerprints_of(pair[0], our_columns), fingerprints_of(pair[1], their_columns), strict=True)
+        grads = [
+            (a.grad, b.grad, one.columns[at].name) for at, (a, b) in zip(our_columns, prints, strict=True) if a and b
+        ]
         tolerance = max([a.tolerance for a, _, _ in grads], default=1e-3)
         apart = ((ours - theirs).abs() > tolerance * torch.maximum(ours, theirs)) & clips
         if may_join:

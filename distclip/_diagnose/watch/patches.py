@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, cast
@@ -32,7 +33,11 @@ def watch_optimizers(watcher: Watcher) -> None:
             watcher.stepping(optimizer)
             return None
 
+        evaluations = itertools.count()
+
         def run_and_look(*given: Any, **named: Any) -> Any:
+            if next(evaluations):  # As in L-BFGS, the optimizer has used the gradients of the last evaluation.
+                watcher.stepped(optimizer)
             loss = closure(*given, **named)
             watcher.stepping(optimizer)
             return loss
