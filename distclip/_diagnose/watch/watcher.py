@@ -338,7 +338,8 @@ class Watcher(Observer):
 
     @_harmless
     def stepped(self, optimizer: Optimizer) -> None:
-        self._optimizer_steps.end(optimizer, self._step)
+        if self._engine_step is None and self._buckets is None:
+            self._optimizer_steps.end(optimizer, self._step)
 
     def step_compiled(self) -> None:
         """The compiler is putting an optimizer's step into one graph, where no hook of ours may run."""
