@@ -14,7 +14,7 @@ from torch import Tensor
 
 from distclip._diagnose.finding import Finding
 from distclip._diagnose.verdict.recorded_calls import RecordedCall, steps_of
-from distclip._history.format import Column, Fate, Mark
+from distclip._history.format import DEEPSPEED, Column, Fate, Mark
 from distclip._history.record import Record
 from distclip._history.shards import FileColumn
 from distclip._util.graphs import grouped
@@ -163,7 +163,9 @@ def received_differently(record: Record, calls: Sequence[RecordedCall]) -> Itera
     """Whatever calls they make, ranks that hold the same whole tensors must hand their optimizers the same norm."""
     assert record.tensors is not None
     tensor_of = record.tensors.tensor_of
+    # Under DeepSpeed's ZeRO, or a script's own, each rank's optimizer gets another part.
     partial = {call.file for call in calls if call.unused and call.site.fate == Fate.RECEIVED}
+    partial |= {call.file for call in calls if call.site.function == DEEPSPEED}
     whole = [index for index, file in enumerate(record.files) if not any(column.cuts for column in file.columns)]
     tolerance = max([_ROUNDING, *(call.site.rounding for call in calls)])
 
