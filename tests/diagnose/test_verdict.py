@@ -23,6 +23,15 @@ ONE_PROCESS = {
     "receiving edit 0": "no_gradient",
     "receiving scaler second_pass": "still_scaled",
     "receiving opacus": "unseen?",
+    "receiving forgotten": "extra_gradients?",
+    **each("inside_the_step", "hooks first_clips, hooks first_clips last_zeroes, subclass first_clips last_zeroes"),
+    **each("inside_the_step", "hooks last_clips, subclass last_clips", "no_effect"),
+    "inside_the_step hooks before_clips first_triples": "edited?",
+    "inside_the_step subclass first_passes beside": "left_out?",
+    "two_optimizers between": "no_effect",
+    "inside_the_step before_clips before_zeroes beside": "no_gradient",
+    **each("", "one_line, receiving shared, reevaluating"),
+    **each("", "one_line part, receiving shared then_edits, reevaluating spares_first", "left_out?"),
     "introspecting": "",
     "threaded in_turn": "",
     "threaded": "unseen?",
@@ -34,6 +43,11 @@ TWO_RANKS = {
     "receiving ours split": "",
     "receiving fsdp2 one_skips": "unsynchronised",
     "receiving fsdp2 adapter ours": "unsynchronised",
+    **each("receiving", "ddp one_zeroes, fsdp2 one_zeroes, ddp one_clips_more", "unsynchronised"),
+    **each("", "receiving ddp one_skips last, loop by_hand lapses", "unsynchronised?"),
+    "receiving fsdp2 lopsided": "",
+    "receiving averaging edit 2": "unsynchronised edited?",
+    **each("loop logs", "ddp accumulate, by_hand"),
     "joining ddp": "",
 }
 
@@ -49,17 +63,18 @@ def test_each_effect_gets_its_kind_and_its_flag_accepts_it(world, expected, tmp_
     assert not wrong, "\n".join(f"{words}: {text_of(tmp_path / words)}" for words in wrong)
     for words, found in reports.items():
         kind = expected[words].rstrip("?")
-        if kind and words != "threaded":
+        if kind not in ("", "no_effect", "unsynchronised edited") and words != "threaded":
             (problem,) = found["findings"] + found["undecided"]
             assert problem["text"].endswith(f"--allow {kind}"), words
             assert status_with(tmp_path / words, kind, "nonfinite") == 0 != status_with(tmp_path / words, "nonfinite")
-        if "nested" in words or " zero" in words:
+        if "nested" in words or words.endswith("zero"):
             assert found["records"][0]["largest_received"] == pytest.approx(0.5, rel=1e-3), words
     if world == 1:
         assert "several threads" in text_of(tmp_path / "threaded") and status_with(tmp_path / "threaded", "unseen") == 3
     else:
         text = text_of(tmp_path / "receiving fsdp2 adapter ours")
         assert "Nothing averages the gradients of 3.weight and 3.bias" in text and "Topology" not in text
+        assert status_with(tmp_path / "receiving averaging edit 2", "unsynchronised") == 3
 
 
 def test_an_allowed_kind_is_still_printed_and_some_things_cannot_be_allowed(tmp_path):

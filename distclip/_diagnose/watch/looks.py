@@ -1,4 +1,4 @@
-"""Reading a watched script's local gradients. Nothing here sends a message or writes a gradient."""
+"""These functions read a watched script's local gradients. None sends a message or writes a gradient."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from distclip._layout.local_tensors import dense_values
 from distclip._layout.rows import Row
 from distclip._util.formulas import norm_of_norms
 
-_SAMPLE = 256  # weights, for a checksum
+_SAMPLE = 256  # So many weights go into a checksum.
 
 Rows = dict[WatchedTensor, Row]
 
@@ -37,18 +37,24 @@ class Look:
     order: float
     on_device: Tensor
     norms: HostCopy
-    scaled: frozenset[WatchedTensor] = field(default_factory=frozenset)  # those that still had the loss scale
-    is_unscaled: bool = False  # by a Clipper, whatever the scaler does later
+    scaled: frozenset[WatchedTensor] = field(default_factory=frozenset)  # These still had the loss scale.
+    is_unscaled: bool = False  # A Clipper has unscaled them, whatever the scaler does later.
 
 
 def look_at(rows: Rows, order: float) -> Look:
     with dtensor.quick_attributes():
         grads = [_local_gradient(row) for row in rows.values()]
-    powers = Units(grads).sums_of_powers(
-        order, float64_device(next((g.device for g in grads if g is not None), torch.device("cpu")))
-    )
+    device = next((grad.device for grad in grads if grad is not None), torch.device("cpu"))
+    powers = Units(grads).sums_of_powers(order, float64_device(device))
     norms = powers if order == math.inf else powers.pow(1 / order)
     return Look([*rows], order, norms, HostCopy([norms]))
+
+
+def joined(parts: Sequence[Look]) -> Look:
+    """One look from several. Of a tensor that is in more than one, the last norm counts."""
+    first = parts[0]
+    norms = torch.cat([look.on_device.to(first.on_device.device) for look in parts])
+    return Look([tensor for look in parts for tensor in look.tensors], first.order, norms, HostCopy([norms]))
 
 
 def local_norm(rows: Rows, order: float) -> float:
@@ -71,10 +77,12 @@ def _local_gradient(row: Row) -> Tensor | None:
     return row.part_of(dtensor.local(grad))
 
 
+def lack_fingerprints(rows: Rows) -> bool:
+    return any(tensor.fingerprints is None and not is_frozen(row.param) for tensor, row in rows.items())
+
+
 def take_fingerprints(rows: Rows, look: Look) -> bool:
-    """If some tensors that train lack them, and the gradients are finite and not zero. This waits for the device."""
-    if all(tensor.fingerprints is not None or is_frozen(row.param) for tensor, row in rows.items()):
-        return False
+    """Returns whether they were taken, which needs finite gradients that are not zero. This waits for the device."""
     if not 0 < float(look.on_device.sum()) < math.inf:
         return False
     for tensor, row in rows.items():
