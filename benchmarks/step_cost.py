@@ -65,7 +65,7 @@ def time_a_step() -> float:
 
 
 def over_torch(settings: dict[str, object], rounds: int) -> float:
-    """Each contender has its own process, since a `Clipper` watches all passes and scalers of the one that it is in."""
+    """Each contender has its own process, since dropping and `by_rank` wrap the entry to autograd for all of it."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as torchs:
         ready = ours.submit(prepare, **settings), torchs.submit(prepare, rule=None, scaled="scaled" in settings)

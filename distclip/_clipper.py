@@ -311,7 +311,8 @@ class Clipper:
         self._loop.within = models
         if self._norms is not None:
             self._follow_passes(self._loop.parameters())
-        if (device := capture_device(sources)) is not None:
+        device = capture_device(sources)
+        if device is not None:
             self._current_state().move_(device)
             self._metrics.move_(device)
 

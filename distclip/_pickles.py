@@ -64,6 +64,7 @@ _GONE: dict[str, dict[str, str]] = {
     "_passes.own_norm": {"OwnNorm": _OLD},
     "_layout.arguments": _LISTS,
     "_layout.groups": {"Axis": "distclip._layout.sharding:Axis"},
+    "_rules.spikes": {"SkipSpikes": "distclip:SkipSpikes"},
     "_history.tally": {"Tally": _OLD},
 }
 # These modules are still there, but have lost such names.

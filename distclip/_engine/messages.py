@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from distclip._engine.protocol import Needs
 from distclip._engine.schedule import Reach
-from distclip._layout.rows import Run
+from distclip._layout.rows import RowRun
 from distclip._layout.sharding import Sharding
 from distclip._layout.table import ParameterTable
 from distclip._reduce import exchange
@@ -105,14 +105,14 @@ def _is_cut_by_hand(sharding: Sharding) -> bool:
     return any(cut.is_by_hand for cut in sharding.cuts)
 
 
-def _tensor_slot(run: Run, same_on_replicas: bool) -> Slot | None:
+def _tensor_slot(run: RowRun, same_on_replicas: bool) -> Slot | None:
     slot = _slot_of(run.sharding)
     if not slot.summed and not same_on_replicas:
         return None
     return Slot(slot.summed, slot.private, slot.home, kind="tensors" if same_on_replicas else "units")
 
 
-def _groups_of_units(run: Run) -> Slot:
+def _groups_of_units(run: RowRun) -> Slot:
     """A cut along the first dimension leaves units whole. Only the other cuts call for a sum."""
     firsts = (0, -run.ndim) if run.ndim else ()
     sharding = run.sharding
@@ -121,6 +121,6 @@ def _groups_of_units(run: Run) -> Slot:
     return Slot(summed, sharding.private, sharding.home, apart=apart, kind="units")
 
 
-def _unit_slot(run: Run) -> Slot | None:
+def _unit_slot(run: RowRun) -> Slot | None:
     slot = _groups_of_units(run)
     return slot if slot.summed else None

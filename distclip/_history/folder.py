@@ -139,7 +139,8 @@ def _sorted_into_records(files: list[RankFile]) -> list[list[RankFile]]:
     for found in linked.values():
         ranks = {file.rank for file in found}
         others = (record for record in records if record[0].kind == found[0].kind == "run")
-        if (record := next((each for each in others if ranks.isdisjoint(f.rank for f in each)), None)) is None:
+        record = next((each for each in others if ranks.isdisjoint(file.rank for file in each)), None)
+        if record is None:
             records.append(found)
         else:
             record += found

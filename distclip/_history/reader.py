@@ -193,14 +193,16 @@ class RankFile:
 
     def norms(self, version: int = 0, rows: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Some rows at a time, with their norms, for those that have this one of the `column_lists`."""
-        if not (width := 4 * len(self.column_lists[version])):
+        width = 4 * len(self.column_lists[version])
+        if not width:
             return
         rows = (self._lists == version).nonzero().flatten() if rows is None else rows
         if not len(rows):
             return
         with self._opened() as file:
             for some in rows.split(max(_CHUNK // width, 1)):
-                view = memoryview(data := bytearray(width * len(some)))
+                data = bytearray(width * len(some))
+                view = memoryview(data)
                 for index, offset in enumerate(self._offsets[some].tolist()):
                     file.seek(offset)
                     file.readinto(view[index * width : (index + 1) * width])  # type: ignore[attr-defined]

@@ -39,7 +39,8 @@ class Record:
 
         steps = max(files, key=len).field("step")
         for file in files:
-            steps = torch.cat([steps, (own := file.field("step"))[~torch.isin(own, steps)]])
+            own = file.field("step")
+            steps = torch.cat([steps, own[~torch.isin(own, steps)]])
         ordered, order = steps.sort()
         self.indices = [order[torch.searchsorted(ordered, file.field("step"))] for file in files]  # of each file's rows
         calls = steps.new_zeros(len(steps), len(FIELDS))

@@ -60,7 +60,7 @@ class Row(NamedTuple):
         return local if self.original is None else local.narrow(0, self.original.offset, self.original.length)
 
 
-class Run(NamedTuple):
+class RowRun(NamedTuple):
     """Neighbouring rows that are split alike, so that their norms are one slice of a message.
 
     A *unit* is what gets a factor of its own: a whole tensor or, in unit-wise AGC, one index of its first dimension.
@@ -73,15 +73,15 @@ class Run(NamedTuple):
     most_units: int | None  # on any rank. None: ranks cannot know
 
     @staticmethod
-    def of_tensors(sharding: Sharding, count: int) -> Run:
+    def of_tensors(sharding: Sharding, count: int) -> RowRun:
         """Tensors that are one unit each."""
-        return Run(sharding, ndim=0, rows=count, units=count, most_units=count)
+        return RowRun(sharding, ndim=0, rows=count, units=count, most_units=count)
 
 
-def cut_into_runs(sharding: Sharding, rows: list[Row], unitwise: bool) -> list[tuple[Run, list[Row], list[int]]]:
+def cut_into_runs(sharding: Sharding, rows: list[Row], unitwise: bool) -> list[tuple[RowRun, list[Row], list[int]]]:
     """The runs among rows of one sharding, each with its rows and their numbers of units."""
     if not unitwise:
-        return [(Run.of_tensors(sharding, len(rows)), rows, [1] * len(rows))]
+        return [(RowRun.of_tensors(sharding, len(rows)), rows, [1] * len(rows))]
     by_ndim: dict[int, list[Row]] = {}
     for row in rows:
         ndim = len(row.shape)
@@ -90,7 +90,7 @@ def cut_into_runs(sharding: Sharding, rows: list[Row], unitwise: bool) -> list[t
     for ndim, members in by_ndim.items():
         counts = [_local_units(row) if ndim else 1 for row in members]
         most = _most_units(sharding, [row.shape for row in members]) if ndim else len(members)
-        runs.append((Run(sharding, ndim, len(members), sum(counts), most), members, counts))
+        runs.append((RowRun(sharding, ndim, len(members), sum(counts), most), members, counts))
     return runs
 
 

@@ -14,7 +14,7 @@ from distclip._kernels import Stretch, float64_device
 from distclip._layout import dtensor
 from distclip._layout.declared import declare_
 from distclip._layout.parameters import LocalParameters
-from distclip._layout.rows import Key, Row, Run, cut_into_runs
+from distclip._layout.rows import Key, Row, RowRun, cut_into_runs
 from distclip._layout.selection import select
 from distclip._layout.sharding import PLAIN, Sharding, message_device_type
 from distclip._layout.sources import Source, Spent, Unordered, unordered, warn_if_spent
@@ -108,7 +108,7 @@ class ParameterTable(LocalParameters):
             self.params_by_bucket += params
         self._unitwise = unitwise
         self._has_own_order = unitwise or self.joins_parameters  # Otherwise the rows are `params_by_bucket`.
-        self._runs = [Run.of_tensors(key, len(params)) for key, params in self.buckets.items()]
+        self._runs = [RowRun.of_tensors(key, len(params)) for key, params in self.buckets.items()]
         self._unit_counts: list[int] = []
 
     @property
@@ -125,7 +125,7 @@ class ParameterTable(LocalParameters):
         return self._rows
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RowRun]:
         return self._runs if self.row_count else []
 
     @property

@@ -54,7 +54,8 @@ def checked_ratio(drop_outliers: object) -> float | None:
 
 
 def refuse_tensor_parallelism(table: LocalParameters, topology: Topology | None) -> None:
-    if (axis := tensor_parallel_axis(table, topology)) is not None:
+    axis = tensor_parallel_axis(table, topology)
+    if axis is not None:
         raise ValueError(
             f"drop_outliers cannot be used with tensor parallelism, which ranks {sorted(axis.members)} seem to use: "
             "each would judge a pass by its own slices, and their copies of the other weights would drift apart. "

@@ -7,7 +7,7 @@ from distclip._rules.chain import Chain
 from distclip._rules.groups import Groups
 from distclip._rules.norm import Norm
 from distclip._rules.rule import Rule
-from distclip._rules.spikes import SkipSpikes
+from distclip._rules.skip_spikes import SkipSpikes
 from distclip._rules.text import parse_rule
 from distclip._rules.value import Value
 from distclip._rules.zclip import ZClip

@@ -41,7 +41,8 @@ class Held(NamedTuple):
     def scalers(self) -> list[GradScaler]:
         """Those that the wrappers' own `step` goes through."""
         owners = [wrapper if _is(wrapper, _ACCELERATE) else _precision(wrapper) for wrapper in self.wrappers]
-        return [scaler for owner in owners if (scaler := active(getattr(owner, "scaler", None))) is not None]
+        scalers = [active(getattr(owner, "scaler", None)) for owner in owners]
+        return [scaler for scaler in scalers if scaler is not None]
 
     def report(self, skipped: Tensor | None) -> None:
         """Let accelerate's `step_was_skipped`, and with it the schedulers, know. On a device, it stays a tensor."""

@@ -150,7 +150,8 @@ class ClipCallback(_lightning.Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from what `state_dict()` returned. Another rule's state gives a warning and a fresh rule."""
-        if not (states := state_dict.get("clippers")):
+        states = state_dict.get("clippers")
+        if not states:
             raise ValueError("This is not a ClipCallback's state; pass what its state_dict() returned.")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -174,10 +174,26 @@ def _far_off(record: Record, calls: Sequence[RecordedCall]) -> Tensor:
         # Each rank has judged its own shard, but the norm over all ranks is the one that counts.
         far_off &= ~is_total_near
     for call in calls:
-        if call.site.is_in_backward and call.site.limits == "norm":  # It promises only to keep the limit.
-            is_over = record.received[call.indices] > call.field("limit") * (1 + _BUDGET_ROUNDING)
+        # It promises only to keep the limit, and only for the gradients that it clips.
+        if call.site.is_in_backward and call.site.limits == "norm" and call.tensors >= _trained(record):
+            is_over = _least_received(record)[call.indices] > call.field("limit") * (1 + _BUDGET_ROUNDING)
             far_off[call.indices[is_over]] = True
     return far_off
+
+
+def _trained(record: Record) -> set[int]:
+    """The numbers of the tensors that have had a gradient."""
+    return set((record.snapshot.matrix > 0).any(0).nonzero().flatten().tolist())
+
+
+def _least_received(record: Record) -> Tensor:
+    """The total is exact if all tensors are cut alike or get one factor. Otherwise only each rank's own norm is."""
+    if all(len({column.cuts for column in file.columns}) == 1 for file in record.files):
+        return record.received
+    largest = torch.zeros_like(record.received)
+    for file, indices in zip(record.files, record.indices, strict=True):
+        largest[indices] = largest[indices].fmax(file.field("received"))
+    return largest
 
 
 def other_code(record: Record) -> Iterator[Finding]:

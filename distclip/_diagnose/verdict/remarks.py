@@ -110,6 +110,8 @@ HIDE_CLIPPING = {"captured", "compiled", "opacus", *deepspeed_findings.UNCHECKED
 
 def finding_for(remark: str, where: str) -> Finding:
     template = REMARKS[remark]
+    if "{where}" not in template.what:  # All places then make one finding.
+        return template
     return template._replace(what=template.what.replace("{where}", where), about=where)
 
 

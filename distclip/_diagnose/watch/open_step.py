@@ -34,7 +34,7 @@ class OpenStep:
         last_order: That of the last norm that the script has taken with a function that we know.
     """
 
-    def __init__(self, catalog: Catalog, gradients: GradientStates, remark: Callable[[str], None]) -> None:
+    def __init__(self, catalog: Catalog, gradients: GradientStates, remark: Callable[..., None]) -> None:
         self.seen = WatchedStep()
         self.scaler: GradScaler | None = None
         self.passes = 0  # This counts from the start of the run.
@@ -107,10 +107,7 @@ class OpenStep:
         if not self.seen.before and order is not None and order > 0 and order != self.seen.order:
             self.seen.order = order
             self.seen.after_pass.clear()
-        with dtensor.quick_attributes():
-            is_ready = dtensor.ready_gradients(params + others) is not None
-            if not is_ready and not all(map(dtensor.gradient_is_in_place, params + others)):
-                self._remark("partial_gradients")
+        self.remark_on_partial(rows)
         look = look_at(rows, self.seen.order)
         if self.scaler is not None:
             look.scaled = self.still_scaled(rows)
@@ -118,6 +115,15 @@ class OpenStep:
         self.take_own_norms(rows, look)
         self._covered |= keys
         return given, look
+
+    def remark_on_partial(self, rows: Rows) -> None:
+        """Name the gradients whose norm cannot be added up from the ranks' own."""
+        with dtensor.quick_attributes():
+            if dtensor.ready_gradients([row.param for row in rows.values()]) is not None:
+                return
+            names = [tensor.name for tensor, row in rows.items() if not dtensor.gradient_is_in_place(row.param)]
+        if names:
+            self._remark("partial_gradients", names[0], names)
 
     def still_scaled(self, rows: Rows) -> frozenset[WatchedTensor]:
         """The tensors that certainly have the loss scale, as far as that is known before the scaler unscales."""

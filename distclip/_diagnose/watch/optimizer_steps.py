@@ -101,6 +101,7 @@ class OptimizerSteps:
         )
         if not self._has_copies(optimizer, params, step) and not step.is_covered(optimizer):
             unsettled = {tensor: row for tensor, row in rows.items() if tensor not in step.settled}
+            step.remark_on_partial(unsettled)
             step.take_as_before(unsettled, look)
             step.take_own_norms(unsettled, look)
 
