@@ -24,10 +24,10 @@ from distclip._history.history import LENGTH_BESIDE_A_RECORD, LONGEST, History, 
 from distclip._history.metrics import Metrics
 from distclip._history.ring import Ring
 from distclip._kernels import capturing, check_switch
+from distclip._layout.parallelisms import refuse_undeclared_pipeline
 from distclip._layout.parameters import LocalParameters
 from distclip._layout.reach import refuse_unreachable
 from distclip._layout.sources import Parameters, Source, Unordered, as_sources, lasting_sources
-from distclip._layout.stages import refuse_undeclared_pipeline
 from distclip._layout.table import ParameterTable
 from distclip._layout.topology import Topology, checked_topology
 from distclip._microbatches.outliers import OutlierFilter, checked_ratio, refuse_tensor_parallelism
@@ -47,7 +47,7 @@ from distclip._step.optimizers import Optimizers, all_held, parameters_of
 from distclip._step.step import Step
 from distclip._step.watchdog import Watchdog, refuse_hooks_that_step, refuse_optimizer_in_backward
 from distclip._torch.hooks import never_compiled
-from distclip._torch.kernels import without_autocast
+from distclip._torch.operations import without_autocast
 from distclip._util.arguments import flag, whole_number
 from distclip._util.warnings import drop_repeats, warns_last
 
@@ -315,7 +315,8 @@ class Clipper:
         self._loop.within = models
         if self._norms is not None:
             self._follow_passes(self._loop.parameters())
-        if (device := capture_device(sources)) is not None:
+        device = capture_device(sources)
+        if device is not None:
             self._current_state().move_(device)
             self._metrics.move_(device)
 

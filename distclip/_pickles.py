@@ -63,6 +63,8 @@ _GONE: dict[str, dict[str, str]] = {
     "_passes.outliers": {"OutlierFilter": _OLD},
     "_passes.own_norm": {"OwnNorm": _OLD},
     "_layout.arguments": _LISTS,
+    "_layout.groups": {"Axis": "distclip._layout.sharding:Axis"},
+    "_rules.spikes": {"SkipSpikes": "distclip:SkipSpikes"},
     "_history.tally": {"Tally": _OLD},
 }
 # These modules are still there, but have lost such names.

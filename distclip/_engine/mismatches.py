@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from distclip._engine.execution import Execution
 from distclip._engine.schedule import Refresh, Schedule
-from distclip._layout.groups import Axis
+from distclip._layout.sharding import Axis
 from distclip._layout.table import ParameterTable
 from distclip._reduce.exchange import this_rank
 from distclip._reduce.store import Noticeboard

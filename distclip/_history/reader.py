@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from distclip._history import format
-from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, Receipts, RecordError, RunFields
+from distclip._history.format import CALL_FIELDS, ROW_FIELDS, CallSite, Column, OptimizerSummary, RecordError, RunFields
 from distclip._layout.fingerprints import Fingerprints
 from distclip._util.wording import printable
 
@@ -100,7 +100,7 @@ class RankFile:
         self.fingerprint_step = -1
         self._fingerprints = array("f")
         self.models: list[str] = []
-        self.receipts: set[Receipts] = set()
+        self.receipts: set[OptimizerSummary] = set()
         self.checksums: dict[int, dict[int, int]] = {}  # of the weights, by column and by step
         lacking = _NEW_IN_2 if self.version == 1 else b""
         calls_at = _FIXED - len(lacking)
@@ -136,8 +136,8 @@ class RankFile:
                 elif "models" in note:
                     self.models = [*map(str, note["models"])]
                 elif "receipts" in note:
-                    names, size, what = note["receipts"]
-                    self.receipts.add(Receipts(tuple(map(str, names)), int(size), str(what)))
+                    names, size, what, model = note["receipts"]
+                    self.receipts.add(OptimizerSummary(tuple(map(str, names)), int(size), str(what), str(model)))
                 elif "checksums" in note:
                     for column, checksum in note["checksums"]:
                         self.checksums.setdefault(int(column), {})[int(note["step"])] = int(checksum)
@@ -193,14 +193,16 @@ class RankFile:
 
     def norms(self, version: int = 0, rows: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Some rows at a time, with their norms, for those that have this one of the `column_lists`."""
-        if not (width := 4 * len(self.column_lists[version])):
+        width = 4 * len(self.column_lists[version])
+        if not width:
             return
         rows = (self._lists == version).nonzero().flatten() if rows is None else rows
         if not len(rows):
             return
         with self._opened() as file:
             for some in rows.split(max(_CHUNK // width, 1)):
-                view = memoryview(data := bytearray(width * len(some)))
+                data = bytearray(width * len(some))
+                view = memoryview(data)
                 for index, offset in enumerate(self._offsets[some].tolist()):
                     file.seek(offset)
                     file.readinto(view[index * width : (index + 1) * width])  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Which columns of a watched script's files are shards of one tensor, and which are copies of each other."""
+"""This finds which columns of a watched script's files are shards of one tensor, and which are copies."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 
 from distclip._history.reader import RankFile
-from distclip._layout.copies import sets_of_copies
-from distclip._layout.fingerprints import Fingerprints
+from distclip._layout.fingerprints import Fingerprints, sets_of_copies
 from distclip._util.graphs import components, grouped
 
 
@@ -23,8 +22,9 @@ class Tensors(NamedTuple):
     """The model's tensors, numbered from 0. The lists of lists go by file and by column."""
 
     tensor_of: list[list[int]]
-    is_counted: list[list[bool]]  # Of the copies of a shard, the one in the longest file is.
-    replicas: list[list[FileColumn]]  # the sets of copies that a wrapper declares
+    is_counted: list[list[bool]]  # Of the copies of a shard, only the one in the longest file counts.
+    replicas: list[list[FileColumn]]  # A wrapper declares these sets of copies.
+    lookalikes: Sequence[list[FileColumn]] = ()  # Only their values show that these are sets of copies.
 
 
 def tensors_in(files: Sequence[RankFile]) -> Tensors:
@@ -51,11 +51,32 @@ def tensors_in(files: Sequence[RankFile]) -> Tensors:
             longest[shard] = item
     tensors = {tensor: number for number, tensor in enumerate(dict.fromkeys(tensor_of))}
     counted = set(longest.values())
-    result = Tensors([[] for _ in files], [[] for _ in files], [same for same in replicas.values() if len(same) > 1])
+    lookalikes = [[columns[item] for item in same] for same in grouped(found, found.__getitem__) if len(same) > 1]
+    declared_sets = [same for same in replicas.values() if len(same) > 1]
+    result = Tensors([[] for _ in files], [[] for _ in files], declared_sets, lookalikes)
     for item, (index, _) in enumerate(columns):
         result.tensor_of[index].append(tensors[tensor_of[item]])
         result.is_counted[index].append(item in counted)
     return result
+
+
+def optimizers_are_disjoint(files: Sequence[RankFile], tensors: Tensors) -> bool:
+    """Whether each rank's optimizers use other tensors among those that it clips, as under a script's own ZeRO."""
+    taken: set[int] = set()
+    for file, tensor_of in zip(files, tensors.tensor_of, strict=True):
+        sites = [site for pattern in file.patterns for site in pattern.sites]
+        if not any(site.unused for site in sites):
+            return False
+        used = set[int]().union(*(in_runs(tensor_of, site.columns) - in_runs(tensor_of, site.unused) for site in sites))
+        if not taken.isdisjoint(used):
+            return False
+        taken |= used
+    return True
+
+
+def in_runs(tensor_of: list[int], runs: Sequence[tuple[int, int]]) -> frozenset[int]:
+    """The tensors in these runs of a file's columns."""
+    return frozenset[int]().union(*(tensor_of[first:end] for first, end in runs))
 
 
 def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, FileColumn]) -> dict[int, int]:

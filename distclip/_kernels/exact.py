@@ -1,4 +1,4 @@
-"""Norms and writes with the bits, warnings and errors of `torch.nn.utils`, for models that are not sharded.
+"""An `ExactBatch` gives the bits, warnings and errors of `torch.nn.utils`, for models that are not sharded.
 
 The norms are torch's own. A write goes to a quicker kernel wherever that is known to give the same bits.
 """
@@ -16,7 +16,7 @@ from distclip._kernels import choice, cpu, foreach
 from distclip._kernels.batch import Batch
 from distclip._kernels.interface import BackEnd
 from distclip._kernels.memory import all_ordinary
-from distclip._torch.kernels import without_autocast
+from distclip._torch.operations import without_autocast
 
 
 class ExactBatch(Batch):
@@ -94,10 +94,10 @@ class ExactBatch(Batch):
     def _clamp_(self, back_end: BackEnd, bound: float) -> None:
         if back_end.on_host:
             cpu.clamp_by_size_(back_end.tensors, bound, back_end.foreach)
+            return
+        limits = torch.finfo(back_end.dtype) if back_end.has_fused_writes() else None
         # The signs of zeros under a bound of zero, and errors for one out of range, are torch's to say.
-        elif (
-            back_end.has_fused_writes() and torch.finfo(back_end.dtype).tiny <= bound <= torch.finfo(back_end.dtype).max
-        ):
+        if limits is not None and limits.tiny <= bound <= limits.max:
             back_end.clamp_(bound, None)
         else:
             foreach.clamp_(back_end.tensors, bound, back_end.foreach)
@@ -113,7 +113,8 @@ def _norms(tensors: list[Tensor], order: float, use_foreach: bool, dtype: torch.
 
 
 def _scale_on_host_(back_end: BackEnd, factor: Tensor) -> None:
-    if (value := factor.item()) == 1:
+    value = factor.item()
+    if value == 1:
         return
     # For other dtypes, or a NaN factor, the kernel for small tensors may give NaNs of other bits than torch's.
     if back_end.dtype == factor.dtype == torch.float32 and not math.isnan(value):

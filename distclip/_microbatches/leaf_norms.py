@@ -13,8 +13,8 @@ from torch.linalg import vector_norm
 
 from distclip._kernels import Batch, float64_device
 from distclip._layout.adapters.adapter import Spans
-from distclip._layout.gradients import dense_values, local_tensor
-from distclip._torch.kernels import by_device_and_dtype, concatenate
+from distclip._layout.local_tensors import dense_values, local_tensor
+from distclip._torch.operations import by_device_and_dtype, concatenate
 
 LeafNorm: TypeAlias = Tensor | float  # On the CPU it is a number, which spares most operations.
 Summand: TypeAlias = LeafNorm | bytes  # Bytes are a copy of float32 elements, whose squares add up like those of norms.

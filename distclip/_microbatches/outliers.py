@@ -21,8 +21,8 @@ from distclip._kernels import current_stream, float64_device
 from distclip._kernels.devices import CPU
 from distclip._layout import dtensor
 from distclip._layout.adapters import wrapped_children
+from distclip._layout.parallelisms import tensor_parallel_axis
 from distclip._layout.parameters import LocalParameters
-from distclip._layout.tensor_parallel import tensor_parallel_axis
 from distclip._layout.topology import Topology
 from distclip._microbatches.drop_log import DropLog, JudgedPass
 from distclip._microbatches.leaf_norms import LeafNorm
@@ -54,7 +54,8 @@ def checked_ratio(drop_outliers: object) -> float | None:
 
 
 def refuse_tensor_parallelism(table: LocalParameters, topology: Topology | None) -> None:
-    if (axis := tensor_parallel_axis(table, topology)) is not None:
+    axis = tensor_parallel_axis(table, topology)
+    if axis is not None:
         raise ValueError(
             f"drop_outliers cannot be used with tensor parallelism, which ranks {sorted(axis.members)} seem to use: "
             "each would judge a pass by its own slices, and their copies of the other weights would drift apart. "

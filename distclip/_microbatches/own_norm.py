@@ -21,8 +21,8 @@ from distclip._microbatches.passes import LISTENERS, Pass
 from distclip._microbatches.tally import DROPPED, OF_UNKNOWN_SCALE, UNSCALED, Tally
 from distclip._step.snapshots import gradient_id, peaks, with_gradients
 from distclip._torch.hooks import never_compiled
-from distclip._torch.kernels import without_autocast
 from distclip._torch.modes import lasting_tensors, real_tensors
+from distclip._torch.operations import without_autocast
 
 _PATIENCE = 8  # After so many passes of other models in a row, ours is no longer read before each pass.
 _NOTHING = LocalParameters([])

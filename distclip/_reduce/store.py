@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from distclip._layout.groups import Axis
-from distclip._torch.store import default_store
+from distclip._layout.sharding import Axis
+from distclip._torch.process_groups import default_store
 
 _uses = Counter[str]()  # Keys outlive `destroy_process_group()`, so this is never reset.
 _job_names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by the default group
@@ -31,7 +31,8 @@ class Attempt(NamedTuple):
 
 def torchrun_attempt() -> Attempt | None:
     """Only a node that has failed counts a restart, but each makes the attempt's log folder anew."""
-    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not error_file:
         return None
     all_attempts = Path(error_file).parent.parent.parent  # The file is attempt_<count>/<local rank>/error.json in it.
     try:

@@ -1,4 +1,4 @@
-"""Autograd's entry and its hooks, and keeping the compiler away from them."""
+"""This file reaches autograd's entry point, graph and hooks, and keeps the compiler away from them."""
 
 from __future__ import annotations
 
@@ -145,6 +145,15 @@ def after_accumulation(params: list[Tensor], hook: Callable[[Tensor], None]) -> 
 def is_accumulating_into(param: Tensor) -> bool:
     """From a post-accumulate hook: whether autograd itself has called it, and not a wrapper."""
     return leaf_of(cast(Any, torch._C)._current_autograd_node()) is param
+
+
+def after_own_pre_hooks(optimizer: Any, hook: Callable[..., Any]) -> bool:
+    """Make this the last of an optimizer's own step pre-hooks, if it has any. They run after the global ones."""
+    hooks = optimizer._optimizer_step_pre_hooks
+    if hooks:
+        hooks["distclip"] = hook
+        hooks.move_to_end("distclip")
+    return bool(hooks)
 
 
 def has_post_accumulate_hook(param: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The sources of what `run` learns of a loop: the scaler classes' methods and torch's global optimizer hooks.
+"""These patches tell the watcher what a script's loss scalers and optimizers do.
 
 Only `run` puts these on, and they stay until the process ends. They pass every argument and result on as it is.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Any, cast
@@ -19,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from distclip._diagnose.watch.watcher import Watcher
 from distclip._step.wrapping import StandIn
 from distclip._torch import amp
-from distclip._torch.hooks import never_compiled
+from distclip._torch.hooks import after_own_pre_hooks, never_compiled
 from distclip._torch.modes import compile_time_constant, wants_one_graph
 
 
@@ -32,7 +33,11 @@ def watch_optimizers(watcher: Watcher) -> None:
             watcher.stepping(optimizer)
             return None
 
+        evaluations = itertools.count()
+
         def run_and_look(*given: Any, **named: Any) -> Any:
+            if next(evaluations):  # As in L-BFGS, the optimizer has used the gradients of the last evaluation.
+                watcher.stepped(optimizer)
             loss = closure(*given, **named)
             watcher.stepping(optimizer)
             return loss
@@ -56,7 +61,14 @@ def watch_optimizers(watcher: Watcher) -> None:
     def unless_in_one_graph(hook: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *given: None if torch.compiler.is_compiling() and must_stay_out() else hook(*given)
 
-    register_optimizer_step_pre_hook(unless_in_one_graph(before_step))
+    @never_compiled
+    def before_own_hooks(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """The optimizer receives the gradients as the script's hooks have left them."""
+        if after_own_pre_hooks(optimizer, unless_in_one_graph(before_step)):
+            return None
+        return before_step(optimizer, args, kwargs)
+
+    register_optimizer_step_pre_hook(unless_in_one_graph(before_own_hooks))
     register_optimizer_step_post_hook(unless_in_one_graph(after_step))
 
 

@@ -1,4 +1,4 @@
-"""The adapter for DDP and the composable `replicate`. They replicate plain tensors, and hide DTensors.
+"""This is the adapter for DDP and the composable `replicate`. They replicate plain tensors, and hide DTensors.
 
 Around a tensor-parallel model, DDP turns each DTensor parameter into a plain one that carries its spec. Its first
 forward pass then unregisters those, and leaves DTensor views of them in the modules.
@@ -12,6 +12,7 @@ from itertools import chain
 from typing import cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
@@ -19,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distclip._layout import dtensor
 from distclip._layout.adapters.adapter import Adapter, Found
-from distclip._layout.groups import Axis, Sharding, group_axis
+from distclip._layout.sharding import Axis, Sharding, group_axis
 from distclip._torch import modules
 from distclip._torch.hooks import is_in_backward
 from distclip._torch.modes import lasting_tensors
@@ -38,7 +39,8 @@ class Ddp(Adapter):
         # A graph that has read `sys.modules` is compiled anew after each import.
         if torch.compiler.is_compiling() or not self.may_hide_parameters():
             return
-        if self.mark not in sys.modules[_OVER_DTENSORS]._reconstruct_dtensor.__code__.co_consts and self._wrappers():
+        names_that_ddp_reads = sys.modules[_OVER_DTENSORS]._reconstruct_dtensor.__code__.co_consts
+        if self.mark not in names_that_ddp_reads and self._wrappers():
             raise AttributeError(f"DDP no longer sets {self.mark}")
         for wrapper in found.instances(DistributedDataParallel):
             _require_marks(wrapper, found)
@@ -51,8 +53,8 @@ class Ddp(Adapter):
 
     @staticmethod
     def hidden_parameters(module: nn.Module) -> dict[str, Tensor]:
-        views = [(name, value) for name, value in vars(module).items() if type(value) is DTensor]
-        return {name: param for name, view in views if (param := _behind_view(view)) is not view}
+        views = [(name, value, _behind_view(value)) for name, value in vars(module).items() if type(value) is DTensor]
+        return {name: param for name, view, param in views if param is not view}
 
     @staticmethod
     def refuse_tracing(module: nn.Module) -> None:
@@ -85,7 +87,8 @@ class Ddp(Adapter):
 
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """Measuring a rank's own gradients is a sound thing to want."""
-        if not clips:
+        # Without a job, or where all parameters are DTensors, DDP reduces none of them. That spares the search.
+        if not clips or not dist.is_initialized() or self._found.param_kinds == {DTensor}:
             return None
         for wrapper in self._wrappers():
             if wrapper.process_group.size() == 1:
@@ -113,8 +116,12 @@ class Ddp(Adapter):
 
     def _wrappers(self) -> list[DistributedDataParallel]:
         found = self._found
-        if found.within or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             found = Found([], modules=modules.below([*found.roots, *found.within]))
+        elif found.within:
+            walked = set(map(id, found.roots))
+            around = [module for model in found.within if id(model) not in walked for module in _may_reduce(model)]
+            found = Found([], modules=[*found.modules, *around]) if around else found
         wrappers = found.instances(DistributedDataParallel)
         if _REPLICATE in sys.modules:
             wrappers += filter(None, map(_behind_replicate, found.instances(sys.modules[_REPLICATE].DDP)))
@@ -147,12 +154,14 @@ class _LastPass:
                     get_gradient_edge(param).node.register_prehook(self._before_accumulation)
 
     def _before_accumulation(self, grads: object) -> None:
-        if torch.compiler.is_compiling() or (wrapper := self._wrapper()) is None:
+        wrapper = None if torch.compiler.is_compiling() else self._wrapper()
+        if wrapper is None:
             return
         self._times_before = None if wrapper.require_forward_param_sync else wrapper.reducer.get_backward_stats()
 
     def was_local(self) -> bool:
-        if self._times_before is None or (wrapper := self._wrapper()) is None or is_in_backward():
+        wrapper = self._wrapper()
+        if self._times_before is None or wrapper is None or is_in_backward():
             return False
         return bool(wrapper.reducer.get_backward_stats() == self._times_before)
 
@@ -164,6 +173,12 @@ def _last_pass_of(wrapper: DistributedDataParallel) -> _LastPass:
     if wrapper not in _LAST_PASSES:
         _LAST_PASSES[wrapper] = _LastPass(wrapper)
     return _LAST_PASSES[wrapper]
+
+
+def _may_reduce(model: nn.Module) -> list[nn.Module]:
+    """The modules that may be wrappers. A DDP that ignores no parameter reduces them all, so it needs no walk."""
+    reduces_all = isinstance(model, DistributedDataParallel) and not model.parameters_to_ignore
+    return [model] if reduces_all else modules.below([model])
 
 
 def _behind_view(tensor: Tensor) -> Tensor:

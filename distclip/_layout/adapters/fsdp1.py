@@ -1,7 +1,7 @@
-"""The adapter for FSDP1, which joins a module's parameters into one flat parameter and gives each rank a slice of it.
+"""FSDP1 joins a module's parameters into one flat parameter, and gives each rank a slice of it.
 
 The optimizer sees either the flat parameter or, with `use_orig_params`, a 1-D view of it for each original parameter.
-Both look like whole tensors, and only the wrapper knows their group.
+Both look like whole tensors, so this adapter asks the wrapper for their group.
 """
 
 from __future__ import annotations
@@ -13,15 +13,16 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, _common_utils
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, _common_utils, _flat_param
 from torch.distributed.tensor import DTensor
 
 from distclip._layout.adapters.adapter import Adapter, Found, Leaf, Original, Spans
-from distclip._layout.groups import Axis, Cut, Sharding, group_axis
+from distclip._layout.sharding import Axis, Cut, Sharding, group_axis
 from distclip._torch import modules
 from distclip._torch.hooks import is_in_backward
 
 _USES_ORIGINALS = "_fsdp_use_orig_params"  # on every module inside a wrapper, and on FSDP2's too
+_NO_SHARD = _flat_param.HandleShardingStrategy.NO_SHARD  # It is quicker to compare than `uses_sharded_strategy`.
 _HYBRID = (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2)
 
 
@@ -55,7 +56,8 @@ class Fsdp1(Adapter):
             views = self._views()
             others = [param for param in others if id(param) not in views]
             listed = {id(views.get(id(param), param)) for param in found.params}
-            left_out = {id(views.get(id(param), param)): views.get(id(param), param) for param in found.unlisted}
+            unlisted = [views.get(id(param), param) for param in found.unlisted]
+            left_out = {id(param): param for param in unlisted}
             found.unlisted = [*left_out.values()]
             holders = [param for param in holders if id(param) in listed or id(param) not in left_out]
         found.replace_(others + holders)
@@ -97,7 +99,8 @@ class Fsdp1(Adapter):
                 sharding = _sharding(wrapper)
             for param in holders:
                 known[id(param)] = sharding
-        if self.mark in marks and any([_is_shard(param) for param in params if id(param) not in known]):  # noqa: C419
+        unwrapped = [param for param in params if id(param) not in known] if self.mark in marks else []
+        if any(map(_is_shard, unwrapped)):
             raise _missing_wrapper()
         return known
 
@@ -111,9 +114,11 @@ class Fsdp1(Adapter):
 
     def leaves_(self, wanted: dict[int, Tensor]) -> Iterator[Leaf]:
         for flat, holders in zip(self._flats, self._holders, strict=True):
+            if wanted.keys().isdisjoint(map(id, holders)):  # Often a single parameter is wanted.
+                continue
             # A frozen original gets a gradient too, as a part of the flat parameter's.
             chosen = [wanted.pop(id(holder), None) is not None for holder in holders]
-            if any(chosen) and flat.requires_grad:
+            if flat.requires_grad:
                 yield Leaf(flat, holders, None if all(chosen) else _spans(flat, chosen))
 
     def unfit_for_steps_in_the_pass(self, marks: set[str]) -> str | None:
@@ -127,7 +132,7 @@ class Fsdp1(Adapter):
     def unreduced(self, params: list[Tensor], clips: bool) -> str | None:
         """Under NO_SHARD, a rank's own gradient has the size of a reduced one. `shardings` refuses the others."""
         for handle, holders in zip(self._handles, self._holders, strict=True):
-            if not clips or handle.uses_sharded_strategy or handle.world_size == 1:
+            if not clips or handle._sharding_strategy is not _NO_SHARD or handle.world_size == 1:
                 continue
             # Only a backward pass that reduces takes this mark off at its end.
             is_marked = handle.flat_param._post_backward_called and not is_in_backward()

@@ -1,4 +1,4 @@
-"""Which full tensors each rank's norm adds up, if the topology is taken at its word."""
+"""This file works out which full tensors each rank's norm adds up, if the topology is taken at its word."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from distclip._diagnose.audit.full_tensors import FullTensor, ReplicaSet, linked, numbered
-from distclip._diagnose.audit.shards import Ranks, RankShards
+from distclip._diagnose.audit.local_audit import Ranks, RankShards
 
 
 class DeclaredTensor:
@@ -28,7 +28,7 @@ class Term(NamedTuple):
     stage: int  # the rank that brings it into the pipeline's message
 
 
-class RankNorm(NamedTuple):
+class DeclaredNorm(NamedTuple):
     """What a rank's norm adds up, and what it leaves out as a duplicate."""
 
     rank: int
@@ -50,8 +50,8 @@ class DeclaredLayout:
     def held_by(self, rank: int) -> list[DeclaredTensor]:
         return [tensor for tensors in self._held[rank].values() for tensor in tensors]
 
-    def norm_of(self, rank: int) -> RankNorm:
-        norm = RankNorm(rank, counted={}, duplicates={}, outside=set())
+    def norm_of(self, rank: int) -> DeclaredNorm:
+        norm = DeclaredNorm(rank, counted={}, duplicates={}, outside=set())
         for stage in self.all_ranks[rank].pipeline or [rank]:
             norm.outside.update(self.all_ranks[stage].outside)
             for scope in self._scopes:
@@ -76,9 +76,7 @@ class DeclaredLayout:
         }
         totals = dict.fromkeys(self.all_ranks, 0)
         for scope in self._scopes:
-            shares = {
-                rank: sum(sums[tensor] for tensor in by_scope.get(scope, ())) for rank, by_scope in self._held.items()
-            }
+            shares = {rank: sum(sums[tensor] for tensor in held.get(scope, ())) for rank, held in self._held.items()}
             for index in reversed(scope):
                 shares = _summed(shares, {rank: self._peers(rank, index) for rank in shares})
             totals = {rank: total + shares[rank] for rank, total in totals.items()}
