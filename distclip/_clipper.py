@@ -201,7 +201,8 @@ class Clipper:
         """Unscale, clip, step the optimizers or skip them on all ranks together, and update the scaler.
 
         This replaces `scaler.unscale_`, the clipping call, `scaler.step` or `optimizer.step`, and `scaler.update`.
-        Gradients that the caller has unscaled are not unscaled again. They are not zeroed.
+        Gradients that the caller has unscaled are not unscaled again. They are not zeroed, and a skipped step
+        leaves them unscaled and unclipped. A leftover `scaler.step` or `optimizer.step` on the same gradients raises.
 
         Args:
             optimizers: One or several, as you hold them. A stage without parameters passes `[]`.
@@ -350,6 +351,7 @@ class Clipper:
         state = self._prepare(execution, step, has_a_limit)
         with without_autocast():
             grads = LocalGradients(table, unshare=True)
+            # Only the script's own `unscale_` gives an `overflow` here. Any other shows in the norm.
             overflow = step.unscale_(table, execution.meter.device, has_a_limit, batch=grads.all())
             order = execution.schedule.needs.order
             call = ClippingCall("distclip.Clipper", table, order=order, limits="rule", caller=self, scaler=step.scaler)

@@ -35,7 +35,11 @@ def share_scaler(scaler: GradScaler, optimizers: Optimizers) -> None:
 
 @contextmanager
 def holding_updates(scaler: GradScaler | None, then_update: bool = False) -> Iterator[None]:
-    """Put off the updates made inside until every expected optimizer has stepped. An exception cancels them."""
+    """Put off the updates made inside until every expected optimizer has stepped. An exception cancels them.
+
+    `then_update` asks for an update even if none is made inside. This is how `Clipper.step` updates the scaler, also
+    without a framework.
+    """
     if scaler is None:
         yield
         return

@@ -186,6 +186,7 @@ def _first_gradient(optimizer: Optimizer) -> Tensor | None:
 
 @never_compiled
 def refuse_second_step(optimizer: Optimizer) -> None:
+    """The scaler cannot catch a step that follows `Clipper.step`, whose update has wiped the scaler's notes."""
     used = guard_of(optimizer).used_by_a_clipper
     if used is not None and used.is_still_in(optimizer):
         raise RuntimeError(

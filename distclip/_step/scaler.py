@@ -159,7 +159,7 @@ class GivenScaler:
         return self.backs_off and any(flag for each in amp.statuses(self.scaler).values() for flag in each.overflows)
 
     def unscale_(self, unscale_: Callable[..., Any], /, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not self._concerns(optimizer):
+        if not self._prepare_for(optimizer):
             return unscale_(optimizer, *args, **kwargs)
         if self._unscale_the_rest(optimizer) is not None:
             return None
@@ -168,7 +168,7 @@ class GivenScaler:
         return result
 
     def step(self, step: Callable[..., Any], /, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not self._concerns(optimizer):
+        if not self._prepare_for(optimizer):
             return step(optimizer, *args, **kwargs)
         inner = held(optimizer).inner
         overflow = self._unscale_the_rest(optimizer)
@@ -209,8 +209,11 @@ class GivenScaler:
         self.expected = Members()
         return result
 
-    def _concerns(self, optimizer: Optimizer) -> bool:
-        """Whether the scaler's call for this optimizer is any of our business. If so, get ready for it."""
+    def _prepare_for(self, optimizer: Optimizer) -> bool:
+        """Get ready for the scaler's `unscale_` or `step`. Returns `False` if the optimizer is none of our business.
+
+        It raises if `Clipper.step` has already stepped on these gradients, or skipped them.
+        """
         self.end_pass()
         inner = held(optimizer).inner
         if inner not in self._optimizers:

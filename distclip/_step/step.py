@@ -225,6 +225,7 @@ class Step:
                     self._stepped.add(id(one.inner))
                 self._tell_the_scaler(finite, stepped=True)
                 self._end_unscaling(table)
+            # Leaving that block has called `scaler.update()`, unless a framework has more optimizers to step.
         except BaseException:
             self._tell_the_scaler(finite, stepped=False)  # To the scaler, the step is still to come.
             if self._loop.pending is not None:
@@ -258,10 +259,11 @@ class Step:
                 expect_closure(one)
                 self._expect_the_frameworks([one])
                 self._remember()
-            one.outer.step()  # A framework's own step must run even for a skip. The guard inside it does the skipping.
+            one.outer.step()  # It is called even for a skip, which the wrapper in `guard.py` carries out.
 
     @never_compiled
     def _tell_the_scaler(self, finite: Tensor, stepped: bool) -> None:
+        """Note the overflow that all ranks agree on, for the next `update`. A rule's skip does not lower the scale."""
         if self.scaler is None:
             return
         overflow = ~finite

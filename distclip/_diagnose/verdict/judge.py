@@ -1,7 +1,8 @@
 """The judge gives the verdict on a launch.
 
-`verified` says one thing: every optimizer, on every rank, received what a call with the right norm left.
-Anything else that was measured is a finding, or a doubt where the user may mean it.
+`verified` says one thing: every optimizer, on every rank, received what a call with the right norm left, to within
+`EDIT_TOLERANCE` of its norm. Anything else that was measured is a finding, or a doubt where the user may mean it.
+A doubt is a `Finding` that is not certain. The report calls it "undecided".
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ KINDS = (
     "unsynchronised",
     "wrong_norm",
 )
-_NEVER_MEANT = ("bad_limit", "no_effect", "nonfinite")  # Their findings do not offer the flag.
+_WITHOUT_ALLOW_HINT = ("bad_limit", "no_effect", "nonfinite")  # `--allow` accepts them all the same.
 
 
 class LaunchVerdict(NamedTuple):
@@ -53,6 +54,7 @@ class LaunchVerdict(NamedTuple):
 
     @property
     def status(self) -> int:
+        """The exit status of `report`: 1 for a finding, else 3 for a doubt, else 0. Allowed ones do not count."""
         if not all(map(self.is_allowed, self.findings)):
             return 1
         return 0 if all(map(self.is_allowed, self.doubts)) else 3
@@ -131,7 +133,9 @@ class Judge:
         if so_far.status == 0 and not self._may_clip_unseen:
             doubts += self._about_silence()
         name = "findings" if findings else "not_verified" if doubts else "verified"
-        return LaunchVerdict(name, [*map(_with_flag, findings)], [*map(_with_flag, doubts)], self._evidence, allowed)
+        findings = [*map(_with_allow_hint, findings)]
+        doubts = [*map(_with_allow_hint, doubts)]
+        return LaunchVerdict(name, findings, doubts, self._evidence, allowed)
 
     def _weighed(self, remark: Finding) -> Finding:
         """Beside gradients that were only logged, unclipped ones are no certain slip."""
@@ -155,7 +159,7 @@ class Judge:
         if not marked(record, Mark.MIXED).any():  # No one scale is in such gradients.
             yield from still_scaled(calls, check)
         yield from received.extra_gradients(record, calls)
-        yield from received.other_gradients(record, calls)
+        yield from received.undone_or_edited(record, calls)
         yield from deepspeed_findings.unconfirmed_steps(record, calls)
         if record.missing:
             what = f"There is no file of {rank_list(record.missing)}, so the clipping could be checked only in part."
@@ -192,7 +196,7 @@ def _unseen(what: str, *cures: str) -> Finding:
     return Finding(what, cures, kind="unseen", is_certain=False)
 
 
-def _with_flag(finding: Finding) -> Finding:
-    if not finding.may_be_allowed or (finding.is_certain and finding.kind in _NEVER_MEANT):
+def _with_allow_hint(finding: Finding) -> Finding:
+    if not finding.may_be_allowed or (finding.is_certain and finding.kind in _WITHOUT_ALLOW_HINT):
         return finding
     return finding._replace(hints=(*finding.hints, f"If you mean it, pass --allow {finding.kind}"))

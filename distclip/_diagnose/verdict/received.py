@@ -138,8 +138,8 @@ def _names(record: Record, tensors: Collection[int]) -> str:
     return listed([spoken(record.snapshot.names[tensor]) for tensor in sorted(tensors)], 3)
 
 
-def other_gradients(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
-    """The optimizers' gradients are not those that the calls left."""
+def undone_or_edited(record: Record, calls: Sequence[RecordedCall]) -> Iterator[Finding]:
+    """`Mark.UNDONE` gives the finding `no_effect`, and `Mark.FAR_OFF` the doubt `edited`. Smaller edits pass."""
     undone = marked(record, Mark.UNDONE)
     if undone.any():
         where = _line_of(calls, undone)

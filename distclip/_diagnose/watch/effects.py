@@ -46,10 +46,10 @@ class Effects:
         if parts:
             self.marks |= Mark.STEPPED
         for given in inputs:
-            self._judge_clipped(given, got)
-            self._judge_unclipped(given, got)
-            self._judge_zeros(given, got)
-        self._judge_copies(inputs, got)
+            self._mark_clipped(given, got)
+            self._mark_unclipped(given, got)
+            self._mark_zeros(given, got)
+        self._mark_copies(inputs, got)
 
     def has_clipped(self, call: SeenCall) -> bool:
         before = self.as_read[call.before]
@@ -74,13 +74,13 @@ class Effects:
                 left[tensor] = self._norm(call.left, tensor)
         return before, left
 
-    def _judge_clipped(self, given: OptimizerInput, got: Norms) -> None:
+    def _mark_clipped(self, given: OptimizerInput, got: Norms) -> None:
         if given.calls and given.calls[-1].site.fate == Fate.EARLY:  # A later pass explains any difference.
             return
         before, left = self._around(given.calls, set(given.tensors) - given.unclipped)
         self._compare([*before.values()], [*left.values()], [got[tensor] for tensor in left])
 
-    def _judge_copies(self, inputs: list[OptimizerInput], got: Norms) -> None:
+    def _mark_copies(self, inputs: list[OptimizerInput], got: Norms) -> None:
         """Master weights may be joined or listed in any order, so only the totals can be compared."""
         copies = [got[tensor] for given in inputs for tensor in given.copies]
         if copies:
@@ -90,6 +90,11 @@ class Effects:
             self._compare(totals[0], totals[1], totals[2])
 
     def _compare(self, before: list[float], left: list[float], received: list[float]) -> None:
+        """Mark how the norms that an optimizer `received` differ from those that the calls `left`.
+
+        Only norms are compared, so any edit that restores the norms from `before` the calls counts as `UNDONE`.
+        `EDITED` alone is no doubt of kind `edited`. That takes `FAR_OFF`.
+        """
         if not any(received):
             self.marks |= Mark.DISCARDED if any(left) else Mark.NONE
             return
@@ -103,7 +108,7 @@ class Effects:
         if abs(total(received, self._step.order) - expected) > EDIT_TOLERANCE * expected:
             self.marks |= Mark.FAR_OFF
 
-    def _judge_unclipped(self, given: OptimizerInput, got: Norms) -> None:
+    def _mark_unclipped(self, given: OptimizerInput, got: Norms) -> None:
         tensors = [tensor for tensor in given.tensors if tensor in given.unclipped]
         if given.calls:
             names = [tensor.name for tensor in tensors if got[tensor]]
@@ -125,7 +130,7 @@ class Effects:
             self.marks |= Mark.OTHER_CODE
             self.has_shrunk |= sum(received) < sum(before)
 
-    def _judge_zeros(self, given: OptimizerInput, got: Norms) -> None:
+    def _mark_zeros(self, given: OptimizerInput, got: Norms) -> None:
         tensors = given.tensors
         if any(got[tensor] for tensor in tensors):
             self._note(given, "gradients")
