@@ -37,6 +37,7 @@ def _as_json(comparison: Comparison) -> dict[str, Any]:
             for each in comparison.differences
         ],
         "steps": comparison.steps,
+        "not_compared": [each.reported for each in comparison.not_compared],
         "unmatched": {
             "reference": [each.reported for each in comparison.matches.only_reference],
             "other": [each.reported for each in comparison.matches.only_other],

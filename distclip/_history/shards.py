@@ -23,6 +23,7 @@ class Tensors(NamedTuple):
     """The model's tensors, numbered from 0. The lists of lists go by file and by column."""
 
     tensor_of: list[list[int]]
+    shard_of: list[list[int]]  # The shards are numbered from 0 too, and copies have one number.
     is_counted: list[list[bool]]  # Of the copies of a shard, the one in the longest file is.
     replicas: list[list[FileColumn]]  # the sets of copies that a wrapper declares
 
@@ -51,9 +52,16 @@ def tensors_in(files: Sequence[RankFile]) -> Tensors:
             longest[shard] = item
     tensors = {tensor: number for number, tensor in enumerate(dict.fromkeys(tensor_of))}
     counted = set(longest.values())
-    result = Tensors([[] for _ in files], [[] for _ in files], [same for same in replicas.values() if len(same) > 1])
+    shards = {shard: number for number, shard in enumerate(longest)}
+    result = Tensors(
+        tensor_of=[[] for _ in files],
+        shard_of=[[] for _ in files],
+        is_counted=[[] for _ in files],
+        replicas=[same for same in replicas.values() if len(same) > 1],
+    )
     for item, (index, _) in enumerate(columns):
         result.tensor_of[index].append(tensors[tensor_of[item]])
+        result.shard_of[index].append(shards[shard_of[item]])
         result.is_counted[index].append(item in counted)
     return result
 

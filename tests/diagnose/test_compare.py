@@ -7,12 +7,14 @@ import os
 import re
 import shutil
 import sys
+from collections import OrderedDict
 
 import parity_scripts
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from distclip import Clipper, Norm, read_records
 from distclip._cli.main import main
@@ -23,7 +25,7 @@ from distclip._history import format
 from distclip._history.reader import RankFile
 from distclip._history.writer import writer
 from marks import gloo_pipelines
-from ranks import FIXTURES, ROOT, command, run, torchrun
+from ranks import FIXTURES, ROOT, command, mesh, run, torchrun
 
 pytestmark = pytest.mark.preload("distclip._cli.run")
 NORMS = {"body.weight": 3.0, "body.bias": 0.7, "head.weight": 1.9, "head.bias": 0.2, "norm.weight": 1.1}
@@ -141,6 +143,62 @@ def test_models_with_equal_names_are_matched_in_any_order_and_any_records(runs, 
         model = max(["0.", "1."], key=lambda number: norms[f"{number}head.bias"])
     assert factors(found) == {2: [model + name for name in ("body.weight", "body.bias", *HEAD)]}
     assert "The other 4 agree." in found["text"] and ("all 4 parameters of model 2" in found["text"]) == (not model)
+
+
+def _cut_by_hand(folder):
+    """Three of the four weights are cut over the ranks."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    watcher = processes.watch(Settings(str(folder), by_rank=False, launch=folder.name, script="cut"))
+    model = model_of(["up.weight", "gate.weight", "down.weight", "norm.weight"])
+    for name in ("up", "gate", "down"):
+        getattr(model, name).weight = nn.Parameter(torch.arange(4.0).chunk(ranks)[rank].clone())
+    sum(param.square().sum() for param in model.parameters()).backward()
+    model.forward = lambda: None
+    model()
+    nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+    torch.optim.SGD(model.parameters(), 0).step()
+    watcher.finish(is_the_launcher=True)
+
+
+def test_only_the_tensors_that_are_cut_are_called_slices(compare, tmp_path):
+    run(1, _cut_by_hand, tmp_path / "a")
+    run(2, _cut_by_hand, tmp_path / "b")
+    found = compare()
+    assert found["verdict"] == "same" and "has up.weight, gate.weight and down.weight on more ranks" in found["text"]
+
+
+def _replicated(folder, layout):
+    """The second replica alone may triple its gradient of the head's weight in step 1. The weights never change."""
+    for factor in (1, 3):
+        torch.manual_seed(0)
+        name = f"{layout} {factor}"
+        watcher = processes.watch(Settings(str(folder / name), by_rank=False, launch=name, script=name))
+        model = nn.Sequential(OrderedDict(body=nn.Linear(8, 8), head=nn.Linear(8, 2)))
+        wrapped = nn.parallel.DistributedDataParallel(model) if layout == "ddp" else model
+        if layout == "hsdp":
+            fully_shard(model, mesh=mesh(replicate=2, shard=2))
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        for step in range(3):
+            optimizer.zero_grad()
+            wrapped(parity_scripts.batch(step)).square().mean().backward()
+            if step == 1 and dist.get_rank() >= dist.get_world_size() / 2:
+                model.head.weight.grad *= factor
+            nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+            optimizer.step()
+        watcher.finish(is_the_launcher=True)
+        del model, wrapped, optimizer
+        gc.collect()
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("ddp", 2), ("hsdp", 4)])
+def test_a_replica_that_is_wrong_is_found_though_the_first_is_right(layout, ranks, compare, tmp_path):
+    run(1, _replicated, tmp_path, "plain")
+    run(ranks, _replicated, tmp_path, layout)
+    assert "replicas" not in (found := compare("plain 1", f"{layout} 1"))["text"] and found["verdict"] == "same"
+    found = compare("plain 1", f"{layout} 3")
+    assert (found["first_step"], factors(found)) == (1, {3: ["head.weight"]})
+    assert "In the other run, the replicas of head.weight disagree" in found["text"]
+    assert factors(compare(f"{layout} 3", "plain 1")) == {0.333: ["head.weight"]}
 
 
 @gloo_pipelines
@@ -320,6 +378,14 @@ def test_an_overflow_is_passed_over_only_if_both_runs_have_it(compare):
     assert "nothing to compare" in compare("a", "d")
 
 
+def test_an_overflow_in_one_model_hides_nothing_in_another(compare):
+    for folder, factor in [("a", 1), ("b", 2)]:
+        record(folder, at={1: {"head.bias": math.inf}}, is_scaled=True)
+        record(folder, {"critic.weight": 1}, at={1: {"critic.weight": factor}}, is_scaled=True)
+    found = compare()
+    assert (found["first_step"], factors(found)) == (1, {2: ["critic.weight"]})
+
+
 def test_a_nan_in_both_runs_hides_no_other_difference(compare):
     record("a", times(math.nan, 1, 1, 1, 1))
     record("b", times(math.nan, 1, 2, 2, 1))
@@ -334,6 +400,21 @@ def test_each_model_has_its_own_steps_and_its_own_noise(compare):
     found = compare()
     assert (found["first_step"], factors(found)) == (100, {2: ["critic.weight"]})
     assert "no finite step in common for late.weight" in found["text"]
+
+
+def test_a_model_that_was_not_compared_is_part_of_the_answer(compare):
+    for folder, step in [("a", 100), ("b", 200)]:
+        record(folder)
+        record(folder, {"late.weight": 1}, steps=[step])
+    found = compare()
+    assert found["not_compared"] == ["late.weight"]
+    assert "in steps 0 to 9. The runs have no finite step in common for late.weight" in found["text"]
+
+
+def test_a_difference_after_steps_that_agree_is_first_put_down_to_the_weights(compare):
+    record("a")
+    record("b", at={4: times(1, 1, 1.03, 1.03, 1)})
+    assert "The other 3 agree. The earlier steps agree" in compare()["text"]
 
 
 def test_a_second_model_with_the_same_names_in_one_run_alone_is_unmatched(compare):
@@ -370,6 +451,12 @@ def test_a_factor_is_not_taken_for_another_order_of_numbered_layers(compare):
     record("a", {"0.weight": 1, "1.weight": 2, "2.weight": 4})
     record("b", {"0.weight": 2, "1.weight": 4, "2.weight": 8})
     assert factors(compare()) == {2: ["0.weight", "1.weight", "2.weight"]}
+
+
+def test_the_numbered_layers_of_one_model_never_change_places(compare):
+    record("a", {"0.weight": 1, "1.weight": 2})
+    record("b", {"0.weight": 2, "1.weight": 1})
+    assert factors(compare()) == {2: ["0.weight"], 0.5: ["1.weight"]}
 
 
 def test_layers_that_differ_by_chance_keep_their_names(compare):
@@ -415,13 +502,14 @@ def test_names_are_printed_as_text(compare):
         (r"experts\.1\.|head.bias", ["layers.*.experts.1.*", "head.bias"]),
         (r"layers\.[01]\.experts", ["layers.0.experts.*", "layers.1.experts.*"]),
         (r"layers", ["layers.*"]),
+        (r"", ["layers.*", "head.*"]),
     ],
 )
 def test_a_pattern_covers_no_name_that_agrees(chosen, expected):
     modules = [f"layers.{n}.{part}" for n in range(3) for part in ("gate", "experts.0", "experts.1")]
     names = [f"{module}.{kind}" for module in (*modules, "head") for kind in ("weight", "bias")]
     wanted = [name for name in names if re.search(chosen, name)]
-    assert folded(wanted, set(names) - set(wanted)) == expected
+    assert [*folded(wanted, set(names) - set(wanted))] == expected
 
 
 # Stored records and bad input

@@ -76,11 +76,10 @@ def compare_runs(reference: Run, other: Run, count: int, tolerance: float) -> Co
     matches = match(reference.gradients, other.gradients)
     if not matches.pairs:
         raise _no_names(reference, other)
-    overflowed = reference.overflowed & other.overflowed
     blocks = []
-    passed_over = torch.zeros_like(overflowed)
+    passed_over = torch.zeros_like(reference.steps, dtype=torch.bool)
     for pairs in grouped(matches.pairs, lambda pair: (pair.reference.source, pair.other.source)):
-        block, skipped = _block_of(pairs, overflowed, count)
+        block, skipped = _block_of(pairs, count)
         _require_one_order(pairs[0], block.rows, reference, other)
         blocks.append(block)
         passed_over |= skipped
@@ -95,7 +94,7 @@ def compare_runs(reference: Run, other: Run, count: int, tolerance: float) -> Co
     gaps = [block.gaps() for block in blocks]
     differing = torch.cat([block.rows[(each > tolerance).any(1)] for block, each in zip(blocks, gaps, strict=True)])
     first_row = int(differing.min()) if len(differing) else None
-    changes, agreeing, noise = _sorted_out(blocks, gaps, first_row, tolerance)
+    changes, agreeing, noise = _classified(blocks, gaps, first_row, tolerance)
     return Comparison(
         reference,
         other,
@@ -105,24 +104,32 @@ def compare_runs(reference: Run, other: Run, count: int, tolerance: float) -> Co
         passed_over=reference.steps[passed_over].long().tolist(),
         not_compared=not_compared,
         first_step=None if first_row is None else int(reference.steps[first_row]),
-        differences=by_factor(_once_each(changes, [*reference.gradients, *other.gradients])),
+        differences=by_factor(_one_for_each_gradient(changes, [*reference.gradients, *other.gradients])),
         agreeing=agreeing,
         noise=noise,
         largest_gap=max(float(each.max()) for each in gaps if each.numel()),
     )
 
 
-def _block_of(pairs: list[Pair], overflowed: Tensor, count: int) -> tuple[_Block, Tensor]:
+def _block_of(pairs: list[Pair], count: int) -> tuple[_Block, Tensor]:
     """Also gives the steps that were passed over on the way to `count` that can be compared."""
-    ours = torch.stack([pair.reference.norms for pair in pairs], 1)
-    theirs = torch.stack([pair.other.norms for pair in pairs], 1)
+    ours, theirs = _farthest_norms(pairs)
     our_source, their_source = (each.source for each in pairs[0])
     is_shared = our_source.has_step & their_source.has_step
+    overflowed = our_source.overflowed & their_source.overflowed
     is_usable = is_shared & ~overflowed & (ours.isfinite() | theirs.isfinite()).any(1)
     rows = is_usable.nonzero().flatten()[:count]
     skipped = is_shared & ~is_usable & (is_usable.cumsum(0) < count)
     is_noise = (ours <= our_source.noise[:, None]) & (theirs <= their_source.noise[:, None])
     return _Block([pair.reference for pair in pairs], rows, ours[rows], theirs[rows], is_noise[rows]), skipped
+
+
+def _farthest_norms(pairs: list[Pair]) -> tuple[Tensor, Tensor]:
+    """By step and by pair, the norms of both runs' lowest replicas or of their highest, whichever differ more."""
+    ours = torch.stack([pair.reference.extremes for pair in pairs], 1)
+    theirs = torch.stack([pair.other.extremes for pair in pairs], 1)
+    side = (ours - theirs).abs().argmax(2, keepdim=True)
+    return ours.gather(2, side).squeeze(2), theirs.gather(2, side).squeeze(2)
 
 
 def _unmatched_blocks(gradients: list[Gradient], rows: Tensor, is_reference: bool) -> list[_Block]:
@@ -138,7 +145,7 @@ def _unmatched_blocks(gradients: list[Gradient], rows: Tensor, is_reference: boo
     return blocks
 
 
-def _sorted_out(
+def _classified(
     blocks: list[_Block], gaps: list[Tensor], row: int | None, tolerance: float
 ) -> tuple[list[Change], int, int]:
     """The gradients that differ in this row, and the counts of those that agree or are noise. None: in all rows."""
@@ -162,7 +169,7 @@ def _sorted_out(
     return changes, len(agreeing - differing), len(noise - agreeing - differing)
 
 
-def _once_each(changes: list[Change], gradients: list[Gradient]) -> list[Change]:
+def _one_for_each_gradient(changes: list[Change], gradients: list[Gradient]) -> list[Change]:
     """In the model's order. A gradient is compared with each of the other run's replicas, if those differ."""
     places = {name: place for place, name in enumerate(dict.fromkeys(each.name for each in gradients))}
     firsts = [same[0] for same in grouped(changes, lambda change: change.gradient)]

@@ -40,8 +40,8 @@ def match(reference: list[Gradient], other: list[Gradient]) -> Matches:
     matcher.match_numbered_models()
     matcher.match_unequal_counts()
     pairs = matcher.pairs
-    our_copies = _copies(matcher.ours, [pair.reference for pair in pairs])
-    their_copies = _copies(matcher.theirs, [pair.other for pair in pairs])
+    our_copies = _tied_copies(matcher.ours, [pair.reference for pair in pairs])
+    their_copies = _tied_copies(matcher.theirs, [pair.other for pair in pairs])
     return Matches(
         pairs,
         [each for each in matcher.ours if each not in our_copies],
@@ -73,9 +73,10 @@ class _Matcher:
             self._pair([*filter(_has_equal_counts, found)])
 
     def match_equal_names(self) -> None:
-        # A leading number may be a model's, and then it depends on the order in which the models were found.
-        groups = [group for group in self._groups(_without_model) if _has_equal_names(group)]
-        self._pair([Candidates(*(sorted(side, key=lambda each: each.name) for side in group)) for group in groups])
+        if any(each.source.model_count > 1 for each in (*self.ours, *self.theirs)):
+            # A leading number may be a model's, and then it depends on the order in which the models were found.
+            groups = [group for group in self._groups(_without_model) if _has_equal_names(group)]
+            self._pair([Candidates(*(sorted(side, key=_name) for side in group)) for group in groups])
         self._pair([*filter(_has_equal_counts, self._groups(_name))])
 
     def match_numbered_models(self) -> None:
@@ -99,7 +100,8 @@ class _Matcher:
                 # Several ranks hold the whole tensor, and each should have the whole gradient.
                 self.pairs += [Pair(one, two) for one in ours for two in theirs]
             else:
-                found.append(Candidates(*(_continued(_wholes(side), joined_sources) for side in group)))
+                sides = (_joined_across_rollbacks(_slices_added_up(side), joined_sources) for side in group)
+                found.append(Candidates(*sides))
         self.ours += [each for group in found for each in group.ours]
         self.theirs += [each for group in found for each in group.theirs]
         self._pair(found)
@@ -161,40 +163,51 @@ def _has_equal_names(group: Candidates) -> bool:
     return Counter(map(_name, group.ours)) == Counter(map(_name, group.theirs))
 
 
-def _wholes(gradients: list[Gradient]) -> list[Gradient]:
+def _slices_added_up(gradients: list[Gradient]) -> list[Gradient]:
     """One for each record, from the slices that its ranks hold under one name. A tied weight counts once."""
     wholes = []
     for first, *others in grouped(gradients, lambda each: each.source):
         if first.shape is None and all(_is_copy(each, first) for each in others):
             others = []  # `run` tells copies by their fingerprints, but a Clipper lists one for each stage.
         if others:
-            norms = norm_of_norms(torch.stack([each.norms for each in (first, *others)], 1), first.source.order)
-            first = dataclasses.replace(first, reported=first.name, label=first.name, shape=None, norms=norms.float())
+            slices = [first, *others]
+            order = first.source.order
+            first = dataclasses.replace(
+                first,
+                reported=first.name,
+                label=first.name,
+                shape=None,
+                norms=norm_of_norms(torch.stack([each.norms for each in slices], -1), order).float(),
+                extremes=norm_of_norms(torch.stack([each.extremes for each in slices], -1), order[:, None]).float(),
+            )
         wholes.append(first)
     return wholes
 
 
-def _continued(gradients: list[Gradient], sources: dict[tuple[Source, ...], Source]) -> list[Gradient]:
+def _joined_across_rollbacks(gradients: list[Gradient], sources: dict[tuple[Source, ...], Source]) -> list[Gradient]:
     """Records that begin at different steps are one model's, before and after a rollback. The later step counts."""
     if len(gradients) == 1 or len({each.source.first_step for each in gradients}) < len(gradients):
         return gradients
     first, *later = gradients
     norms = first.norms
+    extremes = first.extremes
     source = first.source
     for each in later:
         is_newer = each.source.has_step
         norms = each.norms.where(is_newer, norms)
+        extremes = each.extremes.where(is_newer[:, None], extremes)
         source = dataclasses.replace(
             source,
             has_step=source.has_step | is_newer,
+            overflowed=each.source.overflowed.where(is_newer, source.overflowed),
             order=each.source.order.where(is_newer, source.order),
             noise=each.source.noise.where(is_newer, source.noise),
         )
     source = sources.setdefault(tuple(each.source for each in gradients), source)
-    return [dataclasses.replace(first, label=first.reported, source=source, norms=norms)]
+    return [dataclasses.replace(first, label=first.reported, source=source, norms=norms, extremes=extremes)]
 
 
-def _copies(unmatched: list[Gradient], matched: list[Gradient]) -> dict[Gradient, None]:
+def _tied_copies(unmatched: list[Gradient], matched: list[Gradient]) -> dict[Gradient, None]:
     """One process has one name for a tied weight, and a pipeline has one on each stage that holds it."""
     copies: dict[Gradient, None] = {}
     for alike in grouped(unmatched, lambda each: (each.source, each.shape)):
@@ -212,7 +225,7 @@ def _copies(unmatched: list[Gradient], matched: list[Gradient]) -> dict[Gradient
 
 def _without_copies(gradients: list[Gradient]) -> list[Gradient]:
     """Weights are tied between the ends of a pipeline, so only the first gradient's copies are looked for."""
-    copies = _copies(gradients[1:], gradients[:1])
+    copies = _tied_copies(gradients[1:], gradients[:1])
     return [each for each in gradients if each not in copies]
 
 

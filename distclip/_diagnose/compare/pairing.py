@@ -18,8 +18,8 @@ _MOST_CHOICES = 256  # Where more pairs are possible, the order decides.
 _STEPS = 3  # Only the first count, since runs with different gradients drift apart.
 _AGREEING = 0.01  # the logarithm of a ratio that counts as agreement
 _ROUNDING = 1e-6
-_TIGHT = math.log(1e-3)  # a looseness that a few ratios do not reach by chance
-_CLEARLY_TIGHTER = 1.0  # Many ratios do, so the looseness must also be lower by this.
+_TIGHT = math.log(1e-3)  # a scatter so low that a few ratios do not reach it by chance
+_CLEARLY_TIGHTER = 1.0  # Many ratios do, so the scatter must also be lower by this.
 
 _Choice = tuple[int, int]  # an index among `ours`, and one among `theirs`
 
@@ -64,12 +64,12 @@ def _choices(groups: list[Candidates]) -> list[_Choice]:
     possible = itertools.product(range(our_count), range(their_count))
     ratios = {choice: _log_ratios(groups, choice) for choice in possible}
 
-    nearest = _cheapest(ratios, _distance)
+    nearest = _greedy_pairs(ratios, _distance)
     if all(_distance(ratios[choice]) <= _AGREEING for choice in nearest):
         return nearest
-    tightest = _cheapest(ratios, _looseness)
-    given = statistics.fmean(_looseness(ratios[choice]) for choice in in_order)
-    best = statistics.fmean(_looseness(ratios[choice]) for choice in tightest)
+    tightest = _greedy_pairs(ratios, _scatter)
+    given = statistics.fmean(_scatter(ratios[choice]) for choice in in_order)
+    best = statistics.fmean(_scatter(ratios[choice]) for choice in tightest)
     is_impossible = given == math.inf and best < math.inf
     return tightest if is_impossible or best < min(given - _CLEARLY_TIGHTER, _TIGHT) else in_order
 
@@ -92,7 +92,7 @@ def _distance(ratios: Tensor | None) -> float:
     return math.inf if ratios is None or not len(ratios) else float(ratios.abs().max())
 
 
-def _looseness(ratios: Tensor | None) -> float:
+def _scatter(ratios: Tensor | None) -> float:
     """The mean logarithm of the gaps between the sorted ratios. It is low where they fall on a few factors."""
     if ratios is None:
         return math.inf
@@ -101,7 +101,8 @@ def _looseness(ratios: Tensor | None) -> float:
     return float((ratios.sort().values.diff() + _ROUNDING).log().mean())
 
 
-def _cheapest(ratios: dict[_Choice, Tensor | None], cost: Callable[[Tensor | None], float]) -> list[_Choice]:
+def _greedy_pairs(ratios: dict[_Choice, Tensor | None], cost: Callable[[Tensor | None], float]) -> list[_Choice]:
+    """Each gradient gets one partner, and the pairs with the lowest cost are made first."""
     partners: dict[int, int] = {}
     for one, two in sorted(ratios, key=lambda choice: cost(ratios[choice])):
         if one not in partners and two not in partners.values():

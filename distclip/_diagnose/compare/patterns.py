@@ -8,16 +8,21 @@ from collections.abc import Collection, Iterator
 _FEW = 2  # So many names say more than a pattern.
 
 
-def folded(names: Collection[str], others: Collection[str]) -> list[str]:
-    """Patterns that cover the `names` and none of the `others`, the widest first."""
+def folded(names: Collection[str], others: Collection[str]) -> Iterator[str]:
+    """Patterns that cover the `names` and none of the `others`. Each covers the most of those that are left."""
     if len(names) <= _FEW:
-        return [*names]
+        yield from names
+        return
     too_wide = {pattern for name in others for pattern in _patterns(name)}
-    fitting = {name: [pattern for pattern in _patterns(name) if pattern not in too_wide] for name in names}
-    sizes = Counter(pattern for patterns in fitting.values() for pattern in patterns)
-    # Of patterns that cover as many names, the first is taken, and a name is the first of its own.
-    chosen = Counter(max([name, *fitting[name]], key=lambda each: max(sizes[each], 1)) for name in names)
-    return [pattern for pattern, _ in chosen.most_common()]
+    left = {name: [pattern for pattern in _patterns(name) if pattern not in too_wide] for name in names}
+    while True:
+        sizes = Counter(pattern for patterns in left.values() for pattern in patterns)
+        if max(sizes.values(), default=0) < 2:
+            break
+        ((widest, _),) = sizes.most_common(1)
+        yield widest
+        left = {name: patterns for name, patterns in left.items() if widest not in patterns}
+    yield from left
 
 
 def _patterns(name: str) -> dict[str, None]:

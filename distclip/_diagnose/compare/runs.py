@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distclip._diagnose.compare.replicas import replica_extremes
 from distclip._history.folder import Launch, launches_in, without_collecting
 from distclip._history.reader import RankFile
 from distclip._history.record import Record
@@ -30,9 +30,11 @@ class Source:
 
     number: int  # among the launch's records
     first_step: int
+    model_count: int
     has_step: Tensor
+    overflowed: Tensor  # whether the step was not finite under a loss scaler
     order: Tensor  # of the norms
-    noise: Tensor
+    noise: Tensor  # the largest norm that is only rounding
 
 
 @dataclass(eq=False)
@@ -45,14 +47,14 @@ class Gradient:
     shape: tuple[int, ...] | None
     rank: int
     source: Source
-    norms: Tensor
+    norms: Tensor  # of one replica. The matching goes by these.
+    extremes: Tensor  # by step, the lowest and the highest norm among the replicas. These are compared.
 
 
 class Run(NamedTuple):
     folder: str
     launch: Launch
     steps: Tensor  # those that were read. They are the same for both runs of a comparison.
-    overflowed: Tensor  # whether each of them was not finite under a loss scaler
     gradients: list[Gradient]
 
     @property
@@ -60,7 +62,7 @@ class Run(NamedTuple):
         return max(file.world for file in self.launch.files)
 
 
-class _Files(NamedTuple):
+class _RecordFiles(NamedTuple):
     """Those of one record, with the steps that all of them have. The ranks of a killed job stop at different ones."""
 
     files: list[RankFile]
@@ -112,8 +114,8 @@ def _of_one_kind(*launches: Launch) -> list[Launch]:
     return [Launch([file for file in launch.files if file.kind == kind]) for launch in launches]
 
 
-def _loaded(folder: str, launch: Launch) -> list[_Files]:
-    records = [_Files(files, _steps_of_all(files)) for files in launch.files_by_record()]
+def _loaded(folder: str, launch: Launch) -> list[_RecordFiles]:
+    records = [_RecordFiles(files, _steps_of_all(files)) for files in launch.files_by_record()]
     if not records or not all(len(record.steps) for record in records):
         raise ValueError(
             f"The latest launch in {folder} has no whole step. Let the script reach its optimizer's step, and if it "
@@ -137,28 +139,30 @@ def _common(steps: Tensor, others: Tensor) -> Tensor:
     return steps if torch.equal(steps, others) else steps[torch.isin(steps, others)]
 
 
-def _needed_steps(ours: list[_Files], theirs: list[_Files], count: int) -> Tensor:
+def _needed_steps(ours: list[_RecordFiles], theirs: list[_RecordFiles], count: int) -> Tensor:
     """Each model numbers its own steps, and it is not known yet which two records belong together."""
     if all(any(record.files[0].field("scaled").any() for record in records) for records in (ours, theirs)):
         count += _MOST_OVERFLOWS
-    firsts = [_common(one, two)[:count] for one, two in itertools.product(_distinct(ours), _distinct(theirs))]
+    firsts = [
+        _common(one, two)[:count] for one, two in itertools.product(_distinct_steps(ours), _distinct_steps(theirs))
+    ]
     needed: Tensor = torch.cat(firsts).unique()
     return needed
 
 
-def _distinct(records: list[_Files]) -> list[Tensor]:
+def _distinct_steps(records: list[_RecordFiles]) -> list[Tensor]:
     """A script may have a thousand records, but then most have the same steps."""
     found = {(len(steps), *steps[:1].tolist(), float(steps.sum())): steps for _, steps in records}
     return [*found.values()]
 
 
-def _span(records: list[_Files]) -> str:
+def _span(records: list[_RecordFiles]) -> str:
     steps = torch.cat([record.steps for record in records])
     return f"steps {int(steps.min()):,} to {int(steps.max()):,}"
 
 
-def _run(folder: str, launch: Launch, records: list[_Files], steps: Tensor) -> Run:
-    run = Run(folder, launch, steps, torch.zeros(len(steps), dtype=torch.bool), [])
+def _run(folder: str, launch: Launch, records: list[_RecordFiles], steps: Tensor) -> Run:
+    run = Run(folder, launch, steps, [])
     for number, (files, whole_steps) in enumerate(records):
         kept = _common(whole_steps, steps)
         for file in files:
@@ -177,13 +181,16 @@ def _run(folder: str, launch: Launch, records: list[_Files], steps: Tensor) -> R
 def _add_record(run: Run, record: Record, number: int, first_step: int) -> None:
     snapshot = record.snapshot
     rows = torch.searchsorted(run.steps, snapshot.field("step").contiguous())
-    has_step = torch.zeros_like(run.overflowed).index_fill_(0, rows, True)
+    has_step = torch.zeros_like(run.steps, dtype=torch.bool).index_fill_(0, rows, True)
+    overflowed = torch.zeros_like(has_step)
+    overflowed[rows] = (snapshot.field("scaled") > 0) & ~snapshot.field("norm").isfinite()
     order = torch.full_like(run.steps, 2.0).index_copy_(0, rows, snapshot.field("order"))
     norms = snapshot.matrix.new_zeros(len(run.steps), len(snapshot.names))
     norms[rows] = snapshot.matrix.masked_fill(snapshot.matrix == ABSENT, 0.0)
+    extremes = norms.new_zeros(*norms.shape, 2).index_copy_(0, rows, replica_extremes(record))
     # A NaN in one parameter leaves the others' noise as it is.
     total = norm_of_norms(norms.nan_to_num(0.0, 0.0), order)
-    source = Source(number, first_step, has_step, order, _NOISE * total)
-    run.overflowed[rows] |= (snapshot.field("scaled") > 0) & ~(snapshot.field("norm") < math.inf)
-    for owner, reported, series in zip(record.owners, snapshot.names, norms.unbind(1), strict=True):
-        run.gradients.append(Gradient(owner.name, reported, reported, owner.shape, owner.rank, source, series))
+    model_count = max(len(file.models) for file in record.files)
+    source = Source(number, first_step, model_count, has_step, overflowed, order, _NOISE * total)
+    for owner, name, own, bounds in zip(record.owners, snapshot.names, norms.T, extremes.unbind(1), strict=True):
+        run.gradients.append(Gradient(owner.name, name, name, owner.shape, owner.rank, source, own, bounds))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from distclip._diagnose.compare.differences import Change, Comparison, Difference, by_factor
 from distclip._diagnose.compare.patterns import folded
@@ -41,9 +42,9 @@ _ODD_FACTOR = (
 
 def paragraphs(comparison: Comparison) -> Iterator[str]:
     if comparison.first_step is None:
-        yield _about_agreement(comparison)
+        yield _about_agreement(comparison) + _about_not_compared(comparison)
     else:
-        yield " ".join(_about_differences(comparison))
+        yield " ".join(_about_differences(comparison)) + _about_not_compared(comparison)
         yield from dict.fromkeys(_causes(comparison))
     notes = " ".join(_about_names(comparison))
     if notes:
@@ -65,6 +66,13 @@ def _about_agreement(comparison: Comparison) -> str:
 def _about_noise(comparison: Comparison) -> str:
     count = comparison.noise
     return f" {count:,} more {'is' if count == 1 else 'are'} zero or rounding noise in both runs." if count else ""
+
+
+def _about_not_compared(comparison: Comparison) -> str:
+    if not comparison.not_compared:
+        return ""
+    names = _names(comparison.not_compared, comparison)
+    return f" The runs have no finite step in common for {names}, so those gradients were not compared."
 
 
 def _differences(comparison: Comparison) -> list[Difference]:
@@ -134,6 +142,12 @@ def _causes(comparison: Comparison) -> Iterator[str]:
             )
     unmatched = {*comparison.matches.only_reference, *comparison.matches.only_other}
     differences = _differences(comparison)
+    yield from _about_replicas(comparison)
+    if comparison.steps[0] < (comparison.first_step or 0):
+        yield (
+            "The earlier steps agree, so the weights or the batches may have parted since. Check the optimizers, "
+            "their schedules, the clipping, and the order of the data."
+        )
     yield from _about_factors([each.factor for each in differences if each.factor], comparison)
     for factor, changes in differences:
         ratios = [change.ratio for change in changes if change.gradient not in unmatched]
@@ -143,11 +157,24 @@ def _causes(comparison: Comparison) -> Iterator[str]:
             yield f"{_SAME_INPUTS} {_UNEVEN}"
         if any(ratio in (0, math.inf) for ratio in ratios):
             yield "A gradient is missing if its parameter is frozen or unused, or if it lies behind a detach()."
-    if comparison.steps[0] < (comparison.first_step or 0):
-        yield (
-            "The earlier steps agree, so the weights or the batches may have parted since. Check the optimizers, "
-            "their schedules, the clipping, and the order of the data."
-        )
+
+
+def _about_replicas(comparison: Comparison) -> Iterator[str]:
+    row = comparison.reference.steps.tolist().index(comparison.first_step)
+    differing = {change.gradient for difference in comparison.differences for change in difference.changes}
+    pairs = [pair for pair in comparison.matches.pairs if pair.reference in differing]
+    for side, role in enumerate(_roles(comparison)):
+        apart = [pair.reference for pair in pairs if _replicas_disagree(pair[side], row, comparison.tolerance)]
+        if apart:
+            yield (
+                f"In {role}, the replicas of {_names([*dict.fromkeys(apart)], comparison)} disagree, and the one that "
+                "is farthest off counts. They are not reduced over the ranks, or some ranks change them afterwards."
+            )
+
+
+def _replicas_disagree(gradient: Gradient, row: int, tolerance: float) -> bool:
+    lowest, highest = gradient.extremes[row].tolist()
+    return bool(highest > lowest * (1 + tolerance))
 
 
 def _about_factors(factors: list[float], comparison: Comparison) -> list[str]:
@@ -161,7 +188,8 @@ def _about_factors(factors: list[float], comparison: Comparison) -> list[str]:
 
 def _about_overflow(comparison: Comparison) -> Iterator[str]:
     for role, run in _roles(comparison).items():
-        if run.overflowed[run.steps == comparison.first_step].any():
+        sources = {each.source for each in run.gradients}
+        if any(source.overflowed[run.steps == comparison.first_step].any() for source in sources):
             yield (
                 f"That step overflowed under the loss scaler of {role}, which skips it, so the weights part "
                 "there. That may be routine; start the scaler with a lower init_scale, and record again."
@@ -208,7 +236,8 @@ def _about_names(comparison: Comparison) -> Iterator[str]:
     if matches.only_other and comparison.other.world > 1:
         yield "If weights are tied across stages, sum the copies' gradients before clipping."
     if matches.repeated:
-        names = listed([*map(spoken, folded(matches.repeated, ()))], _SHOWN)
+        others = {each.name for each in comparison.reference.gradients}.difference(matches.repeated)
+        names = _as_patterns(matches.repeated, others, len(matches.repeated))
         yield f"One run has {names} on more ranks than the other, so those were taken for slices or copies."
     if matches.only_reference and (matches.only_other or matches.repeated):
         yield "Parameters are matched by name, so each stage or rank should keep the whole model's names."
@@ -222,8 +251,6 @@ def _about_names(comparison: Comparison) -> Iterator[str]:
     if matches.copies:
         names = listed([spoken(each.label) for each in matches.copies])
         yield f"Another rank has the norms of {names} under another name, as with tied weights, so they count once."
-    if comparison.not_compared:
-        yield f"The runs have no finite step in common for {_names(comparison.not_compared, comparison)}."
 
 
 def _about_runs(comparison: Comparison) -> Iterator[str]:
@@ -266,9 +293,13 @@ def _names(gradients: list[Gradient], comparison: Comparison) -> str:
     # A name needs its rank or its model only where a namesake is not among the chosen.
     shared = {each.name for each in others}
     names = dict.fromkeys(each.label if each.name in shared else each.name for each in gradients)
-    patterns = folded(names, {name for each in others for name in (each.name, each.label)})
+    return _as_patterns(names, {name for each in others for name in (each.name, each.label)}, len(gradients))
+
+
+def _as_patterns(names: Collection[str], others: Collection[str], count: int) -> str:
+    patterns = [*itertools.islice(folded(names, others), _SHOWN + 1)]
     shown = [spoken(pattern) for pattern in patterns[:_SHOWN]]
     if len(patterns) > _SHOWN:
         shown.append("others")
-    count = "" if len(patterns) == len(gradients) <= _SHOWN else f" ({counted(len(gradients), 'parameter')})"
-    return f"{listed(shown, len(shown))}{count}"
+    total = "" if len(patterns) == count <= _SHOWN else f" ({counted(count, 'parameter')})"
+    return f"{listed(shown, len(shown))}{total}"
