@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from distclip._report import ClipReport
     from distclip._rules import AGC, AdaGC, AutoClip, Chain, Groups, Norm, Rule, SkipSpikes, Value, ZClip, parse_rule
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "AGC",

@@ -60,8 +60,7 @@ def train_in_one_process(parts: nn.ModuleDict, device: torch.device) -> float:
         for name, optimizer in optimizers.items():
             scaler.unscale_(optimizer)
             for param in parts[name].parameters():
-                limit = CLIP * param.detach().norm().clamp(min=1e-3)
-                param.grad *= limit / param.grad.norm().maximum(limit)
+                nn.utils.clip_grad_norm_(param, CLIP * max(float(param.detach().norm()), 1e-3))
             scaler.step(optimizer)
         scaler.update()
     return scaler.get_scale()

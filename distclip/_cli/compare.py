@@ -8,8 +8,8 @@ from typing import Any
 
 from distclip._cli.output import show, wrapped
 from distclip._diagnose.compare.differences import Comparison, compare_runs
+from distclip._diagnose.compare.paragraphs import paragraphs
 from distclip._diagnose.compare.runs import read_runs
-from distclip._diagnose.compare.text import paragraphs
 from distclip._util.arguments import whole_number
 from distclip._util.wording import printable
 
@@ -37,7 +37,7 @@ def _as_json(comparison: Comparison) -> dict[str, Any]:
             for each in comparison.differences
         ],
         "steps": comparison.steps,
-        "not_compared": [each.reported for each in comparison.not_compared],
+        "not_compared": [each.reported for each in (*comparison.not_compared, *comparison.partial)],
         "unmatched": {
             "reference": [each.reported for each in comparison.matches.only_reference],
             "other": [each.reported for each in comparison.matches.only_other],

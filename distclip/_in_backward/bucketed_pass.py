@@ -23,7 +23,7 @@ from distclip._engine.schedule import Schedule
 from distclip._history.history import Observation
 from distclip._in_backward import refusals
 from distclip._in_backward.arrivals import Arrivals
-from distclip._in_backward.budget import Budget, Shares
+from distclip._in_backward.budget import Budget, UsualShares
 from distclip._kernels import current_stream, vector
 from distclip._layout import dtensor
 from distclip._layout.parts import TablePart, TableParts
@@ -52,12 +52,12 @@ class Forecast:
     def __init__(self, rule: Rule) -> None:
         self.scheduler = Scheduler(rule, shows_norms=True)
         self.stopped_in_a_row = torch.zeros((), dtype=torch.int64)  # steps whose last bucket was not stepped
-        self._shares: Shares | None = None
+        self._shares: UsualShares | None = None
 
-    def shares(self, numels: tuple[int, ...], device: torch.device) -> Shares:
+    def shares(self, numels: tuple[int, ...], device: torch.device) -> UsualShares:
         """They start afresh when the parameters change. Ids would not show that alike on all ranks."""
         if self._shares is None or (self._shares.numels, self._shares.device) != (numels, device):
-            self._shares = Shares(numels, device)
+            self._shares = UsualShares(numels, device)
         return self._shares
 
     def count_(self, is_stopped: Tensor) -> None:

@@ -22,7 +22,7 @@ RATE = 0.1  # of the shares' moving average
 FLOOR = 0.01  # of a tensor's share by size. LoRA, and all behind a head of zeros, start with no gradient.
 
 
-class Shares:
+class UsualShares:
     """Each row's usual share of the squared norm. They only shape the forecast, so stale ones cannot break the limit.
 
     Args:
@@ -53,7 +53,7 @@ class Shares:
 class Budget:
     """The limit of one step. `enter_` announces each bucket, and `decide` then stands in for the rule's."""
 
-    def __init__(self, max_norm: float, shares: Shares) -> None:
+    def __init__(self, max_norm: float, shares: UsualShares) -> None:
         self._usual = shares.usual()
         self._threshold = self._usual.new_full((), max_norm)
         self._left = self._threshold.square()

@@ -23,14 +23,13 @@ from distclip._rules.value import Value
 from distclip._step.loop import Loop
 from distclip._step.optimizers import Held, requires_closure
 from distclip._step.scaler import known_scalers
-from distclip._step.watchdog import refuse_optimizer_in_backward, refuse_step_in_backward
+from distclip._step.watchdog import refuse_optimizer_in_backward, refuse_optimizer_with_hooks
 from distclip._torch.hooks import IN_BACKWARD_MARK, memory_of
 from distclip._util.arguments import number
 
 INSTEAD = "call loss.backward() and clipper.step(optimizer)"
 # Words in the names of optimizers that look at all gradients or keep one clock for all.
 _WHOLE_STEP_WORDS = ("schedulefree", "prodigy", "dadapt", "lookahead", "zeroredundancy")
-_OWN_HOOKS_WORDS = ("lomo", "layerwisedummy")  # Their hooks would step a gradient before ours has seen it.
 _COUNTERS = ("k", "step", "steps", "step_count", "lookahead_step")  # keys of a parameter group, or of the whole state
 _COUNTS_STEPS = "counts its steps for many parameters at once"
 
@@ -79,8 +78,7 @@ def refuse_scaler(loop: Loop, optimizers: Sequence[Held]) -> None:
 def refuse_optimizer(optimizer: Optimizer) -> None:
     kind: type = type(optimizer)
     spelling = " ".join([base.__name__ for base in kind.__mro__]).lower().replace("_", "")
-    if any(word in spelling for word in _OWN_HOOKS_WORDS):
-        refuse_step_in_backward(kind.__name__)
+    refuse_optimizer_with_hooks(optimizer)
     if requires_closure(kind) or any(word in spelling for word in _WHOLE_STEP_WORDS):
         _refuse_whole_steps(optimizer, "needs all gradients at once, or counts its steps for all of them")
     _refuse_known_counters(optimizer)

@@ -32,6 +32,7 @@ from distclip._step.scale_states import Unscaling
 from distclip._step.scaler import GivenScaler, given_scaler, known_scalers, overflow_found_by_the_user
 from distclip._step.skipping import PendingSkip
 from distclip._step.snapshots import GradientId, gradient_id, with_gradients
+from distclip._step.watchdog import refuse_optimizer_with_hooks
 from distclip._torch import amp
 from distclip._torch.hooks import never_compiled
 
@@ -73,6 +74,7 @@ class Step:
         if will_step:
             for optimizer in self.optimizers:
                 refuse_required_closure(optimizer)
+                refuse_optimizer_with_hooks(optimizer)
         scalers = {id(each): each for one in self.held for each in one.scalers()}
         scaler = active(scaler)
         if scaler is not None:

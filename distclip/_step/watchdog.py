@@ -20,6 +20,7 @@ from distclip._util.warnings import warn
 
 # A GradScaler that starts at 2**16 halves its way down to 1 in 16 skipped steps, so fewer would be a false alarm.
 MANY_SKIPS = 20
+_STEP_IN_BACKWARD = {"LayerWiseDummyOptimizer": "A layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
 
 
 class Watchdog:
@@ -74,6 +75,13 @@ def refuse_step_in_backward(name: str) -> NoReturn:
         "Use an optimizer that steps afterwards. To save the gradients' memory and still clip, give that one to "
         "clipper.backward_and_step(loss, optimizer)."
     )
+
+
+def refuse_optimizer_with_hooks(optimizer: object) -> None:
+    """These step from hooks of their own. They are known by name, so that their packages need not be imported."""
+    for kind in type(optimizer).__mro__:
+        if kind.__name__ in _STEP_IN_BACKWARD:
+            refuse_step_in_backward(_STEP_IN_BACKWARD[kind.__name__])
 
 
 def refuse_optimizer_in_backward(params: Iterable[Tensor]) -> None:

@@ -18,9 +18,7 @@ from distclip._layout.table import ParameterTable
 from distclip._step.optimizers import held, parameters_of
 from distclip._step.scaler import largest
 from distclip._step.step import Step
-from distclip._step.watchdog import refuse_optimizer_in_backward, refuse_step_in_backward
-
-_STEP_IN_BACKWARD = {"LayerWiseDummyOptimizer": "A layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
+from distclip._step.watchdog import refuse_optimizer_in_backward, refuse_optimizer_with_hooks
 
 
 def with_wrappers(models: Iterable[nn.Module], parameters: Parameters) -> list[Source]:
@@ -86,7 +84,5 @@ def overflow_here(
 def refuse_optimizers_in_backward(optimizers: Iterable[Optimizer], sources: Iterable[Source] = ()) -> None:
     """Those that can be told before they have changed any weight."""
     for optimizer in optimizers:
-        for kind in type(held(optimizer).inner).__mro__:
-            if kind.__name__ in _STEP_IN_BACKWARD:
-                refuse_step_in_backward(_STEP_IN_BACKWARD[kind.__name__])
+        refuse_optimizer_with_hooks(held(optimizer).inner)
     refuse_optimizer_in_backward(LocalParameters([*sources]).params)

@@ -118,10 +118,12 @@ def test_a_needless_sum_under_tensor_parallelism_is_named_and_its_sound_twin_is_
     assert compare(one / "tensor_parallel", two / f"tensor_parallel {kind}")["verdict"] == "same"
 
 
-def test_partial_gradients_are_the_same_in_a_clippers_record_and_get_a_caution_under_run(runs, compare):
+def test_partial_gradients_are_the_same_in_a_clippers_record_and_are_left_out_under_run(runs, compare):
     one, two = runs
     assert compare(one / "tensor_parallel", two / "tensor_parallel sequence clipper own")["verdict"] == "same"
-    assert "were still Partial" in compare(one / "tensor_parallel", two / "tensor_parallel sequence")["text"]
+    found = compare(one / "tensor_parallel", two / "tensor_parallel sequence")
+    assert (found["verdict"], found["not_compared"]) == ("same", ["norm.weight", "norm.bias"])
+    assert "Not compared: norm" in found["text"]
 
 
 def test_slices_that_a_script_cuts_are_added_up_and_copies_that_differ_are_not(runs, compare):

@@ -370,6 +370,7 @@ def launched(rank, store):
     if rank == 0:
         temperature = nn.Parameter(torch.ones(()))
         temperature.square().backward()
+        clip_grad_norm_(temperature, LIMIT)
         sgd([temperature]).step()
     time.sleep(0.2)  # Gloo's threads end.
 

@@ -57,6 +57,14 @@ FINDINGS_SINCE_0_4 = {
     "bad_limit": (1, "limited 0"),
     "nonfinite": (1, "spoiled steps"),
 }
+# For each record, its ranks, its script, and the kinds of what the report says. A question mark stands for a doubt.
+VERDICTS_SINCE_0_5 = {
+    "edited": (1, "receiving edit 2", "edited?"),
+    "no_gradient": (1, "receiving second", "no_gradient"),
+    "extra_gradients": (1, "receiving forgotten", "extra_gradients?"),
+    "averaging": (2, "receiving averaging", "unsynchronised"),
+    "in_backward": (2, "ours_in_backward fsdp2", ""),
+}
 
 
 def backward(model, step, size):
@@ -175,8 +183,8 @@ def _pickled_on_a_topology():
 
 def write_records(folder):
     script = "tests/diagnose/training_scripts.py"
-    scripts = FINDINGS | FINDINGS_SINCE_0_4
-    for kind, (ranks, words) in scripts.items():
+    scripts = FINDINGS | FINDINGS_SINCE_0_4 | VERDICTS_SINCE_0_5
+    for kind, (ranks, words, *_) in scripts.items():
         arguments = ["-m", "distclip", "run", "--record", (folder / kind).resolve(), script, *words.split()]
         torchrun(ranks, *arguments) if ranks > 1 else command(sys.executable, *arguments)
     model = mlp()

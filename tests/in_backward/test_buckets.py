@@ -450,7 +450,9 @@ def test_parameters_that_are_views_of_one_buffer_are_stepped():
 def test_optimizers_that_step_in_the_pass_by_themselves_are_refused(name):
     model = Parts()
     optimizer = type(name, (torch.optim.SGD,), {})(model.parameters())
-    assert_refused(model, f"{name} steps during the backward pass.*backward_and_step", optimizer)
+    assert_refused(model, "steps during the backward pass.*backward_and_step", optimizer)
+    with pytest.raises(ValueError, match="backward_and_step"):
+        Clipper(model, Norm(1.0)).step(optimizer)
 
 
 @pytest.mark.parametrize("cap", [0, 1])

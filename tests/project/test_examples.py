@@ -40,7 +40,7 @@ def test_the_demo_trains(wrapper, flag, choice, rule, tmp_path):
     assert_trained(output, plot)
     assert "distclip audit: ok" in output and "kernels: cpu" in output and rule in output
     assert re.search(
-        r"\$ distclip report .*^Steps 0 to 5 of 30 parameters on 2 ranks", output, re.MULTILINE | re.DOTALL
+        r"\$ distclip report .*^Steps 0 to 5 of \w+ \(30 parameters\) on 2 ranks", output, re.MULTILINE | re.DOTALL
     )
     assert (tmp_path / "run-history.png").read_bytes().startswith(b"\x89PNG")
 
@@ -120,6 +120,7 @@ def test_two_nodes_train_through_the_slurm_script_and_the_multinode_recipe(tmp_p
 
 def _as_a_script(example, port, record, folder=ROOT / "examples"):
     """Watch an example with torchrun's variables, in a rank that has imported torch already."""
+    dist.barrier()  # A slower rank may still be connecting.
     dist.destroy_process_group()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, CUDA_VISIBLE_DEVICES="")
     if example != "pipeline_fsdp2":

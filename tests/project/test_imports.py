@@ -104,3 +104,10 @@ def test_each_folder_of_tests_is_named_for_a_part_of_the_package():
     parts = {path.stem.lstrip("_") for path in PACKAGE.iterdir()}
     folders = {path.parent.name for path in PACKAGE.parent.glob("tests/*/test_*.py")}
     assert folders - parts == {"project"}
+
+
+def test_no_two_files_or_public_classes_share_a_name():
+    paths = [path for path in PACKAGE.rglob("*.py") if path.name != "__init__.py"]
+    classes = [name for path in paths for name in re.findall(r"^class ([A-Z]\w*)", path.read_text("utf-8"), re.M)]
+    names = [path.name for path in paths] + classes
+    assert {name for name in names if names.count(name) > 1} == set()

@@ -13,12 +13,22 @@ import torch.distributed.checkpoint as dcp
 import distclip
 from distclip import Clipper
 from distclip._cli.main import main
-from fixtures import EVERY_RULE, FINDINGS, FINDINGS_SINCE_0_4, LATER_SIZES, SAVED_SIZES, scaled_run, scaled_steps, train
+from fixtures import (
+    EVERY_RULE,
+    FINDINGS,
+    FINDINGS_SINCE_0_4,
+    LATER_SIZES,
+    SAVED_SIZES,
+    VERDICTS_SINCE_0_5,
+    scaled_run,
+    scaled_steps,
+    train,
+)
 from models import mlp
 from ranks import FIXTURES, run
 
 
-@pytest.fixture(params=["0.3.0", "0.4.0"])
+@pytest.fixture(params=["0.3.0", "0.4.0", "0.5.0"])
 def release(request):
     return FIXTURES / request.param
 
@@ -92,8 +102,8 @@ def test_a_callback_that_was_pickled_after_a_fit_keeps_its_state_and_history(rel
     assert min(window) > 0
 
 
-RECORDS = [(release, kind) for release in ("0.3.0", "0.4.0") for kind in [*FINDINGS, "clipper"]]
-RECORDS += [("0.4.0", kind) for kind in FINDINGS_SINCE_0_4]
+RECORDS = [(release, kind) for release in ("0.3.0", "0.4.0", "0.5.0") for kind in [*FINDINGS, "clipper"]]
+RECORDS += [(release, kind) for release in ("0.4.0", "0.5.0") for kind in FINDINGS_SINCE_0_4]
 
 
 @pytest.mark.parametrize(("release", "kind"), RECORDS, indirect=["release"])
@@ -107,6 +117,14 @@ def test_records_keep_their_norms_spikes_and_findings(release, kind, capsys):
         for spike, old_spike in zip(record["spikes"], old.pop("spikes"), strict=True):
             assert spike == old_spike | {key: pytest.approx(old_spike[key]) for key in ("norm", "ratio")}
         assert {key: record[key] for key in old} == old
+
+
+@pytest.mark.parametrize("name", VERDICTS_SINCE_0_5)
+def test_records_keep_their_verdicts(name, capsys):
+    main(["report", str(FIXTURES / "0.5.0" / "records" / name), "--json"])
+    found = json.loads(capsys.readouterr().out)
+    kinds = [each["kind"] for each in found["findings"]] + [f"{each['kind']}?" for each in found["undecided"]]
+    assert " ".join(kinds) == VERDICTS_SINCE_0_5[name][2]
 
 
 @pytest.mark.parametrize("again", [False, True])

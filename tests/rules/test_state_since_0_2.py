@@ -21,7 +21,7 @@ from ranks import FIXTURES, command, run
 MEMBERS = {"head": ["4.weight", "4.bias"], "first": ["0.weight", "0.bias"]}
 
 
-@pytest.fixture(params=["0.2.0", "0.3.0", "0.4.0"])
+@pytest.fixture(params=["0.2.0", "0.3.0", "0.4.0", "0.5.0"])
 def release(request):
     return FIXTURES / request.param
 
@@ -87,7 +87,7 @@ def test_a_pickled_clipper_goes_on_with_its_history_and_hooks(release, name, aga
     assert clipper.metrics()["steps"] == len(norms)
 
 
-@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"], indirect=True)
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0", "0.5.0"], indirect=True)
 @pytest.mark.parametrize("name", SINCE_0_3)
 @pytest.mark.parametrize("pickled", [False, True])
 def test_state_for_each_tensor_and_for_dropping_goes_on(release, name, pickled):

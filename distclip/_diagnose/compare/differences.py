@@ -17,6 +17,7 @@ from distclip._util.wording import listed, spoken
 
 _MOST_FACTORS = 3
 _TIGHT = 0.01  # the share by which a ratio may be off its factor
+ABOUT_PARTIAL = "`distclip run` cannot add up the norms of Partial gradients. A Clipper's record has them."
 
 
 class Change(NamedTuple):
@@ -47,6 +48,7 @@ class Comparison(NamedTuple):
     steps: list[int]  # that were compared
     passed_over: list[int]  # the steps on the way that were not finite in both runs
     not_compared: list[Gradient]  # of models that have no step in common
+    partial: list[Gradient]  # that were not compared either, since one run lacks their true norms
     first_step: int | None
     differences: list[Difference]
     agreeing: int  # the count of gradients that agree in the first step that differs
@@ -76,9 +78,15 @@ def compare_runs(reference: Run, other: Run, count: int, tolerance: float) -> Co
     matches = match(reference.gradients, other.gradients)
     if not matches.pairs:
         raise _no_names(reference, other)
+    ours = reference.partial_names()
+    theirs = other.partial_names()
+    partial = {pair: None for pair in matches.pairs if pair.reference.name in ours or pair.other.name in theirs}
+    whole = [pair for pair in matches.pairs if pair not in partial]
+    if not whole:
+        raise ValueError(f"No gradient can be compared. {ABOUT_PARTIAL}")
     blocks = []
     passed_over = torch.zeros_like(reference.steps, dtype=torch.bool)
-    for pairs in grouped(matches.pairs, lambda pair: (pair.reference.source, pair.other.source)):
+    for pairs in grouped(whole, lambda pair: (pair.reference.source, pair.other.source)):
         block, skipped = _block_of(pairs, count)
         _require_one_order(pairs[0], block.rows, reference, other)
         blocks.append(block)
@@ -103,6 +111,7 @@ def compare_runs(reference: Run, other: Run, count: int, tolerance: float) -> Co
         steps=reference.steps[rows].long().tolist(),
         passed_over=reference.steps[passed_over].long().tolist(),
         not_compared=not_compared,
+        partial=[pair.reference for pair in partial],
         first_step=None if first_row is None else int(reference.steps[first_row]),
         differences=by_factor(_one_for_each_gradient(changes, [*reference.gradients, *other.gradients])),
         agreeing=agreeing,

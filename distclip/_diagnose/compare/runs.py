@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distclip._diagnose.compare.replicas import replica_extremes
+from distclip._diagnose.compare.extremes import replica_extremes
 from distclip._history.folder import Launch, launches_in, without_collecting
 from distclip._history.reader import RankFile
 from distclip._history.record import Record
@@ -60,6 +60,11 @@ class Run(NamedTuple):
     @property
     def world(self) -> int:
         return max(file.world for file in self.launch.files)
+
+    def partial_names(self) -> set[str]:
+        """Those whose gradients were still Partial under `run`, so that the record lacks their true norms."""
+        remarks = [remark for file in self.launch.files for remark in file.remarks]
+        return {name for remark in remarks if remark.name == "partial_gradients" for name in remark.details}
 
 
 class _RecordFiles(NamedTuple):

@@ -145,7 +145,7 @@ def undone_or_edited(record: Record, calls: Sequence[RecordedCall]) -> Iterator[
         where = _line_of(calls, undone)
         what = (
             f"The optimizer got the gradients as they were before the call at {where}, in "
-            f"{which_steps(record, undone)}. It steps on copies that were made earlier."
+            f"{which_steps(record, undone)}. It may step on copies that were made earlier."
         )
         cure = "Copy the gradients after the call, or clip the parameters that the optimizer holds."
         yield Finding(what, (cure,), kind="no_effect", about=where)

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Collection, Iterator, Sequence
 
-from distclip._diagnose.compare.differences import Change, Comparison, Difference, by_factor
+from distclip._diagnose.compare.differences import ABOUT_PARTIAL, Change, Comparison, Difference, by_factor
 from distclip._diagnose.compare.patterns import folded
 from distclip._diagnose.compare.runs import Gradient, Run
 from distclip._util.wording import counted, figure, listed, spoken
@@ -69,10 +69,13 @@ def _about_noise(comparison: Comparison) -> str:
 
 
 def _about_not_compared(comparison: Comparison) -> str:
-    if not comparison.not_compared:
-        return ""
-    names = _names(comparison.not_compared, comparison)
-    return f" The runs have no finite step in common for {names}, so those gradients were not compared."
+    text = ""
+    if comparison.not_compared:
+        names = _names(comparison.not_compared, comparison)
+        text += f" The runs have no finite step in common for {names}, so those gradients were not compared."
+    if comparison.partial:
+        text += f" Not compared: {_names(comparison.partial, comparison)}. {ABOUT_PARTIAL}"
+    return text
 
 
 def _differences(comparison: Comparison) -> list[Difference]:
@@ -134,12 +137,6 @@ def _times(factor: float) -> str:
 
 
 def _causes(comparison: Comparison) -> Iterator[str]:
-    for role, run in _roles(comparison).items():
-        if any(remark.name == "partial_gradients" for file in run.launch.files for remark in file.remarks):
-            yield (
-                f"Some gradients in {role} were still Partial, and `distclip run` cannot add up their norms, so "
-                "those may differ though the run is sound. A Clipper's record has their true norms."
-            )
     unmatched = {*comparison.matches.only_reference, *comparison.matches.only_other}
     differences = _differences(comparison)
     yield from _about_replicas(comparison)
