@@ -70,6 +70,7 @@ _GONE: dict[str, dict[str, str]] = {
 # These modules are still there, but have lost such names.
 _CHANGED = {
     "_history.record": {"StoredHistory": "distclip:History"},
+    "_history.shards": {"Tensors": _OLD},
     "integrations._common": {"ClipperWithin": "distclip:Clipper", "LateClipper": "distclip:Clipper"},
 }
 

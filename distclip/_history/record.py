@@ -12,7 +12,7 @@ from torch import Tensor
 from distclip._history.format import CALL_FIELDS, Fate, Mark
 from distclip._history.history import History, LoadedCalls, RankSeries
 from distclip._history.reader import RankFile
-from distclip._history.shards import Tensors, optimizers_are_disjoint, tensors_in
+from distclip._history.shards import ModelTensors, optimizers_are_disjoint, tensors_in
 from distclip._history.snapshot import ABSENT, FIELDS, Snapshot
 from distclip._pickles import old_names_of
 from distclip._util.formulas import norm_of_norms
@@ -48,7 +48,7 @@ class Record:
             calls[indices] = torch.stack([file.field(name) for name in FIELDS], 1)
         self.snapshot = Snapshot(calls, [], torch.arange(len(steps)), torch.empty(0))
         self.owners: list[Owner] = []  # for each of the snapshot's names
-        self.tensors: Tensors | None = None  # for a watched script
+        self.tensors: ModelTensors | None = None  # for a watched script
         self.received = torch.full_like(steps, math.nan)  # the norm that its optimizers got in each step
         self._sums: dict[object, Tensor] = {}
         if files[0].kind == "run":

@@ -10,6 +10,7 @@ import torch
 
 from distclip._history.reader import RankFile
 from distclip._layout.fingerprints import Fingerprints, sets_of_copies
+from distclip._pickles import old_names_of
 from distclip._util.graphs import components, grouped
 
 
@@ -18,17 +19,17 @@ class FileColumn(NamedTuple):
     column: int
 
 
-class Tensors(NamedTuple):
+class ModelTensors(NamedTuple):
     """The model's tensors, numbered from 0. The lists of lists go by file and by column."""
 
     tensor_of: list[list[int]]
     shard_of: list[list[int]]  # The shards are numbered from 0 too, and copies have one number.
     is_counted: list[list[bool]]  # Of the copies of a shard, only the one in the longest file counts.
     replicas: list[list[FileColumn]]  # A wrapper declares these sets of copies.
-    lookalikes: Sequence[list[FileColumn]] = ()  # Only their values show that these are sets of copies.
+    lookalikes: list[list[FileColumn]]  # Only their values show that these are sets of copies.
 
 
-def tensors_in(files: Sequence[RankFile]) -> Tensors:
+def tensors_in(files: Sequence[RankFile]) -> ModelTensors:
     columns = [FileColumn(file, column) for file in range(len(files)) for column in range(len(files[file].columns))]
     numbers: dict[Hashable, int] = {}
     cuts = list[list[Hashable]]()
@@ -53,7 +54,7 @@ def tensors_in(files: Sequence[RankFile]) -> Tensors:
     tensors = {tensor: number for number, tensor in enumerate(dict.fromkeys(tensor_of))}
     counted = set(longest.values())
     shards = {shard: number for number, shard in enumerate(longest)}
-    result = Tensors(
+    result = ModelTensors(
         tensor_of=[[] for _ in files],
         shard_of=[[] for _ in files],
         is_counted=[[] for _ in files],
@@ -67,7 +68,7 @@ def tensors_in(files: Sequence[RankFile]) -> Tensors:
     return result
 
 
-def optimizers_are_disjoint(files: Sequence[RankFile], tensors: Tensors) -> bool:
+def optimizers_are_disjoint(files: Sequence[RankFile], tensors: ModelTensors) -> bool:
     """Whether each rank's optimizers use other tensors among those that it clips, as under a script's own ZeRO."""
     taken: set[int] = set()
     for file, tensor_of in zip(files, tensors.tensor_of, strict=True):
@@ -124,3 +125,6 @@ def _undeclared_copies(files: Sequence[RankFile], shards: dict[int, FileColumn])
         for copies in sets_of_copies(candidates, fingerprints, are_copies)
         for item in copies
     }
+
+
+__getattr__ = old_names_of(__name__)

@@ -64,3 +64,5 @@ def test_an_installed_copy_clips_fsdp2_and_verifies_that(source, tmp_path):
     assert output.count("norms 4.0000 2.0000") == 2
     report = command(program, "report", **outside)
     assert report.startswith("verified: ") and "on 2 ranks" in report and "median 4," in report
+    torchrun(2, "-m", "distclip", "run", "--record", "again", "train.py", site, **outside)
+    assert command(program, "compare", "distclip-record", "again", **outside).startswith("same: ")
