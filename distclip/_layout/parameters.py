@@ -60,9 +60,10 @@ class LocalParameters:
             or (self.marks and any(adapter.mark in self.marks for adapter in self.adapters))
         )
         counts_repeats = keep_repeats and self.is_plain and not self.modules
-        self.params = found.params if counts_repeats else unique(found.params)
+        self._ids = None if torch.compiler.is_compiling() else set(map(id, found.params))
+        has_no_repeats = self._ids is not None and len(self._ids) == len(found.params)
+        self.params = found.params if counts_repeats or has_no_repeats else unique(found.params)
         # These are cached by hand, since `torch.compile` cannot trace the lock of a `cached_property`.
-        self._ids: set[int] | None = None
         self._originals: dict[int, list[Original]] | None = None
         self._taken: dict[int, dict[str, Key]] | None = None
         self._whole: LocalParameters | None = None
