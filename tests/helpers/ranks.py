@@ -104,6 +104,7 @@ def _without_stray_warnings(function, args):
 
 def _main(function, args, rank, world, backend, folder, group_seconds):
     torch.set_num_threads(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Otherwise accelerate sets its own number, and warns.
     gc.freeze()
     logging.disable(logging.WARNING)
     try:
