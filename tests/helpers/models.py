@@ -9,6 +9,7 @@ from torch.distributed.fsdp import FSDPModule, ShardingStrategy, fully_shard
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import ranks
 from oracle import local, whole
@@ -50,6 +51,24 @@ class Regression(nn.Module):
 
     def forward(self, inputs):
         return {"loss": loss(self.net, inputs)}
+
+
+class TiedNet(nn.Sequential):
+    """Its two middle layers share a weight. Setting `reentrant` checkpoints them."""
+
+    reentrant = None
+
+    def __init__(self):
+        torch.manual_seed(0)
+        middle = nn.Sequential(nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 9))
+        middle[2].weight = middle[0].weight
+        super().__init__(nn.Linear(5, 9), nn.Tanh(), middle, nn.Linear(9, 1))
+
+    def forward(self, inputs):
+        hidden = self[1](self[0](inputs))
+        if self.reentrant is None:
+            return self[3](self[2](hidden))
+        return self[3](checkpoint(self[2], hidden, use_reentrant=self.reentrant))
 
 
 def fsdp1(model, strategy="FULL_SHARD", nested=True, **options):

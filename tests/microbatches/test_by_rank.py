@@ -18,37 +18,25 @@ from torch.amp import GradScaler
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 from distclip import AGC, Clipper, Norm, Topology, Value
 from layouts import LAYOUTS
 from marks import gloo_pipelines, torch_at_least
 from messages import collectives
-from models import WRAPPERS, batch, fsdp1, fsdp2, loss, mesh, mlp, overflow, wrapped
+from models import WRAPPERS, TiedNet, batch, fsdp1, fsdp2, loss, mesh, mlp, overflow, wrapped
 from oracle import local, norm_of
 from ranks import device, gathered, on_ranks
 
 STEP, RANK = 1, 1
 
 
-class Net(nn.Sequential):
-    """Its two middle layers share a weight. A batch that is large spikes the gradient of `0.weight`."""
-
-    reentrant = None
+class Net(TiedNet):
+    """A batch that is large spikes the gradient of `0.weight`."""
 
     def __init__(self):
-        torch.manual_seed(0)
-        middle = nn.Sequential(nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 9))
-        middle[2].weight = middle[0].weight
-        super().__init__(nn.Linear(5, 9), nn.Tanh(), middle, nn.Linear(9, 1))
+        super().__init__()
         self[0].weight.data *= 1e-4
         self[2][0].bias.requires_grad_(False)
-
-    def forward(self, inputs):
-        hidden = self[1](self[0](inputs))
-        if self.reentrant is None:
-            return self[3](self[2](hidden))
-        return self[3](checkpoint(self[2], hidden, use_reentrant=self.reentrant))
 
 
 def _loss(model, step, rank, part, on="cpu"):

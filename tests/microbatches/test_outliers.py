@@ -29,7 +29,7 @@ from distclip._history.writer import writer
 from distclip._kernels import HostCopy
 from marks import compiles, gloo_pipelines, torch_at_least
 from messages import collectives
-from models import WRAPPERS, batch, fsdp1, fsdp2, mesh, mlp
+from models import WRAPPERS, TiedNet, batch, fsdp1, fsdp2, mesh, mlp
 from oracle import local
 from ranks import device, on_ranks
 
@@ -445,25 +445,6 @@ def test_a_device_is_not_read_and_gets_five_operations_for_each_tensor(scaled):
     assert for_each_tensor(drop_outliers=True) == for_each_tensor(drop_outliers=True, by_rank=True) == base + 5
 
 
-class Net(nn.Sequential):
-    """Its two middle layers share a weight."""
-
-    reentrant = None
-
-    def __init__(self):
-        torch.manual_seed(0)
-        middle = nn.Sequential(nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 9))
-        middle[2].weight = middle[0].weight
-        super().__init__(nn.Linear(5, 9), nn.Tanh(), middle, nn.Linear(9, 1))
-
-    def forward(self, inputs):
-        hidden = self[1](self[0](inputs))
-        hidden = (
-            self[2](hidden) if self.reentrant is None else checkpoint(self[2], hidden, use_reentrant=self.reentrant)
-        )
-        return self[3](hidden)
-
-
 def _factor(step, part):
     """The last rank's first pass is bad in two steps, and rank 0's last pass in one."""
     bad = {(10, 0): 1000.0, (11, 0): math.nan} if dist.get_rank() == dist.get_world_size() - 1 else {}
@@ -473,7 +454,7 @@ def _factor(step, part):
 def _beside_a_twin(wrap, sync_each=True, reentrant=None, early=False):
     runs = []
     for drops in (True, False):
-        model = Net().to(device())
+        model = TiedNet().to(device())
         model.reentrant = reentrant
         model = model if early else wrap(model)
         clipper = Clipper(model, Norm(0.5), drop_outliers=drops)
