@@ -149,7 +149,7 @@ def undone_or_edited(record: Record, calls: Sequence[RecordedCall]) -> Iterator[
         )
         cure = "Copy the gradients after the call, or clip the parameters that the optimizer holds."
         yield Finding(what, (cure,), kind="no_effect", about=where)
-    edited = _far_off(record, calls)
+    edited = _far_off(record) | _over_the_budget(record, calls)
     if edited.any():
         where = _line_of(calls, edited)
         first = int(edited.nonzero()[0])
@@ -161,7 +161,7 @@ def undone_or_edited(record: Record, calls: Sequence[RecordedCall]) -> Iterator[
         yield Finding(what, (cure,), kind="edited", is_certain=False, about=where)
 
 
-def _far_off(record: Record, calls: Sequence[RecordedCall]) -> Tensor:
+def _far_off(record: Record) -> Tensor:
     """The steps in which an optimizer got much more or much less than a call had left."""
     far_off = marked(record, Mark.FAR_OFF)
     left = torch.minimum(record.snapshot.field("norm"), record.snapshot.field("threshold"))
@@ -173,17 +173,22 @@ def _far_off(record: Record, calls: Sequence[RecordedCall]) -> Tensor:
     elif any(column.cuts for column in first.columns) and len(optimizers) == 1:
         # Each rank has judged its own shard, but the norm over all ranks is the one that counts.
         far_off &= ~is_total_near
-    for call in calls:
-        # It promises only to keep the limit, and only for the gradients that it clips.
-        if call.site.is_in_backward and call.site.limits == "norm" and call.tensors >= _trained(record):
-            is_over = _least_received(record)[call.indices] > call.field("limit") * (1 + _BUDGET_ROUNDING)
-            far_off[call.indices[is_over]] = True
     return far_off
 
 
-def _trained(record: Record) -> set[int]:
-    """The numbers of the tensors that have had a gradient."""
-    return set((record.snapshot.matrix > 0).any(0).nonzero().flatten().tolist())
+def _over_the_budget(record: Record, calls: Sequence[RecordedCall]) -> Tensor:
+    """`backward_and_step` promises only to keep the limit, and only for the gradients that it clips."""
+    over = torch.zeros_like(record.received, dtype=torch.bool)
+    budgeted = [call for call in calls if call.site.is_in_backward and call.site.limits == "norm"]
+    if not budgeted:
+        return over
+    trained = set((record.snapshot.matrix > 0).any(0).nonzero().flatten().tolist())
+    received = _least_received(record)
+    for call in budgeted:
+        if call.tensors >= trained:
+            is_over = received[call.indices] > call.field("limit") * (1 + _BUDGET_ROUNDING)
+            over[call.indices[is_over]] = True
+    return over
 
 
 def _least_received(record: Record) -> Tensor:
